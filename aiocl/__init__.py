@@ -1,0 +1,63 @@
+"""An async runtime for OpenCL: every enqueue is awaitable, and one loop drives all devices."""
+
+from aiocl._driver.api import LocalMemory
+from aiocl._driver.discovery import find_devices
+from aiocl._errors import (
+    BuildError,
+    ClosedError,
+    DeviceError,
+    DeviceLostError,
+    Error,
+    NoDeviceError,
+    OutOfMemoryError,
+    OverloadedError,
+    PerformanceWarning,
+    WithdrawnError,
+)
+from aiocl._handles.access import In, InOut, Out
+from aiocl._handles.buffer import Buffer, Image
+from aiocl._handles.device import Device
+from aiocl._handles.op import Op, Profile
+from aiocl._handles.parameters import Sampler
+from aiocl._handles.program import Kernel, Program
+from aiocl._handles.runtime import Runtime
+from aiocl._handles.stats import DeviceStats, Stats
+from aiocl._handles.waiting import as_completed, gather, wrap
+from aiocl._jobs.batcher import Batcher
+from aiocl._trace.recorder import Trace
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batcher",
+    "Buffer",
+    "BuildError",
+    "ClosedError",
+    "Device",
+    "DeviceError",
+    "DeviceLostError",
+    "DeviceStats",
+    "Error",
+    "Image",
+    "In",
+    "InOut",
+    "Kernel",
+    "LocalMemory",
+    "NoDeviceError",
+    "Op",
+    "Out",
+    "OutOfMemoryError",
+    "OverloadedError",
+    "PerformanceWarning",
+    "Profile",
+    "Program",
+    "Runtime",
+    "Sampler",
+    "Stats",
+    "Trace",
+    "WithdrawnError",
+    "as_completed",
+    "find_devices",
+    "gather",
+    "wrap",
+]

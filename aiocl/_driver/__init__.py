@@ -1,0 +1,1 @@
+"""The only caller of pyopencl. It knows nothing of loops, Ops or dependencies."""

@@ -1,0 +1,151 @@
+"""Building programs and reading their signatures. All of it runs in helper threads."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
+from pyopencl import _cl
+
+from aiocl._driver import api
+from aiocl._driver.quirks import source_name
+from aiocl._driver.release import last_release
+from aiocl._errors import BuildError
+
+_log = logging.getLogger("aiocl")
+
+# Where <pyopencl-complex.h> and its kin are, which pyopencl lets every kernel include.
+PYOPENCL_HEADERS = Path(cl.__file__).parent / "cl"
+
+# pyopencl.Program would add a cache that loses the argument info on some drivers, and
+# turn the compiler's remarks into warnings in our thread.
+_Program: Any = _cl._Program
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    type: str  # As the driver spells it: "float4*", "uint", "image2d_t", a typedef's name.
+    space: str  # "global", "constant", "local" or "private".
+    read_only: bool
+
+    def __str__(self) -> str:
+        if not self.type.endswith("*"):
+            return self.type
+        const = "const " if self.read_only and self.space != "constant" else ""
+        return f"{self.space} {const}{self.type[:-1]} *"
+
+
+Signatures = dict[str, tuple[Parameter, ...]]
+
+
+class Binary:
+    """A program that is built for some devices of one context."""
+
+    def __init__(self, program: Any, devices: list[api.Hardware], options: bytes) -> None:
+        self._program = program
+        self._devices = _as_listed(program, devices)
+        self._options = options
+        self.kernels: list[dict[str, api.RawKernel]] = []
+        try:
+            program._build(options=options, devices=self._devices)
+        except cl.Error as error:
+            code = api.code_of(error)
+            if code in api.LOST | api.OUT_OF_MEMORY:
+                raise
+            log = self._log() or api.code_name(code)
+            self.release()
+            where = devices[0].name.strip()
+            raise BuildError(f"The program does not build for {where}:\n{log}", log) from None
+        finally:
+            del program  # A traceback must not keep it, and release it in the loop thread.
+        if log := self._log():
+            _log.info("The compiler said:\n%s", log)
+
+    @classmethod
+    def from_source(
+        cls, context: api.Context, devices: list[api.Hardware], source: str, options: list[str]
+    ) -> Binary:
+        forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()
+        flags = " ".join([*options, *forced, "-cl-kernel-arg-info"])
+        return cls(_Program(context, source), devices, os.fsencode(flags))
+
+    def loader(self) -> tuple[list[api.Hardware], list[bytes], bytes]:
+        """What `load` needs to put this program into another context."""
+        images = dict(
+            zip(
+                self._program.get_info(cl.program_info.DEVICES),
+                self._program.get_info(cl.program_info.BINARIES),
+                strict=True,
+            )
+        )
+        return self._devices, [images[device] for device in self._devices], self._options
+
+    @classmethod
+    def load(
+        cls, context: api.Context, devices: list[api.Hardware], images: list[bytes], options: bytes
+    ) -> Binary:
+        return cls(_Program(context, devices, images), devices, options)
+
+    def make_kernels(self) -> dict[str, api.RawKernel]:
+        """A fresh set. Each device gets its own, since a kernel remembers its arguments."""
+        names = self._program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+        kernels = {source_name(name): cl.Kernel(self._program, name) for name in names if name}
+        self.kernels.append(kernels)
+        return kernels
+
+    def release(self) -> None:
+        if self._program is not None:
+            with last_release("Program", self._program.int_ptr):
+                for kernels in self.kernels:
+                    kernels.clear()
+                self._program = None
+
+    def _log(self) -> str:
+        logs = []
+        for device in self._devices:
+            try:
+                logs.append(self._program.get_build_info(device, cl.program_build_info.LOG).strip())
+            except (cl.Error, UnicodeDecodeError):
+                continue
+        return "\n".join(dict.fromkeys(filter(None, logs)))
+
+
+def _as_listed(program: Any, devices: list[api.Hardware]) -> list[api.Hardware]:
+    """PoCL lists a sub-device's parent in its place, and builds only for what it lists."""
+    listed = program.get_info(cl.program_info.DEVICES)
+    return [device for device in listed if device in devices] or list(listed)
+
+
+def signatures(kernels: dict[str, api.RawKernel]) -> Signatures:
+    return {
+        name: tuple(_parameter(kernel, index) for index in range(kernel.num_args))
+        for name, kernel in kernels.items()
+    }
+
+
+def work_group_size(kernel: api.RawKernel, device: api.Hardware) -> int:
+    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
+
+
+def _parameter(kernel: Any, index: int) -> Parameter:
+    info = cl.kernel_arg_info
+    words = kernel.get_arg_info(index, info.TYPE_NAME).replace("*", " * ").split()
+    kept = [word for word in words if word.strip("_") not in _QUALIFIERS]
+    spelling = " ".join(kept).replace(" *", "*").replace("unsigned ", "u")
+    qualifier = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
+    space = api.constant_name(cl.kernel_arg_address_qualifier, qualifier).lower()
+    if spelling.startswith("image") and spelling.endswith("_t"):
+        access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
+        read_only = access == cl.kernel_arg_access_qualifier.READ_ONLY
+    else:
+        const = kernel.get_arg_info(index, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
+        read_only = space == "constant" or bool(const)
+    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only)
+
+
+_QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_only", "read_write"}

@@ -1,0 +1,152 @@
+"""Finding and choosing devices."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import pyopencl as cl
+
+from aiocl._driver.quirks import kind_of, lacks_linker
+from aiocl._errors import NoDeviceError, WrongLoopError
+
+Selector: TypeAlias = "str | cl.Device | Iterable[cl.Device] | cl.Context | None"
+
+_KINDS = ("gpu", "accelerator", "cpu")
+NO_DRIVER = (
+    "No OpenCL device was found. Install your GPU's OpenCL driver, or a CPU driver: aiocl's "
+    '"cpu" extra (pip install pocl-binary-distribution, on x86-64 Linux), '
+    "apt install pocl-opencl-icd, or conda install -c conda-forge pocl."
+)
+NO_LINKER = (
+    "PoCL needs the linker `ld` to run kernels, and there is none on the PATH. "
+    "Install binutils (apt install binutils, or dnf install binutils)."
+)
+
+_log = logging.getLogger("aiocl")
+_driver_pid: int | None = None  # The process that loaded the drivers.
+
+
+def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Device]:
+    """List devices for a `Runtime`, GPUs first.
+
+    Args:
+        selector: `None` for all devices, narrowed by `AIOCL_DEVICES` if that is set;
+            `"gpu"`, `"cpu"` or part of a device's or platform's name, or several of these
+            with commas; pyopencl devices; or a pyopencl context.
+        at_least: If fewer match, a CPU is split into sub-devices to make up the number.
+
+    Raises:
+        NoDeviceError: Too few devices match. The message says what to install.
+    """
+    if not isinstance(at_least, int):
+        raise TypeError(f"at_least must be an int, not {type(at_least).__name__}.")
+    if at_least < 1:
+        raise ValueError(f"at_least must be 1 or more, not {at_least}.")
+    selector = checked(selector)
+    _refuse_forked_child()
+    if isinstance(selector, cl.Context):
+        devices = list(selector.devices)
+    elif isinstance(selector, list):
+        devices = selector
+    else:
+        devices = _matching(selector)
+    usable = [device for device in devices if not lacks_linker(device)]
+    if len(usable) < len(devices):
+        if not usable or selector is not None:
+            raise NoDeviceError(NO_LINKER)
+        _log.warning("Leaving out the CPU. %s", NO_LINKER)
+    return _split(usable, at_least)
+
+
+def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | None:
+    """Check a selector's form without touching a driver."""
+    if selector is None or isinstance(selector, str | cl.Context):
+        return selector
+    devices = list(selector) if isinstance(selector, Iterable) else [selector]
+    for device in devices:
+        if not isinstance(device, cl.Device):
+            raise TypeError(
+                'devices must be None, "gpu", "cpu", part of a name, a list of '
+                f"pyopencl.Device or a pyopencl.Context, but {device!r} was given."
+            )
+    if not devices:
+        raise ValueError("devices is an empty list. Pass None to use every device.")
+    return devices
+
+
+def installed() -> list[cl.Device]:
+    """Every device once, GPUs first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    found: dict[int, cl.Device] = {}
+    for platform in platforms:
+        try:
+            found.update((d.int_ptr, d) for d in platform.get_devices() if d.available)
+        except cl.Error as error:  # A driver without its hardware must not hide the others.
+            _log.debug("%s lists no device: %s", platform.name, error)
+    return sorted(found.values(), key=lambda device: _KINDS.index(kind_of(device)))
+
+
+def _matching(text: str | None) -> list[cl.Device]:
+    devices = installed()
+    if not devices:
+        raise NoDeviceError(NO_DRIVER)
+    origin = repr(text)
+    if text is None:
+        text = os.environ.get("AIOCL_DEVICES", "")
+        origin = f"AIOCL_DEVICES={text!r}"
+    terms = [term.strip().lower() for term in text.split(",") if term.strip()]
+    chosen = [d for d in devices if not terms or any(_matches(d, term) for term in terms)]
+    if not chosen:
+        names = ", ".join(f"{device.name.strip()} ({kind_of(device)})" for device in devices)
+        raise NoDeviceError(f"No OpenCL device matches {origin}. There are: {names}.")
+    return chosen
+
+
+def _matches(device: cl.Device, term: str) -> bool:
+    if term in _KINDS:
+        return kind_of(device) == term
+    return term in device.name.lower() or term in device.platform.name.lower()
+
+
+def _split(devices: list[cl.Device], at_least: int) -> list[cl.Device]:
+    result: list[cl.Device] = []
+    missing = at_least - len(devices)
+    for device in devices:
+        parts = [device]
+        if missing > 0 and kind_of(device) == "cpu":
+            count = min(missing + 1, device.max_compute_units)
+            parts = list(_partition(device, device.max_compute_units // count)[:count])
+            missing -= len(parts) - 1
+        result += parts
+    if missing > 0:
+        raise NoDeviceError(
+            f"{at_least} devices were asked for, but even with each CPU split into its cores "
+            f"there are only {len(result)}. Runtime([device, device]) uses one device twice."
+        )
+    return result
+
+
+@functools.cache  # Also keeps sub-devices alive: PoCL frees one that is still in use.
+def _partition(device: cl.Device, cores: int) -> tuple[cl.Device, ...]:
+    equally: Any = [cl.device_partition_property.EQUALLY, cores]
+    try:
+        return tuple(device.create_sub_devices(equally))
+    except cl.Error:
+        return (device,)
+
+
+def _refuse_forked_child() -> None:
+    global _driver_pid
+    if _driver_pid not in (None, os.getpid()):
+        raise WrongLoopError(
+            "This process was forked after OpenCL had been used, and drivers do not survive "
+            'a fork. Start workers with the "spawn" method, or fork before using OpenCL.'
+        )
+    _driver_pid = os.getpid()

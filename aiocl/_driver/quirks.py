@@ -1,0 +1,71 @@
+"""How drivers differ. docs/architecture.md has the measurements behind each entry.
+
+A driver that nobody has measured gets the cautious answer to every question.
+"""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+_POCL = "Portable Computing Language"
+
+
+@dataclass(frozen=True)
+class Quirks:
+    # `wait()` burns a core, so a thread naps between polls instead.
+    wait_spins: bool = True
+    # Ordinary host memory is slow and makes "non-blocking" copies block: use pinned slabs.
+    stages: bool = True
+    # A build or a release waits for running kernels and stalls the whole context meanwhile.
+    needs_idle: bool = True
+    # Kernels use a USE_HOST_PTR buffer in place. Such a driver runs copies on the threads
+    # that run kernels, so while it is busy aiocl copies to and from the memory itself.
+    in_place: bool = False
+    # A sub-buffer is a plain offset, and may be used while other ranges of its parent are.
+    # The specification does not promise it; without it, views are passed as copies.
+    sub_buffers: bool = False
+
+
+def quirks_of(device: cl.Device) -> Quirks:
+    platform = device.platform.name
+    if "NVIDIA" in platform:
+        return Quirks(sub_buffers=True)
+    if kind_of(device) == "cpu":
+        known = platform == _POCL or "Intel" in platform
+        return Quirks(
+            wait_spins=False, stages=False, needs_idle=False, in_place=known, sub_buffers=known
+        )
+    return Quirks(stages=not _shares_host_memory(device))
+
+
+def kind_of(device: cl.Device) -> str:
+    # Oclgrind claims every type at once; it runs on the CPU.
+    if device.type & cl.device_type.CPU:
+        return "cpu"
+    return "gpu" if device.type & cl.device_type.GPU else "accelerator"
+
+
+def lacks_linker(device: cl.Device) -> bool:
+    """PoCL links each kernel with `ld` at its first launch, and aborts if there is none."""
+    return (
+        sys.platform == "linux"
+        and device.platform.name == _POCL
+        and kind_of(device) == "cpu"
+        and shutil.which("ld") is None
+    )
+
+
+def source_name(kernel_name: str) -> str:
+    """PoCL renames a kernel that is called like a built-in: `mix` becomes `_cl_mix`."""
+    return kernel_name.removeprefix("_cl_")
+
+
+def _shares_host_memory(device: cl.Device) -> bool:
+    try:
+        return bool(device.host_unified_memory)
+    except cl.Error:  # The query is deprecated.
+        return False

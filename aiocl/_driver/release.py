@@ -1,0 +1,45 @@
+"""Releasing OpenCL objects without holding the GIL.
+
+pyopencl keeps the GIL in every release, and freeing a large buffer, a program or a context
+takes tens of milliseconds. So a helper thread takes a reference of its own through ctypes,
+lets pyopencl drop its one, and makes the last release itself; ctypes lets go of the GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pyopencl import _cl
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    try:
+        # Through pyopencl's extension module, the look-up finds the loader that it links.
+        function = ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else _cl.__file__)[name]
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = [ctypes.c_void_p]
+    return function
+
+
+@contextlib.contextmanager
+def last_release(kind: str, pointer: int) -> Iterator[None]:
+    """Drop the pyopencl object inside this block. `kind` is as in `clRelease<kind>`."""
+    retain, release = _function(f"clRetain{kind}"), _function(f"clRelease{kind}")
+    retained = retain is not None and release is not None and retain(pointer) == 0
+    try:
+        yield
+    finally:
+        if retained:
+            release(pointer)
+
+
+def leak(thing: object) -> None:
+    """Keep `thing` from ever being finalised, where a call into the driver would hang."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

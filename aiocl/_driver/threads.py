@@ -1,0 +1,128 @@
+"""Helper threads: workers that may block, and a napper that watches events."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+from aiocl._driver import api
+
+_log = logging.getLogger("aiocl")
+
+_SHORTEST_NAP = 20e-6
+_LONGEST_NAP = 1e-3
+
+
+def nap_after(elapsed: float) -> float:
+    """How long to sleep between polls: lateness stays a few percent of the wait so far."""
+    return min(max(elapsed / 24, _SHORTEST_NAP), _LONGEST_NAP)
+
+
+def wait_quietly(event: api.Event, spins: bool) -> int:
+    """Block this helper thread until `event` is over, and return its status."""
+    if not spins:
+        with contextlib.suppress(api.Error):  # The status tells more.
+            api.wait(event)
+    start = time.perf_counter()
+    while (status := api.status_of(event)) > 0:
+        time.sleep(nap_after(time.perf_counter() - start))
+    return status
+
+
+class Workers:
+    """A fixed number of threads that run jobs in order of arrival.
+
+    They are daemons so that the interpreter reaches `atexit`, where the runtime joins them:
+    one that returns from the driver later in the shutdown aborts the process.
+    """
+
+    def __init__(self, name: str, count: int = 1) -> None:
+        self.count = count
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.submit: Callable[[Callable[[], None]], None] = self._jobs.put
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"aiocl-{name}", daemon=True)
+            for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Finish the jobs submitted so far, and join."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            try:
+                job()
+            except Exception:
+                _log.exception("A helper thread's job failed.")
+            del job  # Or it would keep its arrays alive until the next one.
+
+
+@dataclass(eq=False, slots=True)
+class Watch:
+    event: api.Event
+    report: Callable[[int], None]  # Gets the status, in the napper's thread.
+    since: float
+    due: float = math.inf  # Report at this time even if the event is still running.
+
+
+class Napper:
+    """One thread that polls any number of events and never blocks in the driver.
+
+    It serves drivers whose `wait()` spins, and foreign events, which may never complete.
+    """
+
+    def __init__(self) -> None:
+        self._watches: dict[Watch, None] = {}
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, name="aiocl-napper", daemon=True)
+        self._thread.start()
+
+    def add(self, watch: Watch) -> None:
+        self._watches[watch] = None
+        self._bell.put(None)
+
+    def forget(self, watch: Watch) -> None:
+        # Dropping the event of an unfinished copy blocks, so such a watch runs its course.
+        if not isinstance(watch.event, api.NannyEvent):
+            self._watches.pop(watch, None)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._bell.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while not self._stopping:
+            with contextlib.suppress(Empty):
+                self._bell.get(timeout=self._poll())
+                while not self._bell.empty():
+                    self._bell.get()
+
+    def _poll(self) -> float | None:
+        """Report what is over, and return how long to nap."""
+        start = time.perf_counter()
+        nap = math.inf
+        for watch in list(self._watches):
+            status = api.status_of(watch.event)
+            if status <= 0 or watch.due - start < _SHORTEST_NAP:
+                self._watches.pop(watch, None)
+                watch.report(status)
+            else:
+                nap = min(nap, nap_after(start - watch.since), watch.due - start)
+        if nap == math.inf:
+            return None
+        # With thousands of events, leave most of the GIL to the loop.
+        return max(nap, 4 * (time.perf_counter() - start)) if len(self._watches) > 64 else nap

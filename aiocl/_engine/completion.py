@@ -1,0 +1,113 @@
+"""Noticing that commands have finished: poll briefly in the loop, then leave it to a thread."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Generator
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from aiocl._plan.ranges import FAILED
+
+if TYPE_CHECKING:
+    from aiocl._engine.core import Engine
+    from aiocl._engine.lane import Lane
+    from aiocl._engine.node import Node
+
+SPIN_SECONDS = 60e-6  # About what a thread's wake-up would cost instead.
+
+# Between polls, or a CPU device's threads starve.
+yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+class Completion:
+    def __init__(self, engine: Engine) -> None:
+        self.lanes: list[Lane] = []
+        self.scheduled = False
+        self._engine = engine
+        self._loop = engine.loop
+        self._spin_until = 0.0
+        self._task_is_spinning = False
+
+    def wake(self) -> None:
+        """Make sure that the loop comes back to the engine."""
+        if not self.scheduled:
+            self.scheduled = True
+            self._spin_until = perf_counter() + SPIN_SECONDS
+            self._loop.call_soon(self._tick)
+
+    def spin_for(self, seconds: float) -> None:
+        self._spin_until = perf_counter() + seconds
+
+    def poll(self) -> bool:
+        """Move everything on that can move. Returns whether a command finished."""
+        engine = self._engine
+        graph = engine.graph
+        progress = False
+        for lane in self.lanes:
+            if lane.inflight and lane.poll():
+                progress = True
+        if graph.runnable or graph.cascades:
+            graph.advance()
+        if engine.dropped or engine.chores:
+            engine.housekeep()
+        return progress
+
+    def after_mail(self) -> None:
+        self.poll()
+        self._carry_on(False)
+
+    def wait(self, node: Node) -> Generator[Any, Any, None]:
+        """Wait until `node` is done, with at least one checkpoint."""
+        loop = self._loop
+        if node.state >= FAILED:
+            yield from loop.checkpoint()
+            return
+        if not self._task_is_spinning and self.scheduled:
+            # One task at a time polls for itself, which saves it the turn of the loop
+            # that a wake-up takes.
+            self._task_is_spinning = True
+            try:
+                yield from loop.checkpoint()
+                while node.state < FAILED and perf_counter() < self._spin_until:
+                    if self.poll():
+                        self._spin_until = perf_counter() + SPIN_SECONDS
+                    else:
+                        yield_core()
+                        yield from loop.checkpoint()
+            finally:
+                self._task_is_spinning = False
+        if node.state < FAILED:
+            if node.waiters is None:
+                node.waiters = {}
+            yield from loop.park(node.waiters)
+
+    def _tick(self) -> None:
+        self.scheduled = False
+        self._carry_on(self.poll())
+
+    def _carry_on(self, progress: bool) -> None:
+        if self.scheduled:
+            return
+        for lane in self.lanes:
+            if lane.inflight:
+                break
+        else:
+            if self._engine.graph.runnable:
+                self.wake()
+            return
+        now = perf_counter()
+        if progress:
+            self._spin_until = now + SPIN_SECONDS
+        if now < self._spin_until or self._engine.graph.runnable:
+            if not self._task_is_spinning:
+                yield_core()
+            self.scheduled = True
+            self._loop.call_soon(self._tick)
+            return
+        for lane in self.lanes:
+            if lane.unflushed:
+                self.wake()
+            elif lane.inflight:
+                lane.hand_over()

@@ -1,0 +1,212 @@
+"""Nodes, their edges, and how success and failure travel along them.
+
+1. A node is dispatched when nothing blocks it. A prerequisite blocks until it retires, or,
+   if both are in one lane, until it is submitted.
+2. A node that fails is done at once, and so is every held node that has it as a source.
+3. A failed node retires only when its prerequisites have. So it passes on its ordering,
+   and "retired" always covers everything ordered before a node.
+
+Work that these rules set off is queued and done in slices by `advance`, never by recursion.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from aiocl._engine.failures import Failure, Ledger
+from aiocl._engine.node import Node
+from aiocl._engine.scope import current_scope
+from aiocl._errors import WithdrawnError
+from aiocl._loop import Waiters, wake_all
+from aiocl._plan.loans import Loans
+from aiocl._plan.ranges import FAILED, HELD, RETIRED, SUBMITTED
+
+if TYPE_CHECKING:
+    from aiocl._engine.observer import Observer
+
+_SLICE = 200  # Steps before the loop gets a turn: a millisecond or two.
+
+
+class Graph:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.pending = 0  # Ops that are not done.
+        self.ledger = Ledger()
+        self.loans: Loans[Node] = Loans()
+        self.observers: list[Observer] = []
+        self.runnable: deque[Node] = deque()
+        self.cascades: deque[Iterator[None]] = deque()
+        # The nodes that are not done, in sets that each `barrier()` closes.
+        self.epoch: set[Node] = set()
+        self._closed_epochs: deque[tuple[set[Node], Waiters]] = deque()
+        self.short_backlog = 0
+        self.throttled: Waiters = {}  # Woken when `pending` falls below `short_backlog`.
+        self._wake = wake
+
+    def add(self, node: Node, after: list[Node], sources: list[Node]) -> None:
+        """Enter a node. The caller runs `advance` once the plan is whole again."""
+        node.epoch = self.epoch
+        self.epoch.add(node)
+        if not node.internal:
+            self.pending += 1
+            scope = current_scope.get()
+            if scope is not None:
+                scope.enter(node, self)
+        if self.observers:
+            for observer in self.observers:
+                observer.added(node, sources)
+        after += sources
+        node.after = after
+        node.sources = sources
+        lane = node.lane
+        blockers = 0
+        for earlier in after:
+            state = earlier.state
+            if state == RETIRED or (state == SUBMITTED and lane and earlier.lane is lane):
+                continue
+            blockers += 1
+            if earlier.successors is None:
+                earlier.successors = [node]
+            else:
+                earlier.successors.append(node)
+        node.blockers = blockers
+        for source in sources:
+            if source.failure is not None:
+                self.fail(node, source.failure)
+                return
+        if not blockers:
+            self.runnable.append(node)
+
+    def advance(self) -> None:
+        runnable = self.runnable
+        budget = _SLICE
+        while budget:
+            budget -= 1
+            if runnable:
+                node = runnable.popleft()
+                if node.blockers:
+                    continue  # It failed while it was in this queue, and will be back.
+                if node.state == HELD:
+                    if not self.inherits_failure(node):
+                        node.dispatch(self)
+                elif node.state == FAILED:
+                    self.retire(node)
+            elif self.cascades:
+                if next(self.cascades[0], self) is self:
+                    self.cascades.popleft()
+            else:
+                return
+        self._wake()
+
+    def inherits_failure(self, node: Node) -> bool:
+        """Catch a source that failed after it had let this node through in its lane."""
+        for source in node.sources:
+            if source.failure is not None:
+                self.fail(node, source.failure)
+                return True
+        return False
+
+    def release_followers(self, node: Node, successors: list[Node]) -> None:
+        """`node` is submitted, so its successors in the same lane may be too."""
+        others = []
+        for successor in successors:
+            if successor.lane is not node.lane:
+                others.append(successor)
+                continue
+            successor.blockers -= 1
+            if not successor.blockers:
+                self.runnable.append(successor)
+        node.successors = others or None
+
+    def retire(self, node: Node) -> None:
+        if node.state != FAILED:
+            self._conclude(node)
+        node.state = RETIRED
+        for storage, lo, hi, _ in node.uses:
+            storage.settle(node, lo, hi)
+        if node.loan is not None:
+            self.loans.settle(node.loan)
+            node.loan = None
+        node.uses = node.after = node.sources = ()
+        node.let_go()
+        if node.successors is not None:
+            for successor in node.successors:
+                successor.blockers -= 1
+                if not successor.blockers:
+                    self.runnable.append(successor)
+            node.successors = None
+
+    def fail_with(self, node: Node, error: BaseException) -> Failure:
+        """`node` is the first to fail."""
+        failure = Failure(error, node.describe(), self.ledger)
+        failure.first_id = id(node)
+        self.fail(node, failure)
+        return failure
+
+    def fail(self, node: Node, failure: Failure) -> None:
+        """Fail a held node, or a submitted one whose work is over."""
+        node.failure = failure
+        node.blockers += 1  # Until the cascade is through.
+        if node.state == HELD:
+            for source in node.sources:
+                source.lift()
+            # It counted on queue order to follow these, but will never be in the queue.
+            for earlier in node.after if node.lane else ():
+                if earlier.state == SUBMITTED and earlier.lane is node.lane:
+                    node.blockers += 1
+                    earlier.successors = earlier.successors or []
+                    earlier.successors.append(node)
+        node.lane = None
+        node.state = FAILED
+        self._conclude(node)
+        self.cascades.append(self._cascade(node, failure))
+        self._wake()
+
+    def withdraw(self, node: Node, why: str = "") -> bool:
+        if node.state != HELD:
+            return False
+        self.fail_with(node, WithdrawnError(f"{node.describe()} was withdrawn{why}."))
+        return True
+
+    def unfinished(self) -> list[Node]:
+        return [n for epoch, _ in self._closed_epochs for n in epoch] + list(self.epoch)
+
+    def barrier(self) -> Waiters | None:
+        """Where to wait for every node entered so far; `None` if all are done."""
+        if self.epoch:
+            self._closed_epochs.append((self.epoch, {}))
+            self.epoch = set()
+        return self._closed_epochs[-1][1] if self._closed_epochs else None
+
+    def _cascade(self, node: Node, failure: Failure) -> Iterator[None]:
+        # The successors stay blocked meanwhile, so none can start before it is reached.
+        for successor in node.successors or ():
+            if successor.state == HELD and node in successor.sources:
+                self.fail(successor, failure)
+            yield
+        node.blockers -= 1
+        if not node.blockers:
+            self.runnable.append(node)
+
+    def _conclude(self, node: Node) -> None:
+        """The outcome is known: tell everyone who waits for it."""
+        if node.waiters:
+            wake_all(node.waiters)
+        epoch = node.epoch
+        if epoch is None:
+            return
+        epoch.remove(node)
+        node.epoch = None
+        if not node.internal:
+            self.pending -= 1
+            if node.scope is not None:
+                node.scope.leave(node)
+            if self.throttled and self.pending < self.short_backlog:
+                wake_all(self.throttled)
+        if self.observers:
+            for observer in self.observers:
+                observer.concluded(node)
+        closed = self._closed_epochs
+        while closed and not closed[0][0]:
+            wake_all(closed.popleft()[1])

@@ -1,0 +1,270 @@
+"""One in-order queue, and the window that decides how much the driver gets.
+
+A driver cannot give a command back, and NVIDIA's blocks at the 340th. So work is held here
+and only a few milliseconds of it are submitted. The window works like TCP's:
+
+- It starts at two commands whenever the lane has run dry, and grows as commands finish.
+  The same kernel may take a microsecond in one burst and a second in the next.
+- Each kind of command has a `Pace`, which says how many of it make a few milliseconds.
+- If the device ran out of work while some was held, the loop is the slow party, and the
+  window grows whatever the clock says.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from time import perf_counter, perf_counter_ns
+from typing import TYPE_CHECKING
+
+from aiocl._driver import api
+from aiocl._driver.threads import Watch, Workers, wait_quietly
+from aiocl._engine.node import Node
+from aiocl._plan.ranges import HELD, SUBMITTED
+
+if TYPE_CHECKING:
+    from aiocl._engine.failures import Failure
+    from aiocl._engine.graph import Graph
+    from aiocl._engine.unit import Unit
+
+WINDOW_SECONDS = 0.004
+MIN_WINDOW = 2  # One running and one behind it, so that the device never waits for the loop.
+MAX_WINDOW = 64
+_EARLY_WAKE = 250e-6  # A napping thread is late; wake this long before the expected end.
+
+
+class Pace:
+    """What has been learnt about one kind of command in one lane."""
+
+    __slots__ = ("depth", "seconds")
+
+    def __init__(self, depth: int = MIN_WINDOW) -> None:
+        self.depth = depth  # Submit one only if fewer than this many are in flight.
+        self.seconds = 0.0
+
+
+class Command(Node):
+    """A node that may go into a lane."""
+
+    __slots__ = ("earlier_events", "pace")
+
+    pace: Pace
+    earlier_events: list[api.Event] | None  # Of a node that takes several commands.
+
+    def submit(self, queue: api.Queue) -> api.Event:
+        """Enqueue the commands and return the last event. May be tried again if it raises."""
+        raise NotImplementedError
+
+    def dispatch(self, graph: Graph) -> None:
+        assert self.lane is not None
+        self.lane.offer(self)
+
+
+class Lane:
+    def __init__(self, unit: Unit, name: str) -> None:
+        self.unit = unit
+        self.name = name
+        self.graph = unit.engine.graph
+        self.completion = unit.engine.completion
+        self.queue = api.make_queue(unit.site.context, unit.hardware, profile=unit.engine.profile)
+        self.inflight: deque[Command] = deque()
+        self.ready: deque[Command] = deque()
+        self.limit = MIN_WINDOW  # The window, or zero while the lane is held.
+        self.pace = Pace()  # For commands that have none of their own.
+        self.since = 0.0  # When the oldest command in flight could start.
+        self.unflushed = False
+        self.waiter = None if unit.quirks.wait_spins else Workers(f"wait-{name}")
+        self._holds = 0
+        self._next_queue: api.Queue | None = None
+        self._watched: api.Event | None = None
+        self._suspects = 0  # Commands in flight that were submitted behind a failure.
+
+    def hold(self) -> None:
+        self._holds += 1
+        self.limit = 0
+
+    def resume(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self.limit = MIN_WINDOW
+            self.pump()
+
+    def set_profiling(self, profile: bool) -> None:
+        """Change queues, once the present one is empty: order holds only within one."""
+        if self._next_queue is None:
+            self.hold()
+        self._next_queue = api.make_queue(
+            self.unit.site.context, self.unit.hardware, profile=profile
+        )
+        if not self.inflight:
+            self._change_queue()
+
+    def offer(self, node: Command) -> None:
+        if self.unit.lost:
+            self.unit.fail(node, api.DEVICE_NOT_AVAILABLE)
+            return
+        count = len(self.inflight)
+        if not self.ready and count < self.limit and count < node.pace.depth:
+            self._submit(node)
+        else:
+            self.ready.append(node)
+            self.poll()  # A tight loop of enqueues must keep the device fed by itself.
+
+    def pump(self) -> None:
+        ready, inflight = self.ready, self.inflight
+        while ready:
+            node = ready[0]
+            if node.state == HELD and not (
+                len(inflight) < self.limit and len(inflight) < node.pace.depth
+            ):
+                return
+            ready.popleft()
+            if node.state == HELD and not self.graph.inherits_failure(node):
+                self._submit(node)
+
+    def _submit(self, node: Command) -> None:
+        graph = self.graph
+        before = perf_counter_ns() if graph.observers else 0
+        try:
+            node.event = node.submit(self.queue)
+        except api.Error as error:
+            self.unit.refuse(node, api.code_of(error))
+            return
+        except MemoryError:
+            self.unit.refuse(node, api.ALLOCATION_FAILURE)
+            return
+        node.state = SUBMITTED
+        self.inflight.append(node)
+        if before:
+            node.times = before, before
+        if node.successors is not None and node.lane is self:
+            graph.release_followers(node, node.successors)
+        if len(self.inflight) == 1:
+            self.start()
+        else:
+            self.unflushed = True
+        if not self.completion.scheduled:
+            self.completion.wake()
+
+    def start(self) -> None:
+        """The first command is in: get the device going before anything else is done."""
+        try:
+            api.flush(self.queue)
+        except api.Error:
+            self.unflushed = True  # The next poll meets the error again, and handles it.
+        self.since = perf_counter()
+
+    def poll(self, demand: bool = False) -> bool:
+        """Retire what has finished and submit more. Returns whether anything finished."""
+        inflight = self.inflight
+        graph = self.graph
+        count = 0
+        try:
+            if self.unflushed:
+                self.unflushed = False
+                api.flush(self.queue)
+            query, status_code = api.query, api.STATUS
+            for node in inflight:
+                status = query(node.event, status_code)
+                if status or node.earlier_events:
+                    if status > 0:
+                        break
+                    self._check(node, status)
+                count += 1
+            if not count:
+                return False
+            if not self._suspects:
+                api.wait(inflight[count - 1].event)  # type: ignore[arg-type]
+        except api.Error as error:
+            # A driver that cannot even answer has lost its device, whatever the code.
+            code = api.code_of(error)
+            if inflight:
+                node = inflight.popleft()
+                self.unit.graveyard.append(node.event)  # type: ignore[arg-type]
+                self.unit.fail(node, code if code in api.LOST else api.DEVICE_NOT_AVAILABLE)
+            return True
+
+        now = perf_counter()
+        each = (now - self.since) / count
+        self.since = now
+        fit = int(WINDOW_SECONDS / each) if each * MAX_WINDOW > WINDOW_SECONDS else MAX_WINDOW
+        wanted = demand or bool(self.ready)
+        ran_dry = count == len(inflight)
+        if ran_dry and wanted:
+            fit = max(fit, 2 * count)
+        fit = max(fit, MIN_WINDOW)
+        if self.limit:
+            self.limit = (
+                MIN_WINDOW if ran_dry and not wanted else min(self.limit + 2 * count, MAX_WINDOW)
+            )
+
+        for _ in range(count):
+            if not inflight:
+                break  # The device was lost along the way.
+            node = inflight.popleft()
+            pace = node.pace
+            pace.depth = fit
+            pace.seconds = each
+            if self._suspects:
+                self._retire_suspect(node)
+            else:
+                graph.retire(node)
+        if self._next_queue is not None and not inflight:
+            self._change_queue()
+        if self.ready:
+            self.pump()
+        return True
+
+    def _check(self, node: Command, status: int) -> None:
+        if status or any(api.status_of(event) < 0 for event in node.earlier_events or ()):
+            self._suspects = MAX_WINDOW + len(self.inflight)
+
+    def _retire_suspect(self, node: Command) -> None:
+        """Drivers disagree on the status of a command behind a failed one, so ask the graph."""
+        self._suspects -= 1
+        assert node.event is not None
+        status = min(api.status_of(event) for event in [*(node.earlier_events or ()), node.event])
+        if not self.graph.inherits_failure(node):
+            if status < 0:
+                self.unit.fail(node, status)
+            else:
+                self.graph.retire(node)
+
+    def fail_all(self, failure: Failure) -> None:
+        for nodes, state in ((self.inflight, SUBMITTED), (self.ready, HELD)):
+            while nodes:
+                node = nodes.popleft()
+                if node.state == state:
+                    self.graph.fail(node, failure)
+
+    def hand_over(self) -> None:
+        """The loop stops polling: have a thread wake it when the oldest command ends."""
+        node = self.inflight[0]
+        event = node.event
+        if event is self._watched:
+            return
+        assert event is not None
+        self._watched = event
+        engine = self.unit.engine
+
+        def report(status: int) -> None:
+            engine.mailbox.post(self._woken, event, status)
+
+        if self.waiter is not None:
+            self.waiter.submit(lambda: report(wait_quietly(event, spins=False)))
+            return
+        due = self.since + node.pace.seconds - _EARLY_WAKE
+        engine.napper.add(
+            Watch(event, report, self.since, due if due > perf_counter() else math.inf)
+        )
+
+    def _woken(self, event: api.Event, status: int) -> None:
+        if self._watched is event:
+            self._watched = None
+        if status > 0:
+            self.completion.spin_for(1.5 * _EARLY_WAKE)
+
+    def _change_queue(self) -> None:
+        assert self._next_queue is not None
+        self.queue, self._next_queue = self._next_queue, None
+        self.resume()

@@ -1,0 +1,88 @@
+"""The exceptions and the warning that aiocl raises. All of them survive pickling."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aiocl._handles.device import Device
+
+
+class Error(Exception):
+    """The base of aiocl's errors. Misuse raises `TypeError` or `ValueError` instead."""
+
+
+class NoDeviceError(Error):
+    """No usable OpenCL device matches, or every device has been lost."""
+
+
+class BuildError(Error):
+    """A program did not compile.
+
+    Attributes:
+        log: The compiler's output, with your file names and line numbers.
+    """
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class DeviceError(Error):
+    """The driver refused a command, or the command failed on the device.
+
+    Attributes:
+        device: Where it happened. `None` for a foreign event, and after pickling.
+        code: The OpenCL status code.
+    """
+
+    def __init__(self, message: str, device: Device | None = None, code: int | None = None) -> None:
+        super().__init__(message)
+        self.device = device
+        self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, {**self.__dict__, "device": None}
+
+
+class OutOfMemoryError(DeviceError):
+    """The device had no room, even after the runtime gave back all that it could."""
+
+
+class DeviceLostError(DeviceError):
+    """The device stopped working. The runtime's other devices go on."""
+
+
+class WithdrawnError(Error):
+    """The Op, or one whose data it needed, was withdrawn."""
+
+
+class OverloadedError(Error):
+    """A limit on waiting work was reached. Nothing was enqueued."""
+
+
+class ClosedError(Error):
+    """The runtime or batcher is not open."""
+
+
+class WrongLoopError(Error, RuntimeError):
+    """A runtime was used from another thread, event loop or process than its own."""
+
+
+class PerformanceWarning(UserWarning):
+    """The results are right, but a small change would make them much cheaper."""
+
+
+def copy_error(error: BaseException) -> BaseException:
+    """An equal error with no traceback, or the same one if its class allows no copy."""
+    with contextlib.suppress(Exception):
+        # Not copy.copy(), which fails for classes whose __init__ takes other than `args`.
+        twin: Any = type(error).__new__(type(error), *error.args)
+        twin.args = error.args
+        twin.__dict__.update(error.__dict__)
+        twin.__cause__ = error.__cause__
+        if hasattr(error, "__notes__"):
+            twin.__notes__ = list(error.__notes__)
+        return twin  # type: ignore[no-any-return]
+    return error

@@ -1,0 +1,80 @@
+"""Argument checks that several handles share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiocl._engine.staging import native
+
+Shape = int | Iterable[int]
+
+
+def shape_of(what: str, shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple:
+        for length in shape:
+            if type(length) is not int or length < 0:
+                break
+        else:
+            return shape
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        raise TypeError(f"{what} must be an int or a sequence of ints, not {shape!r}.") from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"{what} must not be negative, but is {shape!r}.")
+    return lengths
+
+
+def dtype_of(what: str, dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        checked = np.dtype(dtype)
+    except TypeError as error:
+        raise TypeError(f"{what}: {error}. Name a NumPy dtype, such as 'float32'.") from None
+    if checked.hasobject or not checked.itemsize or checked.subdtype:
+        raise TypeError(
+            f"{what}: a device cannot hold the dtype {checked}. Use a plain one of fixed "
+            "size, such as 'float32'."
+        )
+    return native(checked)
+
+
+def nbytes_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return math.prod(shape) * dtype.itemsize
+
+
+def count_of(what: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer):
+        raise TypeError(f"{what} must be an int, not {type(value).__name__}.")
+    if value < least:
+        raise ValueError(f"{what} must be {least} or more, not {value}.")
+    return int(value)
+
+
+def matching_array(
+    what: str, array: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    """`array` as a plain ndarray over the same memory, if it has this shape and dtype."""
+    if type(array) is not np.ndarray:
+        if not isinstance(array, np.ndarray | np.generic):
+            raise TypeError(
+                f"{what} must be a NumPy array, not {type(array).__name__}. "
+                f"Convert it with numpy.asarray(..., dtype='{dtype}')."
+            )
+        array = np.asarray(array)
+    if array.shape != shape:
+        raise ValueError(
+            f"{what} has the shape {array.shape}, but the buffer has {shape}. "
+            "Reshape one of them, or slice the buffer."
+        )
+    if array.dtype != dtype and native(array.dtype) != dtype:
+        raise TypeError(
+            f"{what} holds {array.dtype}, but the buffer holds {dtype}. "
+            f"Convert it with .astype('{dtype}')."
+        )
+    return array

@@ -1,0 +1,153 @@
+"""The awaitable that every enqueue returns."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+
+from aiocl._driver import api
+from aiocl._engine.core import Engine
+from aiocl._engine.node import Node
+from aiocl._errors import WithdrawnError
+from aiocl._plan.ranges import FAILED, HELD, RETIRED
+
+if TYPE_CHECKING:
+    import pyopencl
+
+    from aiocl._handles.device import Device
+    from aiocl._handles.runtime import Runtime
+
+T_co = TypeVar("T_co", covariant=True)
+
+WaitFor: TypeAlias = "Op[Any] | pyopencl.Event | Iterable[Op[Any] | pyopencl.Event] | None"
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """When an Op ran, in nanoseconds.
+
+    The clock is the device's for a driver command, and `time.perf_counter_ns` for work done
+    by the runtime's threads, so compare differences only.
+    """
+
+    queued: int
+    submit: int
+    start: int
+    end: int
+
+    @property
+    def duration(self) -> float:
+        """From start to end, in seconds."""
+        return (self.end - self.start) * 1e-9
+
+
+class Op(Generic[T_co]):
+    """Enqueued work. Await it any number of times, from any number of tasks, or never.
+
+    Cancelling an await abandons only that wait. To take the work back, `withdraw` it.
+    """
+
+    __slots__ = ("__weakref__", "_node", "_result", "_runtime")
+
+    def __init__(self, runtime: Runtime, node: Node, result: list[Any] | None = None) -> None:
+        self._runtime = runtime
+        self._node = node
+        self._result = result
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        node = self._node
+        engine = self._runtime._engine
+        if get_ident() != engine.thread:
+            engine.check_home()
+        yield from engine.completion.wait(node)
+        if node.failure is not None:
+            raise self._error()
+        return self._result and self._result[0]  # type: ignore[return-value]
+
+    def _error(self) -> BaseException:
+        node = self._node
+        assert node.failure is not None
+        return node.failure.see(None if node.failure.first_id == id(node) else node.describe())
+
+    def done(self) -> bool:
+        """Whether the Op has succeeded, failed or been withdrawn."""
+        engine = self._runtime._engine
+        if self._node.state < FAILED and get_ident() == engine.thread:
+            engine.completion.poll()
+        return self._node.state >= FAILED
+
+    def withdraw(self) -> bool:
+        """Take the Op back, unless the driver has it, and return whether that was done.
+
+        What it would have written is spoiled. It and the Ops that read that data raise
+        `WithdrawnError`.
+        """
+        engine = self._runtime._engine
+        engine.check_home()
+        withdrawn = engine.graph.withdraw(self._node)
+        engine.graph.advance()
+        return withdrawn
+
+    @property
+    def event(self) -> pyopencl.Event | None:
+        """The event of its last device command; `None` while held, or if it needs none."""
+        return self._node.event
+
+    @property
+    def device(self) -> Device | None:
+        """Where it runs. `None` for a read of data that is on no device."""
+        unit = self._node.unit
+        return None if unit is None else self._runtime._devices[unit.index]
+
+    @property
+    def profile(self) -> Profile | None:
+        """Its times, once it has succeeded in a `Runtime(profile=True)`; otherwise `None`."""
+        node = self._node
+        if not self._runtime._engine.profile or node.state != RETIRED or node.failure is not None:
+            return None
+        if node.times is not None and node.times[0] != node.times[1]:
+            start, end = node.times
+            return Profile(start, start, start, end)
+        times = node.event and api.times_of(node.event)
+        return Profile(*times) if times else None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An aiocl Op cannot leave its process. Await it, or read its buffer first, and "
+            "pass the array."
+        )
+
+    def __repr__(self) -> str:
+        node = self._node
+        if node.failure is not None:
+            error = node.failure.error
+            state = (
+                "withdrawn"
+                if isinstance(error, WithdrawnError)
+                else f"failed ({type(error).__name__})"
+            )
+        else:
+            state = {HELD: "held", RETIRED: "done"}.get(node.state, "submitted")
+        return f"<Op {node.describe()}, {state}>"
+
+
+def prerequisites(what: str, wait_for: WaitFor, engine: Engine) -> list[Node | api.Event]:
+    if wait_for is None:
+        return []
+    found: list[Node | api.Event] = []
+    for item in wait_for if isinstance(wait_for, Iterable) else [wait_for]:
+        if isinstance(item, Op):
+            if item._runtime._engine is not engine:
+                raise ValueError(
+                    f"{what}: wait_for holds an Op of another runtime. Await it first."
+                )
+            found.append(item._node)
+        elif isinstance(item, api.Event):
+            found.append(item)
+        else:
+            raise TypeError(
+                f"{what}: wait_for takes Ops and pyopencl events, not {type(item).__name__}."
+            )
+    return found

@@ -1,0 +1,44 @@
+"""The context manager that `rt.scope()` returns."""
+
+from __future__ import annotations
+
+from types import TracebackType
+
+from aiocl._engine.core import Engine
+from aiocl._engine.scope import Scope, current_scope
+
+
+def leave_all_scopes() -> None:
+    """From here on, this task and its children work for no request."""
+    current_scope.set(None)
+
+
+class ScopeManager:
+    __slots__ = ("_engine", "_scope")
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def __aenter__(self) -> None:
+        self._engine.check()
+        self._scope = Scope(self._engine.graph)
+        current_scope.set(self._scope)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        scope = self._scope
+        # Not reset(token): frameworks enter and leave a dependency in different contexts.
+        current_scope.set(scope.parent)
+        try:
+            if error is None:
+                while scope.nodes:
+                    await self._engine.loop.wait(scope.waiters)
+                if scope.failure is not None and scope.failure.owed:
+                    raise scope.failure.see()
+        finally:
+            scope.close()
+            self._engine.graph.advance()

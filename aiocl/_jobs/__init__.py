@@ -1,0 +1,1 @@
+"""Jobs that balance themselves over devices. Built on the public handles."""

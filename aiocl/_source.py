@@ -1,0 +1,129 @@
+"""Turning a kernel file and its headers into one clean text.
+
+Drivers read headers themselves as raw bytes: they choke on a byte-order mark or UTF-16,
+PoCL cannot search a path with a space, and caches miss edits. So headers are pasted in
+here, between `#line` marks that keep the user's names and numbers in the compiler's log.
+Conditions are left to the compiler, and so is any header that is not found.
+"""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from aiocl._errors import BuildError
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_COMMENT_OR_LITERAL = re.compile(
+    r"""//(?:\\\n|[^\n])* | /\*.*?\*/ | ("(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*')""",
+    re.DOTALL | re.VERBOSE,
+)
+_DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*?)\s*$")
+_HEADER = re.compile(r'"([^"]+)"|<([^>]+)>')
+_MAX_CHARACTERS = 1 << 26
+
+
+def read(path: Path) -> str:
+    data = path.read_bytes()
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
+    # Only comments and strings can hold other than ASCII, so a legacy code page loses
+    # nothing that a kernel computes with.
+    text = data.decode(encoding, errors="replace")
+    if "\0" in text:
+        problem = (
+            f"{path} holds NUL bytes: it is a binary file, or UTF-16 without a byte-order "
+            "mark. Save it as UTF-8."
+        )
+        raise BuildError(problem, problem)
+    return text
+
+
+def needs_files(source: str | Path) -> bool:
+    return isinstance(source, Path) or "include" in source
+
+
+def flatten(source: str | Path, include_dirs: Sequence[Path], macros: Mapping[str, str]) -> str:
+    flattener = _Flattener(include_dirs, macros)
+    if isinstance(source, Path):
+        flattener.paste(read(source), source)
+    else:
+        flattener.paste(source, None)
+    return "\n".join(flattener.lines) + "\n"
+
+
+class _Flattener:
+    def __init__(self, include_dirs: Sequence[Path], macros: Mapping[str, str]) -> None:
+        self.lines: list[str] = []
+        self._include_dirs = include_dirs
+        self._macros = dict(macros)
+        self._open: list[Path | None] = []
+        self._size = 0
+
+    def paste(self, text: str, path: Path | None) -> None:
+        self._size += len(text)
+        if self._size > _MAX_CHARACTERS:
+            problem = f"The program is too large once {path} is included."
+            raise BuildError(problem, problem)
+        text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+        name = _quoted(str(path or "<source>"))
+        self._open.append(path and path.resolve())
+        self.lines.append(f"#line 1 {name}")
+        guarded = renumber = False
+        for number, line in enumerate(_without_comments(text).split("\n"), 1):
+            match = _DIRECTIVE.match(line)
+            word, rest = match.groups() if match else ("", "")
+            if word == "include" and (header := self._find(rest, path)):
+                if header.resolve() not in self._open:  # A cycle ends at its include guard.
+                    self.paste(read(header), header)
+                renumber = True
+            elif (word, rest) == ("pragma", "once") and not guarded:
+                guard = "AIOCL_ONCE_" + hashlib.sha256(repr(self._open[-1]).encode()).hexdigest()
+                self.lines += [f"#ifndef {guard}", f"#define {guard}"]
+                guarded = renumber = True
+            else:
+                self.lines.append(line)
+                # The compiler counts the lines of a skipped header but ignores its marks.
+                renumber |= word in ("else", "elif", "endif")
+                if word == "define" and len(parts := rest.split(None, 1)) == 2:
+                    self._macros.setdefault(*parts)
+            if renumber and not line.endswith("\\"):
+                self.lines.append(f"#line {number + 1} {name}")
+                renumber = False
+        if guarded:
+            self.lines.append("#endif")
+        self._open.pop()
+
+    def _find(self, operand: str, including: Path | None) -> Path | None:
+        match = _HEADER.match(self._macros.get(operand, operand))
+        if match is None:
+            return None
+        name = (match[1] or match[2]).replace("\\", "/")
+        beside = [including.parent if including else Path()]
+        folders = [*beside, *self._include_dirs] if match[1] else [*self._include_dirs, *beside]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def _without_comments(text: str) -> str:
+    """Blank the comments, keeping every other character on its line and in its column."""
+
+    def blank(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[1]
+        lines = match[0].split("\n")
+        # A comment does not end a directive, so its line breaks must not either.
+        return "\\\n".join(" " * len(line) for line in lines)
+
+    return _COMMENT_OR_LITERAL.sub(blank, text)
+
+
+def _quoted(name: str) -> str:
+    printable = "".join(c if c.isprintable() else "_" for c in name)
+    return '"' + re.sub(r'[\\"?]', r"\\\g<0>", printable) + '"'

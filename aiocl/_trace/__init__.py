@@ -1,0 +1,1 @@
+"""Recording a timeline, and writing it for Perfetto or as a picture."""

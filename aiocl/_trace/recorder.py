@@ -1,0 +1,138 @@
+"""Collecting finished work from the engine, and putting it on one clock."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter_ns
+
+from aiocl._driver import api
+from aiocl._engine.core import Engine
+from aiocl._engine.node import Node
+from aiocl._engine.transfers import Migration
+from aiocl._trace import perfetto, svg
+from aiocl._trace.span import Span
+
+_QUEUE_OF = {"write": "upload", "migration": "upload", "read": "download", "call": "call"}
+_MAX_ARROWS = 8  # Into one span.
+_RECENT = 4096  # Finished work that an arrow can still start from.
+
+
+@dataclass(slots=True)
+class _Record:
+    id: int
+    sources: tuple[int, ...]
+    details: dict[str, object] = field(default_factory=dict)
+    name: str = ""
+    kind: str = ""
+    device: int = 0
+    start: int = 0
+    end: int = 0
+    on_device_clock: bool = False
+
+
+class _Recorder:
+    def __init__(self, engine: Engine, max_events: int) -> None:
+        self.names = [f"{unit.index}: {unit.name}" for unit in engine.units] + ["host"]
+        self.records: deque[_Record] = deque(maxlen=max_events)
+        self.count = 0
+        self.began = perf_counter_ns()
+        # What to add to a device's time to get the host's. A command is queued just after
+        # the host notes the time, so the largest difference seen is the closest.
+        self.offsets: dict[int, int] = {}
+        self._ids = itertools.count()
+        self._open: dict[Node, _Record] = {}
+        self._recent: OrderedDict[Node, int] = OrderedDict()
+
+    def added(self, node: Node, sources: Sequence[Node]) -> None:
+        known = (r.id if (r := self._open.get(s)) else self._recent.get(s) for s in sources)
+        ids = dict.fromkeys(id_ for id_ in known if id_ is not None)
+        record = self._open[node] = _Record(next(self._ids), tuple(ids)[:_MAX_ARROWS])
+        if node.kind not in ("kernel", "call") and node.uses:
+            record.details["bytes"] = node.uses[0][2] - node.uses[0][1]
+        if isinstance(node, Migration):
+            record.details |= {"from": node.origin.name, "cause": node.cause}
+
+    def concluded(self, node: Node) -> None:
+        record = self._open.pop(node, None)
+        if record is None or node.times is None:
+            return
+        record.name, record.kind = node.name, node.kind
+        record.device = len(self.names) - 1 if node.unit is None else node.unit.index
+        record.start, record.end = node.times
+        if node.failure is not None:
+            record.details["error"] = str(node.failure.error)
+        if record.start == record.end and node.event and (times := api.times_of(node.event)):
+            offset = record.start - times[0]
+            self.offsets[record.device] = max(self.offsets.get(record.device, offset), offset)
+            record.start, record.end, record.on_device_clock = times[2], times[3], True
+        elif record.end <= record.start:
+            record.end = perf_counter_ns()
+        self.records.append(record)
+        self.count += 1
+        self._recent[node] = record.id
+        if len(self._recent) > _RECENT:
+            self._recent.popitem(last=False)
+
+    def stop(self) -> None:
+        self._open.clear()
+        self._recent.clear()
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for r in self.records:
+            shift = (self.offsets[r.device] if r.on_device_clock else 0) - self.began
+            start, end = (r.start + shift) / 1e3, (r.end + shift) / 1e3
+            queue = _QUEUE_OF.get(r.kind, "compute")
+            spans.append(
+                Span(r.id, r.name, r.kind, r.device, queue, start, end, r.sources, r.details)
+            )
+        return sorted(spans, key=lambda span: span.start)
+
+
+class Trace:
+    """What the devices did: the work that was enqueued and finished inside `with rt.trace()`.
+
+    In a notebook it shows itself as a picture.
+    """
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
+
+    def __len__(self) -> int:
+        return len(self._recorder.records)
+
+    @property
+    def dropped(self) -> int:
+        """How many early events were dropped to stay within `max_events`."""
+        return self._recorder.count - len(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json` for Perfetto, or a self-contained `.svg` picture."""
+        path = Path(path)
+        render = {".json": perfetto.render, ".svg": svg.render}.get(path.suffix.lower())
+        if render is None:
+            raise ValueError(f"save: path must end in .json or .svg, but is {str(path)!r}.")
+        path.write_text(render(self._recorder.names, self._recorder.spans()), encoding="utf-8")
+
+    def _repr_svg_(self) -> str:
+        return svg.render(self._recorder.names, self._recorder.spans())
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self)} events, {self.dropped} dropped>"
+
+
+@contextlib.contextmanager
+def recording(engine: Engine, max_events: int) -> Iterator[Trace]:
+    recorder = _Recorder(engine, max_events)
+    engine.observe(recorder, True)
+    try:
+        yield Trace(recorder)
+    finally:
+        engine.observe(recorder, False)
+        recorder.stop()

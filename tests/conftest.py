@@ -1,0 +1,61 @@
+"""Fixtures. Async tests are marked `anyio`, and so run on asyncio, uvloop and trio."""
+
+import asyncio
+import os
+from importlib.util import find_spec
+
+os.environ.setdefault("POCL_AFFINITY", "1")  # Makes PoCL's sub-devices really independent.
+
+import pytest
+
+import aiocl
+from tests.support import SOURCE, Faults, Gates, imitate_gpu, two_devices
+
+LOOPS = [pytest.param("asyncio", id="asyncio"), pytest.param("trio", id="trio")]
+if find_spec("uvloop"):
+    LOOPS.append(pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop"))
+
+
+def pytest_report_header():
+    return "devices: " + ", ".join(device.name for device in two_devices())
+
+
+@pytest.fixture(params=LOOPS)
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def gates():
+    """`gates.new()` makes an event that holds an Op back until `gates.open()`."""
+    gates = Gates()
+    yield gates
+    gates.open()
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    return Faults(monkeypatch)
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Name it before `rt`, and the CPU devices are driven as a discrete GPU is."""
+    imitate_gpu(monkeypatch)
+
+
+@pytest.fixture
+async def rt(anyio_backend, gates):
+    """A runtime on two devices. A stray exception in the loop fails the test."""
+    stray = []
+    if anyio_backend != "trio":
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: stray.append(context))
+    async with aiocl.Runtime(two_devices()) as runtime:
+        yield runtime
+        gates.open()
+    assert not stray
+
+
+@pytest.fixture
+async def program(rt):
+    return await rt.build(SOURCE)

@@ -1,0 +1,199 @@
+"""Kernels, devices and thin wrappers round the real driver, shared by the tests."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import anyio
+import numpy as np
+import pyopencl as cl
+
+import aiocl
+from aiocl._driver import api, blocks
+from aiocl._driver.quirks import Quirks, kind_of
+from aiocl._engine import unit
+
+ROOT = Path(__file__).parent.parent
+
+SOURCE = """
+kernel void add(global int *x, int k) { x[get_global_id(0)] += k; }
+kernel void set(global int *x, int k) { x[get_global_id(0)] = k; }
+kernel void mix_in(global const int *x, global int *y) {
+    size_t i = get_global_id(0);
+    y[i] = (int)((uint)y[i] * 3u + (uint)x[i]);
+}
+kernel void assign(global int *x, global int *y) { y[get_global_id(0)] = x[get_global_id(0)]; }
+kernel void spin(global int *x, int n) {
+    float v = x[0] & 1;
+    for (int i = 0; i < n; i++) v = v * 0.999f + 0.5f;
+    x[0] += v < 0 ? 2 : 1;
+}
+"""
+
+
+@functools.cache
+def two_devices():
+    """A GPU and a CPU where there are both; otherwise two halves of the first CPU."""
+    devices = aiocl.find_devices()
+    cpus = [device for device in devices if kind_of(device) == "cpu"]
+    if kind_of(devices[0]) != "cpu" and cpus:
+        return [devices[0], cpus[0]]
+    try:
+        return aiocl.find_devices(devices[:1], at_least=2)
+    except aiocl.NoDeviceError:
+        return [devices[0], devices[0]]
+
+
+def ints(n, start=0):
+    return np.arange(start, start + n, dtype=np.int32)
+
+
+async def until(condition):
+    """Let the loop run until something holds. The test's timeout catches a hang."""
+    while not condition():
+        await anyio.sleep(0.001)
+
+
+async def settle():
+    """Give work that should not happen every chance to."""
+    await anyio.sleep(0.02)
+
+
+def run_python(code, *, env=None, timeout=120):
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, **(env or {})},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def driver_error(code):
+    return cl.RuntimeError(cl._cl._ErrorRecord(msg="injected", code=code, routine="test"))
+
+
+class Gates:
+    def __init__(self):
+        self._context = cl.Context([two_devices()[-1]])
+        self._shut = []
+
+    def new(self):
+        self._shut.append(cl.UserEvent(self._context))
+        return self._shut[-1]
+
+    def open(self, gate=None, status=0):
+        for each in list(self._shut) if gate is None else [gate]:
+            self._shut.remove(each)
+            each.set_status(status)
+
+
+class Faults:
+    """Makes the real driver misbehave on request."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
+        self._statuses = {}
+        self._latched = None
+        self._unlatched = threading.Event()
+        query, wait, launch = api.query, api.wait, api.launch
+
+        def querying(event, what):
+            if self._latched and event in self._latched:
+                return cl.command_execution_status.RUNNING
+            status = query(event, what)
+            return self._statuses.get(event, 0) if status == 0 else status
+
+        def waiting(event):
+            if self._latched and event in self._latched:
+                self._unlatched.wait(60)
+            wait(event)
+
+        def launching(*args):
+            event = launch(*args)
+            if self._latched is not None and self._latching(args[0]):
+                self._latched.add(event)
+            return event
+
+        monkeypatch.setattr(api, "query", querying)
+        monkeypatch.setattr(api, "wait", waiting)
+        monkeypatch.setattr(api, "launch", launching)
+
+    @contextlib.contextmanager
+    def latch(self, device=None):
+        """Kernels launched in this block, on `device` or on any, seem to run until it ends."""
+        queue = device and device._unit.compute.queue
+        self._latching = lambda used: queue is None or used is queue
+        self._unlatched.clear()
+        self._latched = set()
+        try:
+            yield
+        finally:
+            self._latched = None
+            self._unlatched.set()
+
+    def refuse(self, call, code, *, times=1, when=lambda *args: True):
+        """The driver refuses "launch", "write", "read", "copy", "fill" or "allocate"."""
+        module = blocks if call == "allocate" else api
+        real = getattr(module, call)
+
+        def refusing(*args):
+            nonlocal times
+            if times and when(*args):
+                times -= 1
+                raise driver_error(code)
+            return real(*args)
+
+        self._monkeypatch.setattr(module, call, refusing)
+
+    def fail(self, call, code, *, times=1, when=lambda *args: True):
+        """The driver accepts the command, and its event ends with a negative status."""
+        real = getattr(api, call)
+
+        def failing(*args):
+            nonlocal times
+            event = real(*args)
+            if times and when(*args):
+                times -= 1
+                self._statuses[event] = code
+            return event
+
+        self._monkeypatch.setattr(api, call, failing)
+
+    def lose(self, device):
+        """From now on the device refuses every command, as NVIDIA's do after a fault."""
+        queues = [lane.queue for lane in device._unit.lanes]
+        for call in ("launch", "write", "read", "copy", "fill"):
+            self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))
+
+
+def imitate_gpu(monkeypatch):
+    """Give CPU devices a GPU's quirks, and make small writes copy the array at the enqueue."""
+    real_quirks, write = unit.quirks_of, api.write
+
+    def quirks_of(device):
+        real = real_quirks(device)
+        return dataclasses.replace(Quirks(), sub_buffers=real.sub_buffers)
+
+    def eager_write(queue, memory, host, *rest):
+        return write(queue, memory, host.copy() if host.nbytes <= 1 << 16 else host, *rest)
+
+    monkeypatch.setattr(unit, "quirks_of", quirks_of)
+    monkeypatch.setattr(api, "write", eager_write)
+
+
+async def spins_for(program, device, seconds):
+    """The argument that makes the `spin` kernel take about this long."""
+    x = device.runtime.zeros(1, "int32")
+    await program.spin(device, (1,), None, x, 1)
+    start = time.perf_counter()
+    await program.spin(device, (1,), None, x, 2_000_000)
+    return int(2_000_000 * seconds / (time.perf_counter() - start))
