@@ -9,7 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from aiocl._driver import api
-from aiocl._driver.blocks import Block
+from aiocl._driver.blocks import Bytes
 
 ORDERS = {1: "R", 2: "RG", 4: "RGBA"}
 # By dtype and whether kernels see integers scaled to floats.
@@ -36,18 +36,17 @@ class ImageSpec:
             getattr(cl.channel_order, self.order), getattr(cl.channel_type, self.channel_type)
         )
 
-    def allocate(self, context: api.Context) -> api.Memory:
-        return cl.create_image(context, cl.mem_flags.READ_WRITE, self.format(), self.region)
+    def allocate(self, context: api.Context, over: Bytes | None) -> api.Memory:
+        flags = cl.mem_flags.READ_WRITE | (0 if over is None else cl.mem_flags.USE_HOST_PTR)
+        return cl.create_image(context, flags, self.format(), self.region, hostbuf=over)
 
-    def copy(self, queue: api.Queue, block: Block, *, to_image: bool) -> api.Event:
-        """Between a block's linear memory and its image."""
-        where = {"origin": (0,) * len(self.region), "region": self.region}
-        # On a sub-device, PoCL aborts at a copy between a buffer and an image.
-        linear = block.mem if block.host is None else block.host
-        how = {"offset": 0} if block.host is None else {"is_blocking": False}
-        ends = (block.image, linear) if to_image else (linear, block.image)
+    def copy(self, queue: api.Queue, target: api.Memory, source: api.Memory) -> api.Event:
+        """From a buffer to an image, or the other way."""
         enqueue: Any = cl.enqueue_copy
-        event: api.Event = enqueue(queue, *ends, **where, **how)
+        origin = (0,) * len(self.region)
+        event: api.Event = enqueue(
+            queue, target, source, offset=0, origin=origin, region=self.region
+        )
         return event
 
 

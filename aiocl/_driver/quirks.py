@@ -25,6 +25,8 @@ class Quirks:
     # Kernels use a USE_HOST_PTR buffer in place. Such a driver runs copies on the threads
     # that run kernels, so while it is busy aiocl copies to and from the memory itself.
     in_place: bool = False
+    # The same for an image. PoCL needs it: it aborts at any image copy on a sub-device.
+    images_in_place: bool = False
     # A sub-buffer is a plain offset, and may be used while other ranges of its parent are.
     # The specification does not promise it; without it, views are passed as copies.
     sub_buffers: bool = False
@@ -37,7 +39,12 @@ def quirks_of(device: cl.Device) -> Quirks:
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
         return Quirks(
-            wait_spins=False, stages=False, needs_idle=False, in_place=known, sub_buffers=known
+            wait_spins=False,
+            stages=False,
+            needs_idle=False,
+            in_place=known,
+            images_in_place=platform == _POCL,
+            sub_buffers=known,
         )
     return Quirks(stages=not _shares_host_memory(device))
 

@@ -19,7 +19,7 @@ class Binding:
 
     An aligned view is a sub-buffer. Any other is copied into a spare block and back.
     An image lives in a buffer, so that it moves like one, and is copied likewise to and
-    from a real OpenCL image beside it.
+    from a real OpenCL image beside it, unless the two can share their memory.
     """
 
     def __init__(self, unit: Unit) -> None:
@@ -32,9 +32,11 @@ class Binding:
         unit = self.unit
         block = unit.memory.block_of(storage)
         if storage.image is not None:
+            over = block.host if unit.quirks.images_in_place else None
             if block.image is None:
-                block.image = storage.image.allocate(unit.site.context)
-            self._images.append((block, storage.image, mode))
+                block.image = storage.image.allocate(unit.site.context, over)
+            if over is None:
+                self._images.append((block, storage.image, mode))
             return block.image
         if lo == 0:
             return block.mem
@@ -52,7 +54,7 @@ class Binding:
         ]
         for block, spec, mode in self._images:
             if mode & READ and not block.image_is_current:
-                events.append(spec.copy(queue, block, to_image=True))
+                events.append(spec.copy(queue, block.image, block.mem))
                 block.image_is_current = True
         return events
 
@@ -64,7 +66,7 @@ class Binding:
         ]
         for block, spec, mode in self._images:
             if mode & WRITE:
-                events.append(spec.copy(queue, block, to_image=False))
+                events.append(spec.copy(queue, block.mem, block.image))
                 block.image_is_current = True
         return events
 
