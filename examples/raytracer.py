@@ -1,0 +1,135 @@
+"""Ray-trace one scene in tiles, on every device at once.
+
+Saves the picture, and a second one that shows which device drew each tile.
+"""
+
+import argparse
+import asyncio
+import collections
+import colorsys
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+import aiocl
+
+# As text, so that it travels with the job to hosts that lack the file.
+SOURCE = Path(__file__).with_suffix(".cl").read_text()
+GROUP = 8  # A fixed local size: with None, PoCL would compile again for each size of tile.
+
+Pixels = NDArray[np.uint8]
+
+
+class Tile(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+    picture: tuple[int, int]  # The width and height of the whole.
+    samples: int  # Rays for each pixel.
+
+
+def tiles(width: int, height: int, size: int, samples: int = 16) -> list[Tile]:
+    """Cut a picture into squares, with smaller pieces at the right and bottom edges."""
+    return [
+        Tile(x, y, min(size, width - x), min(size, height - y), (width, height), samples)
+        for y in range(0, height, size)
+        for x in range(0, width, size)
+    ]
+
+
+async def render_tile(device: aiocl.Device, tile: Tile) -> Pixels:
+    """The job. It has no side effect, so it may run twice."""
+    rt = device.runtime
+    program = await rt.build(SOURCE)  # Compiled once; later calls share that build.
+    rgb = rt.empty((tile.height, tile.width, 3), "uint8")
+    grid = [-(-length // GROUP) * GROUP for length in (tile.width, tile.height)]
+    program.render(
+        device, grid, (GROUP, GROUP), aiocl.Out(rgb), tile[:4], tile.picture, tile.samples
+    )
+    return await rgb.read()
+
+
+async def render_and_sign(device: aiocl.Device, tile: Tile) -> tuple[Pixels, str]:
+    signature = f"{socket.gethostname()}/{os.getpid()} device {device.index}: {device.name}"
+    return await render_tile(device, tile), signature
+
+
+async def on_this_host(work: list[Tile], selector: str | None) -> list[tuple[Pixels, str]]:
+    try:
+        devices = aiocl.find_devices(selector, at_least=2)
+    except aiocl.NoDeviceError:
+        devices = aiocl.find_devices(selector)
+    async with aiocl.Runtime(devices) as rt:
+        return await rt.map(render_and_sign, work, idempotent=True)
+
+
+def assemble(work: list[Tile], pieces: list[Pixels]) -> Image.Image:
+    picture = Image.new("RGB", work[0].picture)
+    for tile, pixels in zip(work, pieces, strict=True):
+        picture.paste(Image.fromarray(pixels), (tile.left, tile.top))
+    return picture
+
+
+def who_drew_what(picture: Image.Image, work: list[Tile], signatures: list[str]) -> Image.Image:
+    """The picture in grey, with each tile in its device's colour and a key below."""
+    names = sorted(set(signatures))
+    chart = Image.new("RGB", (picture.width, picture.height + 20 * len(names) + 8), "white")
+    chart.paste(picture.convert("L"))
+    draw = ImageDraw.Draw(chart, "RGBA")
+    for index, name in enumerate(names):
+        hue = 0.58 + index / len(names)
+        colour = tuple(int(255 * part) for part in colorsys.hsv_to_rgb(hue % 1, 0.9, 0.95))
+        mine = [tile for tile, by in zip(work, signatures, strict=True) if by == name]
+        for x, y, width, height, *_ in mine:
+            draw.rectangle((x, y, x + width - 1, y + height - 1), (*colour, 120), (0, 0, 0, 50))
+        y = picture.height + 8 + 20 * index
+        draw.rectangle((8, y, 20, y + 12), colour)
+        draw.text((28, y), f"{len(mine)} tiles, {name}", "black")
+    return chart
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= 16384:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 16384")
+    return int(text)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out"), metavar="DIR")
+    parser.add_argument("--width", type=positive, default=960)
+    parser.add_argument("--height", type=positive, default=540)
+    parser.add_argument("--tile", type=positive, default=64, help="a tile's side, in pixels")
+    parser.add_argument("--samples", type=positive, default=16, help="rays for each pixel")
+    parser.add_argument("--devices", help='"gpu", "cpu" or part of a name; by default, all')
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    work = tiles(options.width, options.height, options.tile, options.samples)
+    start = time.perf_counter()
+    results = await on_this_host(work, options.devices)
+    print(f"{len(work)} tiles in {time.perf_counter() - start:.2f} s, start-up included")
+
+    signatures = [signature for _, signature in results]
+    for name, count in sorted(collections.Counter(signatures).items()):
+        print(f"{count:6} by {name}")
+    picture = assemble(work, [pixels for pixels, _ in results])
+    chart = who_drew_what(picture, work, signatures)
+    for image, name in ((picture, "scene.png"), (chart, "scene-devices.png")):
+        image.save(options.out / name)
+        print("saved", options.out / name)
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except (aiocl.NoDeviceError, OSError) as error:
+        sys.exit(f"raytracer: {error}")
