@@ -16,12 +16,12 @@ from aiocl._driver import api
 _log = logging.getLogger("aiocl")
 
 _SHORTEST_NAP = 20e-6
-_LONGEST_NAP = 1e-3
+_LONGEST_NAP = 2e-3
 
 
 def nap_after(elapsed: float) -> float:
     """How long to sleep between polls: lateness stays a few percent of the wait so far."""
-    return min(max(elapsed / 24, _SHORTEST_NAP), _LONGEST_NAP)
+    return min(max(elapsed / 16, _SHORTEST_NAP), _LONGEST_NAP)
 
 
 def wait_quietly(event: api.Event, spins: bool) -> int:
@@ -121,7 +121,10 @@ class Napper:
                 self._watches.pop(watch, None)
                 watch.report(status)
             else:
-                nap = min(nap, nap_after(start - watch.since), watch.due - start)
+                elapsed = start - watch.since
+                # With an end in sight, look only often enough to survive a wrong forecast.
+                mine = nap_after(elapsed if watch.due == math.inf else 16 * elapsed)
+                nap = min(nap, mine, watch.due - start)
         if nap == math.inf:
             return None
         # With thousands of events, leave most of the GIL to the loop.

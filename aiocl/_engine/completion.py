@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from anyio.lowlevel import checkpoint_if_cancelled
+
 from aiocl._plan.ranges import FAILED
 
 if TYPE_CHECKING:
@@ -78,6 +80,9 @@ class Completion:
                         yield from loop.checkpoint()
             finally:
                 self._task_is_spinning = False
+        else:
+            # On asyncio a wake-up that is already on its way would overtake the cancellation.
+            yield from checkpoint_if_cancelled().__await__()
         if node.state < FAILED:
             if node.waiters is None:
                 node.waiters = {}

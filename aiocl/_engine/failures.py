@@ -17,7 +17,7 @@ class Failure:
     def __init__(self, error: BaseException, origin: str, ledger: Ledger) -> None:
         self.error = error
         self.origin = origin
-        self.seen = False
+        self.sightings = 0
         self.serial = next(ledger.serials)
         # Whether the ledger still has to tell somebody.
         self.owed = not isinstance(error, WithdrawnError)
@@ -29,7 +29,7 @@ class Failure:
 
     def see(self, dependent: str | None = None) -> BaseException:
         """The error to raise, for the Op that failed or for a `dependent` of it."""
-        self.seen = True
+        self.sightings += 1
         self.owed = False
         error = self.error
         if dependent is None and not isinstance(error, Error):

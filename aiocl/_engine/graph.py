@@ -147,6 +147,8 @@ class Graph:
     def fail(self, node: Node, failure: Failure) -> None:
         """Fail a held node, or a submitted one whose work is over."""
         node.failure = failure
+        if node.loan is not None:
+            node.loan.sightings = failure.sightings
         node.blockers += 1  # Until the cascade is through.
         if node.state == HELD:
             for source in node.sources:

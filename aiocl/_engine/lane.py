@@ -36,11 +36,12 @@ _EARLY_WAKE = 250e-6  # A napping thread is late; wake this long before the expe
 class Pace:
     """What has been learnt about one kind of command in one lane."""
 
-    __slots__ = ("depth", "seconds")
+    __slots__ = ("depth", "seconds", "steady")
 
     def __init__(self, depth: int = MIN_WINDOW) -> None:
         self.depth = depth  # Submit one only if fewer than this many are in flight.
         self.seconds = 0.0
+        self.steady = False  # The last two took about the same time.
 
 
 class Command(Node):
@@ -198,13 +199,14 @@ class Lane:
                 MIN_WINDOW if ran_dry and not wanted else min(self.limit + 2 * count, MAX_WINDOW)
             )
 
+        pace = inflight[0].pace
+        pace.steady = abs(each - pace.seconds) < 0.25 * each
+        pace.seconds = each
         for _ in range(count):
             if not inflight:
                 break  # The device was lost along the way.
             node = inflight.popleft()
-            pace = node.pace
-            pace.depth = fit
-            pace.seconds = each
+            node.pace.depth = fit
             if self._suspects:
                 self._retire_suspect(node)
             else:
@@ -255,7 +257,12 @@ class Lane:
             return
         due = self.since + node.pace.seconds - _EARLY_WAKE
         engine.napper.add(
-            Watch(event, report, self.since, due if due > perf_counter() else math.inf)
+            Watch(
+                event,
+                report,
+                self.since,
+                due if node.pace.steady and due > perf_counter() else math.inf,
+            )
         )
 
     def _woken(self, event: api.Event, status: int) -> None:

@@ -46,7 +46,9 @@ class PinnedMemory:
         self.queue: api.Queue | None = None  # Of a scratch context; None if no device gains.
         self._pool: Pool[Pinned] = Pool(_POOL_CAP)
         self._slabs: list[Pinned] = []
+        self._free_slabs: list[Bytes] | None = None
         self._local = threading.local()
+        self._lock = threading.Lock()
 
     async def take(self, nbytes: int) -> Bytes:
         engine, queue = self.engine, self.queue
@@ -67,22 +69,30 @@ class PinnedMemory:
             self.engine.janitor.submit(surplus.release)
 
     def slab(self) -> Bytes:
-        """Copy thread. Its own slab, made at first need."""
+        """Copy thread. Its own slab."""
         slab: Bytes | None = getattr(self._local, "slab", None)
         if slab is None:
-            if self.queue is not None:
-                try:
-                    pinned = Pinned(self.queue, SLAB)
-                except api.Error as error:
-                    _log.warning("No pinned memory, so transfers will be slow: %s", error)
-                else:
-                    self._slabs.append(pinned)
-                    slab = pinned.bytes[:]
-            self._local.slab = slab = blocks.host_memory(SLAB) if slab is None else slab
+            # One allocation for all threads: with several at once, one would wait for the
+            # driver's lock while it holds the GIL.
+            with self._lock:
+                if self._free_slabs is None:
+                    self._free_slabs = list(self._slab_memory().reshape(-1, SLAB))
+                self._local.slab = slab = self._free_slabs.pop()
         return slab
+
+    def _slab_memory(self) -> Bytes:
+        size = SLAB * self.engine.copiers.count
+        if self.queue is not None:
+            try:
+                self._slabs.append(Pinned(self.queue, size))
+                return self._slabs[0].bytes
+            except api.Error as error:
+                _log.warning("No pinned memory, so transfers will be slow: %s", error)
+        return blocks.host_memory(size)
 
     def release(self) -> None:
         """Helper thread, once the copy threads are gone."""
+        self._free_slabs = None
         for pinned in self._pool.clear() + self._slabs:
             pinned.release()
         self._slabs.clear()

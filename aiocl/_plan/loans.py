@@ -38,6 +38,7 @@ class Footprint:
             self.lo += min(0, (length - 1) * stride)
             self.hi += max(0, (length - 1) * stride)
         self.hi += array.itemsize
+        self.dense = self.hi - self.lo == array.nbytes  # Reversed or transposed, say.
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -63,12 +64,14 @@ class Footprint:
 class Loan(Generic[S]):
     """One step's use of one array."""
 
-    __slots__ = ("footprint", "owner", "step")
+    __slots__ = ("footprint", "owner", "sightings", "step")
 
     def __init__(self, step: S) -> None:
         self.step = step
         self.footprint: Footprint | None = None
         self.owner: weakref.ref[Any] | None = None  # Set for writes.
+        # Of the step's failure, when the step failed. It may share one that was seen long ago.
+        self.sightings = 0
 
     def matters(self) -> bool:
         """Whether this write is still to come, or has left a spoil."""
@@ -77,7 +80,7 @@ class Loan(Generic[S]):
         failure = self.step.failure
         return (
             failure is not None
-            and not failure.seen
+            and failure.sightings == self.sightings
             and self.owner is not None
             and (self.owner() is not None)
         )

@@ -18,7 +18,8 @@ READ_WRITE: Final = READ | WRITE
 
 class Outcome(Protocol):
     @property
-    def seen(self) -> bool: ...
+    def sightings(self) -> int:
+        """How many times it has been raised."""
 
 
 class Step(Protocol):

@@ -1,0 +1,118 @@
+"""Whether memory grows with history, and cost per Op with the amount of anything."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import gc
+import time
+
+import numpy as np
+import psutil
+import pyopencl as cl
+
+import aiocl
+from benchmarks.harness import SOURCE, Report, Row, main_device, race
+
+ONE = (1,)
+
+
+class Cases:
+    """Each case puts `n` of something behind a gate, and then lets all of it finish."""
+
+    def __init__(self, rt: aiocl.Runtime, program: aiocl.Program) -> None:
+        self.rt, self.device, self.program = rt, rt.devices[0], program
+
+    async def pending_ops(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        for _ in range(n):
+            self.program.bump(self.device, ONE, None, x)
+        return None
+
+    async def waiting_tasks(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        tasks = [
+            asyncio.ensure_future(self.program.bump(self.device, ONE, None, x)) for _ in range(n)
+        ]
+        await asyncio.sleep(0)
+        return tasks
+
+    async def live_buffers(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        buffers = [self.rt.zeros(64, "float32") for _ in range(n)]
+        for buffer in buffers:
+            self.program.bump(self.device, ONE, None, buffer, wait_for=gate)
+        return buffers
+
+    async def views_of_one_buffer(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        table = self.rt.zeros((n, 128), "float32")
+        for row in np.random.default_rng(0).permutation(n):
+            self.program.bump(self.device, ONE, None, table[row], wait_for=gate)
+        return table.read()
+
+    async def lent_host_arrays(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        arrays = [np.zeros(1, "float32") for _ in range(n)]
+        for array in arrays:
+            x.read(out=array)
+            self.device.write(x, array)
+        return arrays
+
+    async def readers_of_one_buffer(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        reads = [x.read() for _ in range(n)]
+        self.program.bump(self.device, ONE, None, x)
+        return reads
+
+    async def per_op(self, case: str, n: int) -> float:
+        x, event = self.rt.zeros(1, "float32"), cl.UserEvent(self.device.context)
+        gate = self.program.bump(self.device, ONE, None, x, wait_for=event)
+        start = time.perf_counter()
+        kept = await getattr(self, case)(n, x, gate)
+        event.set_status(cl.command_execution_status.COMPLETE)
+        await self.rt.finish()
+        del kept
+        return (time.perf_counter() - start) / n
+
+
+async def memory_growth(rt: aiocl.Runtime, program: aiocl.Program) -> float:
+    device, host = rt.devices[0], np.ones(64, "float32")
+    x = rt.zeros(64, "float32")
+
+    async def work(ops: int) -> int:
+        for _ in range(ops // 100):
+            y = rt.empty(64, "float32")
+            device.write(y, host)
+            for _ in range(98):
+                program.saxpy(device, ONE, None, 1.0, x, y)
+            await y.read()
+        gc.collect()
+        return int(psutil.Process().memory_info().rss)
+
+    before = await work(50_000)
+    return (await work(1_000_000) - before) / 1e6
+
+
+async def run(report: Report) -> None:
+    async with aiocl.Runtime([main_device()], max_pending=200_000) as rt:
+        program = await rt.build(SOURCE)
+        growth = await memory_growth(rt, program)
+        report(Row("memory growth over 1,000,000 finished Ops", growth, "MB", "< 5"))
+        cases = Cases(rt, program)
+        sizes = dict.fromkeys(
+            [
+                "waiting_tasks",
+                "live_buffers",
+                "views_of_one_buffer",
+                "lent_host_arrays",
+                "readers_of_one_buffer",
+            ],
+            10_000,
+        )
+        for case, n in {"pending_ops": 100_000, **sizes}.items():
+            per_op = functools.partial(cases.per_op, case)
+            times = await race(
+                {
+                    "usual": functools.partial(per_op, n // 10),
+                    "large": functools.partial(per_op, n),
+                },
+                3,
+            )
+            name = f"cost each: {n:,} {case.replace('_', ' ')} ÷ a tenth"
+            detail = f"{times['large'] * 1e6:.1f} µs, {times['usual'] * 1e6:.1f} µs"
+            report(Row(name, times["large"] / times["usual"], "x", "<= 1.5", detail))

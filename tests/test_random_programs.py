@@ -1,0 +1,324 @@
+"""Random programs against NumPy, with cancellation, withdrawal and injected failures.
+
+The model runs the enqueues one at a time in call order. Whether an Op was withdrawn is known
+only later, so each step is logged, and the log is replayed whenever the runtime is drained.
+"""
+
+import contextlib
+import logging
+import os
+import warnings
+import zlib
+
+import anyio
+import numpy as np
+import pytest
+from anyio.from_thread import start_blocking_portal
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+
+import aiocl
+from aiocl._driver import api
+from aiocl._engine import staging, transfers
+from tests.support import SOURCE, Gates, ints, two_devices
+
+ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (32).
+BUFFERS, HOSTS = 3, 2
+REFUSED, FAILS = 1001, 1002  # As a kernel's argument, these make the driver misbehave.
+
+devices, buffers, hosts = (st.integers(0, n - 1) for n in (2, BUFFERS, HOSTS))
+starts = st.sampled_from([0, 32, 128, 256]) | st.integers(0, ROWS)
+spans = st.just((0, ROWS)) | st.tuples(starts, starts).map(sorted)
+gated = st.sampled_from([False, False, False, True])
+
+
+class Model:
+    """Values, and which of them are spoiled."""
+
+    def __init__(self, values):
+        self.values = values.copy()
+        self.spoiled = np.zeros(ROWS, bool)
+
+
+class Program(RuleBasedStateMachine):
+    def __init__(self, portal, rt, kernels):
+        super().__init__()
+        self.call, self.rt, self.kernels = portal.call, rt, kernels
+        self.gates = Gates()
+        self.log = []
+        self.queued = []
+        zeros = np.zeros(ROWS, np.int32)
+        self.buffers = self.call(
+            lambda: [
+                rt.zeros(ROWS, "int32"),
+                rt.array(ints(ROWS)),
+                rt.array(ints(ROWS, 7), copy=False),
+            ]
+        )
+        self.models = [Model(zeros), Model(ints(ROWS)), Model(ints(ROWS, 7))]
+        self.hosts = [ints(ROWS, 1000 * (i + 1)) for i in range(HOSTS)]
+        self.host_models = [Model(host) for host in self.hosts]
+
+    def enqueue(self, start, reads, target, compute, gate=False, fails=False):
+        """`reads` and `target` are (model, slice); `compute` takes the values that are read."""
+
+        def step():
+            op = start(self.gates.new() if gate else None)
+            self.log.append([op, reads, target, compute, fails])
+
+        self.queued.append(step)
+
+    def flush(self):
+        """Calls are made in bursts with no await between them, as programs make them."""
+        queued, self.queued = self.queued, []
+        self.call(lambda: [step() for step in queued])
+
+    def view(self, index, span):
+        rows = slice(*span)
+        return self.buffers[index][rows], (self.models[index], rows)
+
+    @rule(
+        d=devices,
+        b=buffers,
+        span=spans,
+        k=st.sampled_from([1, 2, 3, 4, 5, REFUSED, FAILS]),
+        gate=gated,
+        times=st.integers(1, 3),
+    )
+    def add(self, d, b, span, k, gate, times):
+        x, place = self.view(b, span)
+        device = self.rt.devices[d]
+        for _ in range(times):
+            self.enqueue(
+                lambda w: self.kernels.add(device, x.shape, None, x, k, wait_for=w),
+                [place],
+                place,
+                lambda v: v + k,
+                gate,
+                fails=k >= REFUSED and x.size > 0,
+            )
+
+    @rule(
+        d=devices,
+        b=buffers,
+        span=spans,
+        k=st.integers(0, 9),
+        how=st.sampled_from(["fill", "kernel", "write"]),
+        gate=gated,
+    )
+    def overwrite(self, d, b, span, k, how, gate):
+        x, place = self.view(b, span)
+        device = self.rt.devices[d]
+        start = {
+            "fill": lambda w: device.fill(x, k, wait_for=w),
+            "kernel": lambda w: self.kernels.set(
+                device, x.shape, None, aiocl.Out(x), k, wait_for=w
+            ),
+            "write": lambda w: device.write(x, np.broadcast_to(np.int32(k), x.shape), wait_for=w),
+        }[how]
+        self.enqueue(start, [], place, lambda: k, gate)
+
+    @rule(
+        d=devices,
+        a=buffers,
+        b=buffers,
+        span=spans,
+        at=starts,
+        how=st.sampled_from(["kernel", "kernel", "copy", "call"]),
+        gate=gated,
+    )
+    def combine(self, d, a, b, span, at, how, gate):
+        size = span[1] - span[0]
+        at = min(at, ROWS - size)
+        if a == b and at != span[0] and abs(at - span[0]) < size:
+            return
+        (x, source), (y, target) = self.view(a, span), self.view(b, (at, at + size))
+        device, mix_in = self.rt.devices[d], self.kernels.mix_in
+        if how == "kernel":
+            self.enqueue(
+                lambda w: mix_in(device, x.shape, None, x, y, wait_for=w),
+                [source, target],
+                target,
+                lambda u, v: v * 3 + u,
+                gate,
+            )
+        elif a == b and at == span[0]:
+            self.enqueue(lambda w: device.prefetch(x, wait_for=w), [source], None, None, gate)
+        elif how == "copy":
+            self.enqueue(
+                lambda w: device.copy(y, x, wait_for=w), [source], target, lambda u: u, gate
+            )
+        else:
+            self.enqueue(
+                lambda w: device.call(assign, aiocl.In(x), aiocl.Out(y), wait_for=w),
+                [source],
+                target,
+                lambda u: u,
+                gate,
+            )
+
+    @rule(
+        d=devices,
+        b=buffers,
+        h=hosts,
+        span=spans,
+        step=st.sampled_from([1, -1]),
+        up=st.booleans(),
+        gate=gated,
+    )
+    def transfer(self, d, b, h, span, step, up, gate):
+        x, place = self.view(b, span)
+        array, there = self.hosts[h][slice(*span)][::step], (self.host_models[h], slice(*span))
+        if up:
+            device = self.rt.devices[d]
+            self.enqueue(
+                lambda w: device.write(x, array, wait_for=w),
+                [there],
+                place,
+                lambda v: v[::step],
+                gate,
+            )
+        else:
+            self.enqueue(
+                lambda w: x.read(out=array, wait_for=w), [place], there, lambda v: v[::step], gate
+            )
+
+    @rule(b=buffers, span=spans)
+    def read(self, b, span):
+        x, place = self.view(b, span)
+        self.enqueue(lambda w: x.read(), [place], "result", None)
+
+    @rule(back=st.integers(1, 4))
+    def withdraw(self, back):
+        def step():
+            if len(self.log) >= back and self.log[-back][0].withdraw():
+                self.log[-back][4] = True
+
+        self.queued.append(step)
+
+    @rule()
+    def cancel_a_wait(self):
+        async def wait():
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                await self.log[-1][0]
+            assert scope.cancelled_caught
+
+        self.flush()
+        if self.log:
+            self.call(wait)
+
+    @rule(open_gates=st.booleans())
+    def let_it_run(self, open_gates):
+        self.flush()
+        if open_gates:
+            self.gates.open()
+        self.call(anyio.sleep, 0.002)
+
+    @rule()
+    def check(self):
+        for index in range(BUFFERS):
+            self.read(index, (0, ROWS))
+        self.flush()
+        self.gates.open()
+        log, self.log = self.log, []
+        outcomes = self.call(
+            lambda: aiocl.gather(*(entry[0] for entry in log), return_exceptions=True)
+        )
+        for (op, reads, target, compute, fails), outcome in zip(log, outcomes, strict=True):
+            fails = fails or any(model.spoiled[rows].any() for model, rows in reads)
+            assert isinstance(outcome, aiocl.Error) == fails, (op, outcome)
+            values = [model.values[rows].copy() for model, rows in reads]
+            if target == "result":
+                assert fails or (outcome == values[0]).all()
+            elif target is not None:
+                model, rows = target
+                model.spoiled[rows] = fails
+                if not fails:
+                    model.values[rows] = compute(*values)
+        # Every failure has now been seen, which frees the host arrays of their spoils.
+        for host, model in zip(self.hosts, self.host_models, strict=True):
+            assert (host == model.values)[~model.spoiled].all()
+            model.values[:], model.spoiled[:] = host, False
+
+    def teardown(self):
+        try:
+            self.check()
+        finally:
+            self.gates.open()
+            with contextlib.suppress(aiocl.Error):
+                self.call(self.rt.finish)
+        assert self.call(self.rt.stats).pending == 0
+
+
+def assign(queue, x, y):
+    if x.size:
+        y[:] = x
+
+
+def sabotage(faults, monkeypatch):
+    """Make launches of `add` misbehave, by the value of their last argument."""
+    values = {}
+    set_bytes = api.set_bytes
+
+    def noting(kernel, index, value):
+        values[kernel.int_ptr] = np.frombuffer(value, np.int32)[0]
+        set_bytes(kernel, index, value)
+
+    monkeypatch.setattr(api, "set_bytes", noting)
+    faults.refuse("launch", -5, times=-1, when=lambda _, k, *__: values.get(k.int_ptr) == REFUSED)
+    faults.fail("launch", -5, times=-1, when=lambda _, k, *__: values.get(k.int_ptr) == FAILS)
+
+
+@pytest.mark.parametrize("shared_context", [False, True], ids=["separate", "shared"])
+@pytest.mark.parametrize("routes", ["own", "gpu", "threads", "gpu-threads", "platforms"])
+def test_random_programs_match_numpy(
+    anyio_backend, shared_context, routes, request, monkeypatch, faults, caplog
+):
+    chosen = two_devices()
+    if "gpu" in routes:
+        request.getfixturevalue("like_a_gpu")
+    if "threads" in routes:  # Small buffers then take the routes of large ones.
+        monkeypatch.setattr(transfers, "ON_THE_SPOT", 0)
+        monkeypatch.setattr(transfers, "STAGE_FROM", 64)
+        monkeypatch.setattr(staging, "SLAB", 512)
+    if routes == "platforms":
+        chosen = list({device.platform: device for device in aiocl.find_devices()}.values())[:2]
+        if len(chosen) < 2:
+            pytest.skip("only one OpenCL platform is installed")
+    sabotage(faults, monkeypatch)
+    caplog.set_level(logging.CRITICAL, "aiocl")
+    backend, options = (anyio_backend, {}) if isinstance(anyio_backend, str) else anyio_backend
+    with (
+        warnings.catch_warnings(action="ignore", category=aiocl.PerformanceWarning),
+        start_blocking_portal(backend, options) as portal,
+        portal.wrap_async_context_manager(
+            aiocl.Runtime(chosen, shared_context=shared_context)
+        ) as rt,
+    ):
+        program = portal.call(rt.build, SOURCE)
+        run_state_machine_as_test(
+            seed(zlib.crc32(request.node.name.encode()))(
+                lambda: Program(portal, rt, FixedGroups(program))
+            ),
+            settings=settings(
+                max_examples=int(os.environ.get("AIOCL_TEST_EXAMPLES", "12")),
+                stateful_step_count=50,
+                deadline=None,
+                database=None,
+                phases=[Phase.generate],
+                suppress_health_check=list(HealthCheck),
+            ),
+        )
+
+
+class FixedGroups:
+    """PoCL compiles anew for each local size that it picks, so always give it the same."""
+
+    def __init__(self, program):
+        self._program = program
+
+    def __getattr__(self, name):
+        kernel = self._program[name]
+        return lambda device, size, _, *args, **kwargs: kernel(device, size, (1,), *args, **kwargs)
