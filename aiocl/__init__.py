@@ -1,5 +1,8 @@
 """An async runtime for OpenCL: every enqueue is awaitable, and one loop drives all devices."""
 
+import importlib as _importlib
+import typing as _typing
+
 from aiocl._driver.api import LocalMemory
 from aiocl._driver.discovery import find_devices
 from aiocl._errors import (
@@ -61,3 +64,12 @@ __all__ = [
     "gather",
     "wrap",
 ]
+
+if _typing.TYPE_CHECKING:
+    from aiocl import dask as dask
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "dask":  # On first use: Dask is optional, and slow to import.
+            return _importlib.import_module("aiocl.dask")
+        raise AttributeError(f"module 'aiocl' has no attribute {name!r}")

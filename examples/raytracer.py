@@ -1,4 +1,4 @@
-"""Ray-trace one scene in tiles, on every device at once.
+"""Ray-trace one scene in tiles, on every device of this host or of a Dask cluster.
 
 Saves the picture, and a second one that shows which device drew each tile.
 """
@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import collections
 import colorsys
+import contextlib
 import os
 import socket
 import sys
@@ -71,6 +72,27 @@ async def on_this_host(work: list[Tile], selector: str | None) -> list[tuple[Pix
         return await rt.map(render_and_sign, work, idempotent=True)
 
 
+async def on_a_cluster(
+    work: list[Tile], selector: str | None, scheduler: str | None, workers: int | None
+) -> list[tuple[Pixels, str]]:
+    run = aiocl.dask.map  # Without Dask, this says what to install.
+    from distributed import Client, LocalCluster
+
+    async with contextlib.AsyncExitStack() as stack:
+        cluster = scheduler or await stack.enter_async_context(
+            LocalCluster(
+                n_workers=workers,
+                threads_per_worker=3,  # The jobs in flight on each worker.
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # Its health check.
+                asynchronous=True,
+            )
+        )
+        client = await stack.enter_async_context(Client(cluster, asynchronous=True))
+        return await run(client, render_and_sign, work, devices=selector)
+
+
 def assemble(work: list[Tile], pieces: list[Pixels]) -> Image.Image:
     picture = Image.new("RGB", work[0].picture)
     for tile, pixels in zip(work, pieces, strict=True):
@@ -110,12 +132,20 @@ async def main() -> None:
     parser.add_argument("--tile", type=positive, default=64, help="a tile's side, in pixels")
     parser.add_argument("--samples", type=positive, default=16, help="rays for each pixel")
     parser.add_argument("--devices", help='"gpu", "cpu" or part of a name; by default, all')
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--scheduler", metavar="ADDRESS", help="use this Dask cluster")
+    where.add_argument("--local-cluster", type=positive, metavar="N", help="start N Dask workers")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
     work = tiles(options.width, options.height, options.tile, options.samples)
     start = time.perf_counter()
-    results = await on_this_host(work, options.devices)
+    if options.scheduler or options.local_cluster:
+        results = await on_a_cluster(
+            work, options.devices, options.scheduler, options.local_cluster
+        )
+    else:
+        results = await on_this_host(work, options.devices)
     print(f"{len(work)} tiles in {time.perf_counter() - start:.2f} s, start-up included")
 
     signatures = [signature for _, signature in results]
@@ -131,5 +161,5 @@ async def main() -> None:
 if __name__ == "__main__":
     try:
         asyncio.run(main())
-    except (aiocl.NoDeviceError, OSError) as error:
+    except (aiocl.NoDeviceError, ImportError, OSError) as error:
         sys.exit(f"raytracer: {error}")

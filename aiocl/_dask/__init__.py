@@ -1,0 +1,1 @@
+"""Jobs on a Dask cluster. Dask schedules, carries and retries; each job is one async task."""

@@ -1,0 +1,16 @@
+"""Run aiocl's jobs on a Dask cluster, with one `Runtime` on each worker."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("distributed") is None:
+    raise ModuleNotFoundError(
+        "aiocl.dask needs Dask's scheduler. Install aiocl's \"dask\" extra, "
+        "or run: pip install distributed",
+        name="distributed",
+    )
+
+from aiocl._dask.mapping import imap, map
+from aiocl._dask.sharing import Shared, share
+from aiocl._dask.worker import RuntimePlugin
+
+__all__ = ["RuntimePlugin", "Shared", "imap", "map", "share"]

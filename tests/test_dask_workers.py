@@ -1,0 +1,112 @@
+"""Dask workers that die, join, stop, or have other devices. Each test has its own cluster."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import aiocl
+from tests.dask_support import distributed, double, held_in, local_cluster, marks, pids
+from tests.support import until
+
+pytestmark = pytest.mark.asyncio
+
+
+@contextlib.asynccontextmanager
+async def connected(workers):
+    async with (
+        local_cluster(workers, asynchronous=True) as cluster,
+        distributed.Client(cluster, asynchronous=True) as client,
+    ):
+        yield cluster, client
+
+
+async def test_killing_a_worker_loses_no_item(tmp_path):
+    async with connected(2) as (cluster, client):
+        run = asyncio.create_task(aiocl.dask.map(client, held_in(tmp_path), range(30)))
+        await until(lambda: len(pids(tmp_path)) == 2)
+        victim = cluster.workers[0].pid
+        assert victim in pids(tmp_path)
+        os.kill(victim, signal.SIGKILL)
+        (tmp_path / "go").touch()
+        results = await run
+        await client.wait_for_workers(2)  # Its nanny starts another.
+    assert [value for value, _ in results] == list(range(0, 60, 2))
+    assert victim not in {pid for _, pid in results}
+
+
+async def test_a_late_worker_gets_work_and_the_shared_array(tmp_path):
+    held = held_in(tmp_path)
+
+    async def job(device, item, table):
+        _, pid = await held(device, item)
+        return int((await table.read())[item]), pid
+
+    async with (
+        connected(1) as (cluster, client),
+        aiocl.dask.share(client, np.arange(100, 130)) as table,
+    ):
+        fn = functools.partial(job, table=table)
+        run = asyncio.create_task(aiocl.dask.map(client, fn, range(30)))
+        await until(lambda: pids(tmp_path))
+        cluster.scale(2)
+        await until(lambda: len(pids(tmp_path)) == 2)
+        (tmp_path / "go").touch()
+        results = await run
+        await cluster
+    assert [value for value, _ in results] == list(range(100, 130))
+    assert len({pid for _, pid in results}) == 2
+
+
+async def test_a_worker_closes_its_runtime_at_shutdown_and_hands_its_jobs_on(tmp_path):
+    held = held_in(tmp_path)
+
+    async def job(device, item):
+        worker, runtime = distributed.get_worker(), device.runtime
+
+        class Witness:  # Dask closes a worker's extensions after its plugins.
+            def close(self):
+                (tmp_path / f"closed-{os.getpid()}").write_text(repr(runtime))
+
+        worker.extensions["witness"] = Witness()
+        return await held(device, item)
+
+    async with connected(2) as (cluster, client):
+        run = asyncio.create_task(aiocl.dask.map(client, job, range(12)))
+        await until(lambda: len(pids(tmp_path)) == 2)
+        leaver = cluster.workers[1].pid
+        await cluster.workers[1].close()
+        assert (tmp_path / f"closed-{leaver}").read_text() == "<Runtime, closed>"
+        (tmp_path / "go").touch()
+        assert [value for value, _ in await run] == list(range(0, 24, 2))
+
+
+async def test_workers_get_the_devices_that_the_plugin_gives_them(tmp_path):
+    async def count(device, item):
+        return len(device.runtime.devices)
+
+    async with connected(2) as (_, client):
+        plugin = aiocl.dask.RuntimePlugin(lambda w: aiocl.find_devices()[:1] * (w.name + 1))
+        await client.register_plugin(plugin)
+        assert await aiocl.dask.map(client, count, [0], workers=[0]) == [1]
+        assert await aiocl.dask.map(client, count, [0], workers=[1]) == [2]
+
+        # Replacing the plugin under running jobs costs none of them.
+        run = asyncio.create_task(aiocl.dask.map(client, held_in(tmp_path), [1, 2], workers=[0]))
+        await until(lambda: len(marks(tmp_path, "started")) == 2)
+        await client.register_plugin(aiocl.dask.RuntimePlugin(lambda w: w.name * "abacus" or None))
+        assert len(marks(tmp_path, "cancelled")) == 2
+        (tmp_path / "go").touch()
+        assert [value for value, _ in await run] == [2, 4]
+
+        with pytest.raises(aiocl.NoDeviceError, match=r"worker 1 \(tcp.* has no device.*abacus"):
+            await aiocl.dask.map(client, double, [0], workers=[1])
+
+
+async def test_the_plugin_refuses_devices_that_cannot_travel():
+    with pytest.raises(TypeError, match="function of the worker"):
+        aiocl.dask.RuntimePlugin(aiocl.find_devices())
