@@ -1,0 +1,1 @@
+"""Nearest-neighbour search over a matrix that stays on the devices."""
