@@ -15,9 +15,11 @@ if TYPE_CHECKING:
 
 current_scope: ContextVar[Scope | None] = ContextVar("aiocl.scope", default=None)
 
+_FAILURES_KEPT = 16  # More unseen ones than this are left to the ledger.
+
 
 class Scope:
-    __slots__ = ("failure", "graph", "nodes", "open", "parent", "waiters")
+    __slots__ = ("failures", "graph", "nodes", "open", "parent", "waiters")
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -25,7 +27,7 @@ class Scope:
         self.open = True
         self.nodes: dict[Node, None] = {}  # Not done, in call order.
         self.waiters: Waiters = {}
-        self.failure: Failure | None = None  # The first that nobody has seen.
+        self.failures: tuple[Failure, ...] = ()  # Unseen when last looked at, oldest first.
 
     def enter(self, node: Node, graph: Graph) -> None:
         """Give `node` to the nearest scope that is still open and of the same runtime."""
@@ -39,15 +41,16 @@ class Scope:
     def leave(self, node: Node) -> None:
         del self.nodes[node]
         node.scope = None
-        if node.failure is not None and not (self.failure and self.failure.owed):
-            self.failure = node.failure
+        failure = node.failure
+        if failure is not None and failure.owed and failure not in self.failures:
+            self.failures = (*(f for f in self.failures if f.owed), failure)[:_FAILURES_KEPT]
         if not self.nodes:
             wake_all(self.waiters)
 
     def close(self) -> None:
         """Withdraw what only this request wanted. The parent inherits the rest."""
         self.open = False
-        self.failure = None
+        self.failures = ()
         if not self.nodes:
             return
         # Newest first: by the time a node is judged, its unwanted dependents are gone.
@@ -57,7 +60,7 @@ class Scope:
         for node in self.nodes:
             self.enter(node, self.graph)
         self.nodes.clear()
-        self.failure = None
+        self.failures = ()
 
     def _owns_outputs(self, node: Node) -> bool:
         if node.loan is not None and node.loan.owner is not None:

@@ -18,9 +18,12 @@ class ScopeManager:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._scope: Scope | None = None
 
     async def __aenter__(self) -> None:
         self._engine.check()
+        if self._scope is not None:
+            raise ValueError("This scope is entered already. Call rt.scope() for each block.")
         self._scope = Scope(self._engine.graph)
         current_scope.set(self._scope)
 
@@ -30,15 +33,17 @@ class ScopeManager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        scope = self._scope
+        scope, self._scope = self._scope, None
+        assert scope is not None
         # Not reset(token): frameworks enter and leave a dependency in different contexts.
         current_scope.set(scope.parent)
         try:
             if error is None:
                 while scope.nodes:
                     await self._engine.loop.wait(scope.waiters)
-                if scope.failure is not None and scope.failure.owed:
-                    raise scope.failure.see()
+                for failure in scope.failures:
+                    if failure.owed:
+                        raise failure.see()
         finally:
             scope.close()
             self._engine.graph.advance()

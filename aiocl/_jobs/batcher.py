@@ -6,10 +6,10 @@ import contextlib
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Sequence, Sized
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set, Sized
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import anyio
 
@@ -17,7 +17,7 @@ from aiocl._errors import ClosedError, DeviceLostError, OverloadedError, copy_er
 from aiocl._handles.checks import count_of
 from aiocl._handles.runtime import Runtime
 from aiocl._handles.scope import leave_all_scopes
-from aiocl._jobs.balancer import Line, Slot, kind_of
+from aiocl._jobs.balancer import Balancer, Line, Slot, kind_of
 from aiocl._jobs.mapping import Signal
 from aiocl._jobs.running import attempt, background, check_job, for_nesting
 from aiocl._loop import Waiters, wake_all
@@ -57,7 +57,8 @@ class Batcher(Generic[T, R]):
     so batches grow with the load. An item whose caller is cancelled is dropped.
 
     If `fn` raises, the batch is halved and tried again until the bad items stand alone, so
-    `fn` must be safe to repeat. A normal exit answers the items that were accepted.
+    `fn` must be safe to repeat. A lost device's batch goes to another. A normal exit
+    answers the items that were accepted.
 
     Args:
         rt: An open runtime.
@@ -104,7 +105,8 @@ class Batcher(Generic[T, R]):
             raise ValueError("This batcher is open already.")
         self._engine = self._rt._open_engine()
         devices = self._rt._choose("Batcher", self._devices)
-        self._balancer, chosen = for_nesting(self._rt._balancer, devices)
+        # Slots of its own: jobs that call the batcher may hold all of the runtime's.
+        self._balancer, chosen = for_nesting(Balancer(devices), devices)
         self._line = Line(self._balancer, kind_of(self._fn), chosen, _PER_DEVICE, False)
         self._line.endless = True
         self._line.to_come = lambda: max(len(self._waiting) - 1, 0) // self._max_size
@@ -166,7 +168,10 @@ class Batcher(Generic[T, R]):
                 self._changed.notify()
             raise
         if request.error is not None:
-            raise request.error
+            try:
+                raise request.error
+            finally:
+                request.error = None  # A cycle would keep the batch's buffers alive.
         return request.result
 
     async def _gather(self) -> None:
@@ -177,7 +182,7 @@ class Batcher(Generic[T, R]):
             await self._let_fill()
             try:
                 slot = await self._balancer.acquire(self._line, 1.0)
-            except (ClosedError, DeviceLostError) as error:
+            except DeviceLostError as error:
                 while self._waiting:
                     self._waiting.popitem()[0].end(copy_error(error))
                 self._changed.notify()
@@ -202,12 +207,17 @@ class Batcher(Generic[T, R]):
     async def _serve(self, slot: Slot, batch: list[_Request[T, R]]) -> None:
         try:
             await attempt(self._balancer, slot, self._answer, batch)
-        except Exception:
-            # The device is lost or the runtime closed; the unanswered items are innocent.
+        except _Empty:
+            pass
+        except DeviceLostError:
+            # The unanswered items are innocent, and go first on another device.
             for request in reversed(batch):
                 if not request.over:
                     self._waiting[request] = None
                     self._waiting.move_to_end(request, last=False)
+        except Exception as error:  # The runtime has closed.
+            for request in batch:
+                request.end(copy_error(error))
         finally:
             self._running.difference_update(batch)
             self._changed.notify()
@@ -227,21 +237,27 @@ class Batcher(Generic[T, R]):
                 batch[0].end(error)
                 return
         else:
-            count = len(results) if isinstance(results, Sized) else None
-            for index, request in enumerate(batch):
-                if count == len(batch):
-                    request.result = results[index]
-                    request.end()
-                else:
-                    got = type(results).__name__ if count is None else f"{count} results"
-                    request.end(
-                        ValueError(f"The batch function returned {got} for {len(batch)} items.")
-                    )
+            _deliver(batch, results)
             return
         middle = len(batch) // 2
         for half in (batch[:middle], batch[middle:]):
             with contextlib.suppress(_Empty):
                 await self._answer(device, half)
+
+
+def _deliver(batch: list[_Request[T, R]], results: Any) -> None:
+    got = type(results).__name__
+    if isinstance(results, Sized) and not isinstance(results, Mapping | Set | str):
+        with contextlib.suppress(TypeError):  # A 0-d array only seems to have a length.
+            got = f"{len(results)} results"
+            if len(results) == len(batch):
+                for request, result in zip(batch, cast("Iterable[R]", results), strict=True):
+                    request.result = result
+                    request.end()
+                return
+    message = f"The batch function returned {got} for {len(batch)} items. Return one for each."
+    for request in batch:
+        request.end(ValueError(message))
 
 
 class _Empty(Exception):
