@@ -6,13 +6,15 @@ Jobs wait in *lines*, one for each `map` or function, and get a *slot* on a devi
     later than the other devices would finish the whole line.
 
 With a long line, every device works. Near the end, and for a lone `run`, a slow device gets
-nothing that a fast one would finish sooner. A device that has not been timed gets one job.
-When a line is empty, a free device repeats an idempotent job that it would finish sooner.
+nothing that a fast one would finish sooner. A device that has not been timed gets one job, and
+so does one that has been passed over for long. When a line is empty, a free device repeats an
+idempotent job that it would finish sooner.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -21,9 +23,11 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import anyio
+import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
-from aiocl._jobs.speed import Speed
+from aiocl._jobs.signal import Signal
+from aiocl._jobs.speed import TINY, Speed
 
 if TYPE_CHECKING:
     from aiocl._handles.device import Device
@@ -31,31 +35,38 @@ if TYPE_CHECKING:
 PER_DEVICE = 3  # One job uploading, one computing and one downloading.
 RECHECK_SECONDS = 0.02  # A job becomes a straggler by the clock alone, so look this often.
 _KINDS_REMEMBERED = 256
-_FIRST_JOB_DISCOUNT = 0.25  # How much of a first job's time may be its real cost.
+_FIRST_JOB_DISCOUNT = 0.5  # The rest of a first job's time may be compilation.
 _REPEAT_MARGIN = 1.5  # Repeat a job only if that is expected to be this much sooner.
-_RETIME_AFTER = 20  # A shunned device is timed again after this many of its job times,
-_RETIME_SECONDS = 1.0  # and at least this long.
 
 
 def kind_of(fn: Callable[..., Any]) -> Hashable:
     """Jobs of one kind are expected to take similar times. Closures of one def are one kind."""
-    while isinstance(fn, functools.partial):
+    while isinstance(fn := inspect.unwrap(fn), functools.partial):
         fn = fn.func
     kind: Any = getattr(fn, "__code__", type(fn))
     return kind  # type: ignore[no-any-return]
 
 
 class Ticket:
-    """One job's place in a line. `grant` and `refuse` are called in the balancer's turn."""
+    """One job's place in a line. Its callbacks are called in the balancer's turn.
 
-    __slots__ = ("cost", "grant", "refuse", "settled", "slots")
+    `watch` says that the job passed up a free device to wait for a better one. That one may
+    stall, and the balancer has no timer, so the owner must now `dispatch` from time to time.
+    """
+
+    __slots__ = ("cost", "grant", "refuse", "settled", "slots", "watch")
 
     def __init__(
-        self, cost: float, grant: Callable[[Slot], None], refuse: Callable[[Error], None]
+        self,
+        cost: float,
+        grant: Callable[[Slot], None],
+        refuse: Callable[[Error], None],
+        watch: Callable[[], None],
     ) -> None:
         self.cost = cost
         self.grant = grant
         self.refuse = refuse
+        self.watch = watch
         self.slots: list[Slot] = []
         self.settled = False  # It has its result, or nobody wants one.
 
@@ -63,14 +74,16 @@ class Ticket:
 class Slot:
     """One attempt at a job on one device."""
 
-    __slots__ = ("alone", "line", "seat", "speed", "ticket")
+    __slots__ = ("began", "depth", "line", "overtaken", "seat", "speed", "ticket")
 
-    def __init__(self, seat: _Seat, line: Line, ticket: Ticket) -> None:
+    def __init__(self, seat: _Seat, line: Line, ticket: Ticket, now: float) -> None:
         self.seat = seat
         self.line = line
         self.ticket = ticket
         self.speed = line.speeds[seat.device]
-        self.alone = not seat.slots
+        self.began = now
+        self.depth = len(seat.slots) + 1
+        self.overtaken = False  # Another attempt has finished the job.
 
     @property
     def device(self) -> Device:
@@ -106,6 +119,7 @@ class Line:
         self.seats = [balancer.seats[device] for device in devices]
         self.speeds = balancer.speeds_of(kind)
         self.per_device = per_device
+        self.limit = per_device or PER_DEVICE
         self.idempotent = idempotent
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
         self.cost = 0.0  # Of the tickets.
@@ -142,17 +156,32 @@ class Balancer:
     async def acquire(self, line: Line, cost: float, max_waiting: int | None = None) -> Slot:
         """Wait for a slot, which the caller must `release`."""
         refusals: list[Error] = []
-        over = anyio.Event()
+        changed = Signal()
+        watching = False
 
         def refuse(error: Error) -> None:
             refusals.append(error)
-            over.set()
+            changed.notify()
 
-        ticket = Ticket(cost, lambda _: over.set(), refuse)
+        def watch() -> None:
+            nonlocal watching
+            if not watching:
+                watching = True
+                changed.notify()
+
+        ticket = Ticket(cost, lambda _: changed.notify(), refuse, watch)
+        await anyio.lowlevel.checkpoint()
         self.join(line, ticket)
         try:
             self.admit(line, ticket, max_waiting)
-            await over.wait()
+            while ticket in line.tickets:
+                if not watching:
+                    await changed.wait()
+                    continue
+                with anyio.move_on_after(RECHECK_SECONDS):
+                    await changed.wait()
+                self.dispatch()
+            await anyio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
             self.leave(line, ticket)
             if ticket.slots:
@@ -180,13 +209,19 @@ class Balancer:
             line.cost = line.cost - ticket.cost if line.tickets else 0.0
 
     def release(self, slot: Slot, finished: bool) -> None:
-        """An attempt is over. One that was overtaken shows only that it takes longer."""
+        """An attempt is over. One that was overtaken is thought to have been half done."""
         seat, speed, now = slot.seat, slot.speed, perf_counter()
         if slot not in seat.slots:
             return
-        seconds = (now - seat.since) / slot.ticket.cost
-        if finished or (seat.slots[0] is slot and slot.ticket.settled and seconds > speed.seconds):
-            speed.learn(seconds, now, slot.alone and len(seat.slots) == 1)
+        interval, cost = now - seat.since, slot.ticket.cost
+        if finished:
+            depth = max(slot.depth, len(seat.slots))
+            speed.learn(interval / cost, (now - slot.began) / cost, depth)
+            for other in slot.line.seats:
+                if other is not seat:
+                    slot.line.speeds[other.device].missed += interval / (len(slot.line.seats) - 1)
+        elif slot.overtaken and seat.slots[0] is slot:
+            speed.learn(max(2 * interval / cost, speed.seconds), 0.0, 1)
         if finished or seat.slots[0] is slot:
             seat.since = now
         seat.slots.remove(slot)
@@ -222,20 +257,23 @@ class Balancer:
                     else DeviceLostError("Every device that this job may use has been lost.")
                 )
             return False
-        free = [seat for seat in seats if self._has_room(line, seat, len(seats))]
+        free = [seat for seat in seats if _has_room(line, seat, len(seats))]
         if not free:
             return False
         seat: _Seat | None = None
         if line.tickets:
             ticket = next(iter(line.tickets))
-            seat = free[0] if len(seats) == 1 else self._choose(line, ticket, free, seats, now)
-            if seat is not None:
+            seat = free[0] if len(seats) == 1 else _choose(line, ticket, free, seats, now)
+            if seat is None:
+                ticket.watch()
+            else:
                 self.leave(line, ticket)
-        elif line.idempotent and (repeat := self._straggler(line, free, now)):
+        elif line.idempotent and (repeat := _straggler(line, free, now)):
             seat, ticket = repeat
         if seat is None:
             return False
-        slot = Slot(seat, line, ticket)
+        slot = Slot(seat, line, ticket, now)
+        slot.speed.missed = 0.0
         if not seat.slots:
             seat.since = now
         seat.slots.append(slot)
@@ -244,72 +282,83 @@ class Balancer:
         ticket.grant(slot)
         return True
 
-    @staticmethod
-    def _has_room(line: Line, seat: _Seat, choices: int) -> bool:
-        if line.per_device is not None:
-            return len(seat.slots) < line.per_device
-        if choices > 1 and line.speeds[seat.device].samples < 2:
-            # Until it is timed, a device might be hundreds of times slower than the rest.
-            return len(seat.slots) < PER_DEVICE and not any(s.line is line for s in seat.slots)
-        return len(seat.slots) < PER_DEVICE
 
-    @staticmethod
-    def _choose(
-        line: Line, ticket: Ticket, free: list[_Seat], seats: list[_Seat], now: float
-    ) -> _Seat | None:
-        each, backlog = {}, {}
-        for seat in seats:
-            speed = line.speeds[seat.device]
-            backlog[seat] = seat.backlog(now)
-            each[seat] = max(speed.seconds, 1e-6)
-            if seat.slots and seat.slots[0].speed is speed:  # Overdue: it may have slowed down.
-                each[seat] = max(each[seat], (now - seat.since) / seat.slots[0].ticket.cost)
-        for seat in sorted(free, key=lambda seat: len(seat.slots)):
-            if _needs_timing(line, seat, now):
-                return seat
-        work = line.cost + line.to_come()
-        for seat in sorted(free, key=lambda seat: backlog[seat] + ticket.cost * each[seat]):
-            others = [other for other in seats if other is not seat]
-            # The soonest of idle devices always passes, so a line never stalls.
-            deadline = max(
-                (work + sum(backlog[o] / each[o] for o in others))
-                / sum(1 / each[o] for o in others),
-                min(backlog[o] + ticket.cost * each[o] for o in others),
-            )
-            doubt = _FIRST_JOB_DISCOUNT if line.speeds[seat.device].samples == 1 else 1.0
-            if backlog[seat] + ticket.cost * each[seat] * doubt <= deadline:
-                return seat
-        return None
-
-    @staticmethod
-    def _straggler(line: Line, free: list[_Seat], now: float) -> tuple[_Seat, Ticket] | None:
-        best, gain = None, 0.0
-        for seat in free:
-            speed = line.speeds[seat.device]
-            for slot in (s for other in line.seats if other is not seat for s in other.slots):
-                if (
-                    not speed.samples
-                    or slot.line is not line
-                    or len(slot.ticket.slots) > 1
-                    or slot.ticket.settled
-                ):
-                    continue
-                theirs = slot.seat.backlog(now, slot) if slot.speed.samples else math.inf
-                mine = seat.backlog(now) + slot.ticket.cost * speed.seconds
-                if theirs - _REPEAT_MARGIN * mine > gain:
-                    best, gain = (seat, slot.ticket), theirs - _REPEAT_MARGIN * mine
-        return best
+def _has_room(line: Line, seat: _Seat, choices: int) -> bool:
+    """A device holds as many jobs as the most generous line on it allows, so none starves."""
+    own, capacity = 0, line.limit
+    for slot in seat.slots:
+        own += slot.line is line
+        capacity = max(capacity, slot.line.limit)
+    # Until it is timed, a device might be hundreds of times slower than the rest.
+    on_trial = line.per_device is None and choices > 1 and line.speeds[seat.device].samples < 2
+    return own < (1 if on_trial else line.limit) and len(seat.slots) < capacity
 
 
-def _needs_timing(line: Line, seat: _Seat, now: float) -> bool:
+def _needs_timing(line: Line, seat: _Seat, cost: float) -> bool:
     speed = line.speeds[seat.device]
     if not speed.samples:
         return not seat.slots or line.per_device is not None
-    # The end of a map is no time for experiments, but a service's line is always short.
-    stale = now - speed.updated > max(_RETIME_AFTER * speed.seconds, _RETIME_SECONDS)
-    return (
-        stale
-        and line.endless
-        and not seat.slots
-        and any(other.updated > speed.updated + _RETIME_SECONDS for other in line.speeds.values())
-    )
+    if seat.slots:
+        return False
+    # The end of a map is no time for a second trial, but a service's line is always short.
+    return (speed.samples == 1 and (line.endless or line.idempotent)) or speed.is_stale(cost)
+
+
+def _seconds_each(line: Line, seat: _Seat, now: float) -> float:
+    """The time to expect for one unit of this line's cost."""
+    speed = line.speeds[seat.device]
+    seconds = speed.seconds
+    if not speed.samples:
+        seconds = min((s.seconds for s in line.speeds.values() if s.samples), default=0.0)
+    if seat.slots and seat.slots[0].speed is speed:  # If that is overdue, it has slowed down.
+        seconds = max(seconds, (now - seat.since) / seat.slots[0].ticket.cost)
+    return max(seconds, TINY)
+
+
+def _choose(
+    line: Line, ticket: Ticket, free: list[_Seat], seats: list[_Seat], now: float
+) -> _Seat | None:
+    cost = ticket.cost
+    if trials := [seat for seat in free if _needs_timing(line, seat, cost)]:
+        return min(trials, key=lambda seat: (len(seat.slots), line.speeds[seat.device].samples))
+    each = {seat: _seconds_each(line, seat, now) for seat in seats}
+    backlog = {seat: seat.backlog(now) for seat in seats}
+    finish = {seat: backlog[seat] + cost * each[seat] for seat in seats}
+    work = line.cost + line.to_come()
+    for seat in sorted(free, key=finish.__getitem__):
+        jobs, rate, soonest = work, 0.0, math.inf
+        for other in seats:
+            if other is not seat:
+                jobs += backlog[other] / each[other]
+                rate += 1 / each[other]
+                soonest = min(soonest, finish[other])
+        mine = finish[seat]
+        if line.speeds[seat.device].samples == 1:
+            # What the others spent on their first job, such as a build, it spent too.
+            warm_up = max(speed.warm_up for speed in line.speeds.values())
+            mine = backlog[seat] + cost * max(each[seat] - warm_up, 0) * _FIRST_JOB_DISCOUNT
+        # The soonest of idle devices always passes, so a line never stalls.
+        if mine <= max(jobs / rate, soonest):
+            return seat
+    return None
+
+
+def _straggler(line: Line, free: list[_Seat], now: float) -> tuple[_Seat, Ticket] | None:
+    """The running job that would gain most from a second attempt, and where."""
+    best, gain = None, 0.0
+    for seat in free:
+        speed = line.speeds[seat.device]
+        if not speed.samples and seat.slots:
+            continue
+        for slot in (slot for other in line.seats if other is not seat for slot in other.slots):
+            if slot.line is not line or len(slot.ticket.slots) > 1 or slot.ticket.settled:
+                continue
+            theirs = slot.seat.backlog(now, slot)
+            mine = seat.backlog(now) + slot.ticket.cost * speed.seconds
+            if not speed.samples:
+                mine = RECHECK_SECONDS  # Worth a trial, unless the job is about to end.
+            elif not slot.speed.samples:
+                theirs = math.inf
+            if theirs - _REPEAT_MARGIN * mine > gain:
+                best, gain = (seat, slot.ticket), theirs - _REPEAT_MARGIN * mine
+    return best

@@ -13,9 +13,10 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from aiocl._handles.checks import count_of
-from aiocl._jobs.balancer import PER_DEVICE, Balancer, Line, kind_of
+from aiocl._jobs.balancer import Balancer, Line, kind_of
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
-from aiocl._jobs.running import Crew, Job, background, check_job, for_nesting
+from aiocl._jobs.running import Crew, Job, background, check_job, disguised, for_nesting
+from aiocl._jobs.signal import Signal as Signal
 
 if TYPE_CHECKING:
     from aiocl._handles.device import Device
@@ -26,6 +27,7 @@ R = TypeVar("R")
 # Results that an imap may run ahead of its reader, for each slot. In order, a device this
 # many times slower than the rest can still help.
 _AHEAD = 8
+_ENDINGS = StopIteration, StopAsyncIteration
 
 
 @dataclass
@@ -51,22 +53,6 @@ def check_items(items: object) -> None:
         raise TypeError(f"items must be an iterable or async iterable, not {type(items).__name__}.")
 
 
-class Signal:
-    """An event that can be set again."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
-
-    async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
-        await self._event.wait()
-
-
 class _Results(Generic[T, R]):
     def __init__(
         self, plan: Plan[T, R], tasks: TaskGroup, report: Report, ordered: bool, bounded: bool
@@ -79,7 +65,7 @@ class _Results(Generic[T, R]):
         self._crew = Crew(self._balancer, self._line, tasks, plan.fn, self._keep, self._fail)
         self._report = report
         self._ordered = ordered
-        self._ahead = _AHEAD * len(devices) * (plan.per_device or PER_DEVICE)
+        self._ahead = _AHEAD * len(devices) * self._line.limit
         self._bounded = bounded
         self._total = total_of(plan.items)
         self._drawn = self._done = self._taken = 0
@@ -94,6 +80,7 @@ class _Results(Generic[T, R]):
         self._crew.dismiss()
         self._exhausted = True
         self._results.clear()
+        self._error = None  # Its traceback holds the job's buffers, and would make a cycle.
         self._drawn = self._taken
         self._balancer.dispatch()
 
@@ -110,6 +97,8 @@ class _Results(Generic[T, R]):
         return left
 
     async def _feed(self, items: Iterable[T] | AsyncIterable[T]) -> None:
+        if self._exhausted:
+            return
         try:
             if isinstance(items, AsyncIterable):
                 async for item in items:
@@ -122,6 +111,11 @@ class _Results(Generic[T, R]):
                     if self._outstanding() >= self._ahead:
                         self._balancer.dispatch()
                         await self._wait_for_room()
+        except anyio.get_cancelled_exc_class() as stray:
+            if self._exhausted or anyio.current_effective_deadline() == -math.inf:
+                raise
+            self._crew.dismiss()
+            self._fail(disguised(stray))
         except Exception as error:
             self._crew.dismiss()
             self._fail(error)
@@ -154,7 +148,8 @@ class _Results(Generic[T, R]):
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        self._error = self._error or error
+        if self._error is None:
+            self._error = disguised(error) if isinstance(error, _ENDINGS) else error
         self._arrived.notify()
 
     async def everything(self) -> list[R]:
@@ -182,7 +177,10 @@ class _Results(Generic[T, R]):
 
 
 def total_of(items: object) -> int | None:
-    return len(items) if isinstance(items, Sized) else None
+    try:
+        return len(items) if isinstance(items, Sized) else None
+    except TypeError:  # A wrapper, such as tqdm, round an iterator.
+        return None
 
 
 @contextlib.asynccontextmanager

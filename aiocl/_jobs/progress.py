@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -11,16 +12,18 @@ Progress: TypeAlias = bool | Report
 
 
 def check_progress(progress: Progress) -> None:
-    if not isinstance(progress, bool) and not callable(progress):
+    if not isinstance(progress, bool) and (
+        not callable(progress) or inspect.iscoroutinefunction(progress)
+    ):
         raise TypeError(
-            f"progress must be a bool or a function of (done, total), not {progress!r}."
+            f"progress must be a bool or a plain function of (done, total), not {progress!r}."
         )
 
 
 @contextlib.contextmanager
 def reporter(progress: Progress, total: int | None) -> Iterator[Report]:
     if progress is not True:
-        yield progress or (lambda done, total: None)
+        yield (lambda done, total: None) if progress is False else progress
         return
     try:
         from tqdm.auto import tqdm

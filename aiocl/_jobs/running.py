@@ -32,6 +32,13 @@ def check_job(what: str, fn: object) -> None:
         raise TypeError(f"{what}: fn must be an `async def fn(device, item)`, not {fn!r}.")
 
 
+def disguised(signal: BaseException) -> RuntimeError:
+    """An error in the place of an exception that the caller would take for a normal end."""
+    error = RuntimeError(f"A job, or the source of its items, raised {type(signal).__name__}.")
+    error.__cause__ = signal
+    return error
+
+
 def for_nesting(balancer: Balancer, devices: Sequence[Device]) -> tuple[Balancer, Sequence[Device]]:
     """Jobs inside a job must not queue for slots, which their parents may all hold."""
     parent = current_slot.get()
@@ -77,6 +84,8 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
             if not isinstance(work, Awaitable):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
             result = await work
+        if device.lost and slot.line.idempotent:  # Its result may be unfinished: redo it.
+            raise DeviceLostError(f"{device.name} was lost during the job.", device)
         finished = True
         return result
     finally:
@@ -107,14 +116,14 @@ class Crew(Generic[T, R]):
         self._context = copy_context()
         self._unfinished: dict[Ticket, list[anyio.CancelScope]] = {}
         self._unstarted: set[Slot] = set()
-        self._watching = not line.idempotent or len(line.seats) == 1
+        self._watching = False
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
         def grant(slot: Slot) -> None:
             self._unstarted.add(slot)
             self._context.run(self._tasks.start_soon, self._work, slot, index, item)
 
-        ticket = Ticket(cost, grant, self._fail)
+        ticket = Ticket(cost, grant, self._fail, self._watch)
         self._unfinished[ticket] = []
         self._balancer.join(self._line, ticket)
         return ticket
@@ -138,9 +147,8 @@ class Crew(Generic[T, R]):
         if slot not in self._unstarted:
             return
         self._unstarted.remove(slot)
-        if not self._watching:
-            self._watching = True
-            self._tasks.start_soon(self._watch_for_stragglers)
+        if self._line.idempotent and len(self._line.seats) > 1:
+            self._watch()
         ticket = slot.ticket
         try:
             if ticket.settled:
@@ -151,10 +159,17 @@ class Crew(Generic[T, R]):
                 result = await attempt(self._balancer, slot, self._fn, item)
                 if not ticket.settled:
                     ticket.settled = True
+                    for loser in ticket.slots:
+                        loser.overtaken = True
                     for rival in self._unfinished.pop(ticket):
                         if rival is not scope:
                             rival.cancel()
                     self._on_result(index, result)
+        except anyio.get_cancelled_exc_class() as stray:
+            if ticket.settled or anyio.current_effective_deadline() == -math.inf:
+                raise
+            # It awaited a cancelled asyncio task. Passed on, that would end the map silently.
+            self._fail(disguised(stray))
         except Exception as error:
             if ticket.settled:
                 return
@@ -166,6 +181,11 @@ class Crew(Generic[T, R]):
                 self._balancer.join(self._line, ticket, front=True)
         finally:
             self._balancer.dispatch()
+
+    def _watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            self._context.run(self._tasks.start_soon, self._watch_for_stragglers)
 
     async def _watch_for_stragglers(self) -> None:
         while True:
@@ -191,6 +211,7 @@ async def run_job(
         count_of("run: max_waiting", max_waiting, least=0)
     balancer, devices = for_nesting(balancer, devices)
     line = balancer.shared_line(kind_of(fn), devices, idempotent)
+    cost = float(cost)
     if idempotent:
         return await _run_repeatably(balancer, line, fn, item, cost, max_waiting)
     slot = await balancer.acquire(line, cost, max_waiting)
