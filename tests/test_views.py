@@ -1,0 +1,227 @@
+"""Views of rows: ordering and coherence go by range."""
+
+import numpy as np
+import pytest
+
+import aiocl
+from aiocl import In, Out
+from tests.support import SOURCE, ints, settle, two_devices
+
+pytestmark = pytest.mark.anyio
+
+ROW = 1024  # Elements in a row that starts aligned on every device.
+equal = np.testing.assert_array_equal
+
+
+def grid(rows, width=ROW):
+    return ints(rows * width).reshape(rows, width)
+
+
+def add(program, device, view, k, **options):
+    return program.add(device, (view.size,), (1,), view, k, **options)
+
+
+@pytest.fixture(params=["separate", "shared", "like a gpu"])
+async def any_rt(request, anyio_backend):
+    if request.param == "like a gpu":
+        request.getfixturevalue("like_a_gpu")
+    async with aiocl.Runtime(two_devices(), shared_context=request.param == "shared") as runtime:
+        yield runtime
+
+
+async def test_views_select_what_numpy_selects(rt):
+    host = grid(6, 5)
+    x = rt.empty(host.shape, host.dtype)
+    rt.devices[0].write(x, host)
+    for rows in np.s_[:, 2:, :3, 1:4, -2:, :-1, 0:6:1, 3, -1, np.int64(2) :, 4:2, 6:]:
+        assert x[rows].shape == host[rows].shape
+        equal(await x[rows].read(), host[rows])
+    equal(await x[1:5][1:][0][2:4].read(), host[2, 2:4])
+    equal(await x[2:4].reshape(-1)[3:7].view("uint8").read(), host.ravel()[13:17].view("uint8"))
+    assert await x[2][3].read() == host[2, 3]
+    equal([await row.read() for row in x], host)
+
+
+@pytest.mark.parametrize("width", [ROW, 3], ids=["aligned", "unaligned"])
+async def test_every_enqueue_changes_only_its_rows(any_rt, width):
+    a, b = any_rt.devices
+    program = await any_rt.build(SOURCE)
+    host = grid(12, width)
+    x, want = any_rt.array(host), host.copy()
+    add(program, a, x[1:6], 100)
+    want[1:6] += 100
+    add(program, b, x[4:9], 1000)
+    want[4:9] += 1000
+    a.write(x[8:10], -host[:2])
+    want[8:10] = -host[:2]
+    b.fill(x[2], 7)
+    want[2] = 7
+    b.copy(x[10:], x[1:3])
+    want[10:] = want[1:3]
+    program.mix_in(a, (2 * width,), (1,), x[9:11], x[5:7])
+    want[5:7] = want[5:7] * 3 + want[9:11]
+    program.set(b, (width,), (1,), Out(x[7]), 5)
+    want[7] = 5
+    equal(await x[3:11].read(), want[3:11])
+    equal(await x.read(), want)
+
+
+@pytest.mark.parametrize("width", [ROW, 3], ids=["aligned", "unaligned"])
+async def test_a_halo_exchange_moves_exactly_the_halo(any_rt, width):
+    a, b = any_rt.devices
+    program = await any_rt.build(SOURCE)
+    x = any_rt.zeros((10, width), "int32")
+    for step in range(1, 4):
+        add(program, a, x[:5], 1)
+        add(program, b, x[5:], 2)
+        await aiocl.gather(a.prefetch(x[:6]), b.prefetch(x[4:]), b.prefetch(x[4:]))
+        stats = any_rt.stats()
+        assert (stats.migrations, stats.migrated_bytes) == (2 * step, 2 * step * x[0].nbytes)
+    assert [device.bytes_in for device in stats.devices] == [3 * x[0].nbytes] * 2
+    equal(await x.read(), np.repeat([3, 6], 5 * width).reshape(x.shape))
+
+
+async def test_a_row_update_moves_only_that_row(rt):
+    a, b = rt.devices
+    x = rt.empty((8, ROW), "int32")
+    a.write(x, grid(8))
+    await b.prefetch(x)
+    a.write(x[3], ints(ROW))
+    assert (x.locations, x[3].locations, x[:3].locations) == ((a,), (a,), (a, b))
+    await b.prefetch(x)
+    assert rt.stats().migrated_bytes == x.nbytes + x[3].nbytes
+    assert x.locations == (a, b)
+
+
+async def test_a_buffer_split_over_devices_is_read_without_a_migration(rt):
+    a, b = rt.devices
+    x = rt.empty((4, 3), "int32")
+    a.fill(x[:1], 1)
+    b.fill(x[1:], 2)
+    assert x.locations == ()
+    equal(await x.read(out=np.empty((4, 3), ">i4", order="F")), [[1] * 3] + [[2] * 3] * 3)
+    assert rt.stats().migrations == 0
+
+
+async def test_rows_that_will_be_overwritten_do_not_move(rt, program):
+    a, b = rt.devices
+    x = rt.empty((4, ROW), "int32")
+    a.fill(x, 1)
+    await program.set(b, (2 * ROW,), (1,), Out(x[1:3]), 9)
+    assert rt.stats().migrations == 0
+    equal((await x.read())[:, -1], [1, 9, 9, 1])
+
+
+@pytest.mark.parametrize("width", [ROW, 3], ids=["aligned", "unaligned"])
+async def test_disjoint_rows_do_not_wait_for_each_other(rt, program, gates, width):
+    a, b = rt.devices
+    x = rt.zeros((4, width), "int32")
+    add(program, a, x[:2], 1, wait_for=gates.new())
+    add(program, b, x[2:], 2)
+    straddling = x[1:3].read()
+    assert (await x[2:].read() == 2).all()
+    await settle()
+    assert not straddling.done()
+    gates.open()
+    equal((await straddling)[:, 0], [1, 2])
+
+
+async def test_two_devices_compute_on_one_buffer_at_once(rt, program, faults):
+    a, b = rt.devices
+    x = rt.zeros((2, ROW), "int32")
+    await x.read(wait_for=[add(program, a, x[0], 1), add(program, b, x[1], 1)])
+    with faults.latch(a):
+        slow = add(program, a, x[0], 1)
+        await add(program, b, x[1], 2)
+        assert slow.event is not None
+        assert not slow.done()
+    equal((await x.read())[:, 0], [2, 3])
+
+
+async def test_a_writer_waits_for_a_reader_of_overlapping_rows(rt, gates):
+    a, b = rt.devices
+    x = rt.array(ints(10))
+    before = x[:6].read(wait_for=gates.new())
+    a.fill(x[5:7], -1)
+    await b.fill(x[7:], -2)
+    gates.open()
+    equal(await before, ints(6))
+    equal(await x.read(), [0, 1, 2, 3, 4, -1, -1, -2, -2, -2])
+
+
+async def test_only_unaligned_views_are_copied_and_stats_count_them(rt, program):
+    device = rt.devices[0]
+    x = rt.zeros(4 * ROW, "int32")
+    await add(program, device, x[ROW : 2 * ROW + 1], 1)
+    assert rt.stats().view_copies == 0
+    await add(program, device, x[1:11], 1)
+    assert (rt.stats().view_copies, rt.stats().view_copy_bytes) == (1, 40)
+
+
+async def test_a_failure_spoils_only_its_rows_until_they_are_overwritten(rt, program, gates):
+    a, b = rt.devices
+    x = rt.array(ints(9))
+    assert add(program, a, x[3:6], 1, wait_for=gates.new()).withdraw()
+    gates.open()
+    equal(await x[6:].read(), [6, 7, 8])
+    b.fill(x[3:5], 0)
+    equal(await x[:5].read(), [0, 1, 2, 0, 0])
+    with pytest.raises(aiocl.WithdrawnError):
+        await x[5:7].read()
+    a.fill(x[5], 0)
+    equal(await x.read(), [0, 1, 2, 0, 0, 0, 6, 7, 8])
+
+
+async def test_empty_views_work_everywhere(rt, program):
+    a, b = rt.devices
+    x = rt.array(grid(3, 2))
+    none = x[2:2]
+    await aiocl.gather(
+        a.write(none, np.empty((0, 2), "int32")),
+        a.fill(none, 1),
+        b.copy(none, x[3:]),
+        b.prefetch(none),
+        add(program, a, none, 1),
+    )
+    assert (await none.read()).shape == (0, 2)
+    equal(await x.read(), grid(3, 2))
+
+
+async def test_a_view_keeps_its_buffer_alive_and_is_released_with_it(rt):
+    equal(await rt.array(ints(5))[3:].read(), [3, 4])
+    x = rt.array(ints(5))
+    view = x[1:]
+    with pytest.raises(ValueError, match="whole buffer"):
+        view.release()
+    x.release()
+    with pytest.raises(ValueError, match="released"):
+        view.read()
+
+
+async def test_bad_indices_raise_at_the_call(rt):
+    x = rt.zeros((4, 2), "int32")
+    for rows in np.s_[::2, ::-1, ::0]:
+        with pytest.raises(ValueError, match="contiguous"):
+            x[rows]
+    for rows in np.s_[4, -5, :5, 5:, -5:]:
+        with pytest.raises(ValueError, match="out of range for a buffer of 4 rows"):
+            x[rows]
+    for rows in np.s_[1.0, :2.5, "a", None, ..., [0, 1], (0, 1), np.s_[:, 0]]:
+        with pytest.raises(TypeError, match="one int or slice"):
+            x[rows]
+    with pytest.raises(IndexError, match="0-d"):
+        x[0][0][0]
+
+
+async def test_overlapping_views_are_refused_if_one_is_written(rt, program):
+    device = rt.devices[0]
+    x = rt.array(ints(8))
+    with pytest.raises(ValueError, match="overlap"):
+        program.mix_in(device, (4,), (1,), x[:4], x[3:7])
+    with pytest.raises(ValueError, match="overlap"):
+        device.copy(x[:4], x[1:5])
+    assert rt.stats().pending == 0
+
+    await program.mix_in(device, (0,), None, x[:4], In(x[3:7]))
+    program.mix_in(device, (4,), (1,), x[1:5], x[1:5])
+    equal(await x.read(), [0, 4, 8, 12, 16, 5, 6, 7])
