@@ -67,6 +67,9 @@ class ImageLimits:
         for ndim, kind in ((2, cl.mem_object_type.IMAGE2D), (3, cl.mem_object_type.IMAGE3D)):
             formats = cl.get_supported_image_formats(context, cl.mem_flags.READ_WRITE, kind)
             self._formats[ndim] = {(f.channel_order, f.channel_data_type) for f in formats}
+            if device.platform.name == "Portable Computing Language":
+                # PoCL lists this format, but its kernels read every pixel of it as 234.
+                self._formats[ndim].discard((cl.channel_order.R, cl.channel_type.HALF_FLOAT))
 
     def refusal(self, spec: ImageSpec) -> str | None:
         """Why the device cannot hold such an image, if it cannot."""

@@ -125,7 +125,8 @@ def _spec(
         names = ", ".join(
             name for name, scaled in images.CHANNEL_TYPES if scaled == bool(normalized)
         )
-        raise TypeError(f"{what}: an image format cannot hold {dtype}. Use one of: {names}.")
+        which = "a normalized image" if normalized else "an image format"
+        raise TypeError(f"{what}: {which} cannot hold {dtype}. Use one of: {names}.")
     spec = images.ImageSpec(extent[::-1], images.ORDERS[channels], channel_type)
     reasons = []
     for unit in rt._engine.units:
