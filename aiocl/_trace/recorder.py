@@ -15,6 +15,7 @@ from aiocl._driver import api
 from aiocl._engine.core import Engine
 from aiocl._engine.node import Node
 from aiocl._engine.transfers import Migration
+from aiocl._engine.unit import Unit
 from aiocl._trace import perfetto, svg
 from aiocl._trace.span import Span
 
@@ -27,9 +28,9 @@ _RECENT = 4096  # Finished work that an arrow can still start from.
 class _Record:
     id: int
     sources: tuple[int, ...]
+    kind: str
     details: dict[str, object] = field(default_factory=dict)
     name: str = ""
-    kind: str = ""
     device: int = 0
     start: int = 0
     end: int = 0
@@ -52,17 +53,22 @@ class _Recorder:
     def added(self, node: Node, sources: Sequence[Node]) -> None:
         known = (r.id if (r := self._open.get(s)) else self._recent.get(s) for s in sources)
         ids = dict.fromkeys(id_ for id_ in known if id_ is not None)
-        record = self._open[node] = _Record(next(self._ids), tuple(ids)[:_MAX_ARROWS])
+        record = _Record(next(self._ids), tuple(ids)[:_MAX_ARROWS], node.kind)
+        self._open[node] = record
         if node.kind not in ("kernel", "call") and node.uses:
             record.details["bytes"] = node.uses[0][2] - node.uses[0][1]
         if isinstance(node, Migration):
-            record.details |= {"from": node.origin.name, "cause": node.cause}
+            record.details["cause"] = node.cause
+            if isinstance(node.origin, Unit):
+                record.details["from"] = self.names[node.origin.index]
+            else:
+                record.kind = "write"  # As in `rt.stats()`, a migration is between devices.
 
     def concluded(self, node: Node) -> None:
         record = self._open.pop(node, None)
         if record is None or node.times is None:
-            return
-        record.name, record.kind = node.name, node.kind
+            return  # It began before the trace, never ran, or needed no command.
+        record.name = node.name
         record.device = len(self.names) - 1 if node.unit is None else node.unit.index
         record.start, record.end = node.times
         if node.failure is not None:
@@ -71,6 +77,10 @@ class _Recorder:
             offset = record.start - times[0]
             self.offsets[record.device] = max(self.offsets.get(record.device, offset), offset)
             record.start, record.end, record.on_device_clock = times[2], times[3], True
+            # A launch with images or unaligned views is several commands.
+            earlier = getattr(node, "earlier_events", None)
+            if earlier and (times := api.times_of(earlier[0])):
+                record.start = times[2]
         elif record.end <= record.start:
             record.end = perf_counter_ns()
         self.records.append(record)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -37,6 +38,7 @@ def render(names: list[str], spans: list[Span]) -> str:
     )
     _add(marker, "path", d="M0 0L6 3L0 6z", fill=_INK)
     grid = _add(root, "g")
+    labels = Element("g", {"fill": _INK, "pointer-events": "none"})
     first = min((span.start for span in spans), default=0.0)
     length = max(max((span.end for span in spans), default=0.0) - first, 1.0)
     scale = (_WIDTH - _LEFT - _RIGHT) / length
@@ -59,7 +61,7 @@ def render(names: list[str], spans: list[Span]) -> str:
         if (device, queue) != previous:
             _add(root, "text", queue, x=20, y=y + 13, fill=_INK)
         previous = device, queue
-        drawn_to = -1.0
+        drawn_to, bars = -1.0, []
         for span in row:
             left = _LEFT + (span.start - first) * scale
             width = max((span.end - span.start) * scale, 1.0)
@@ -67,12 +69,15 @@ def render(names: list[str], spans: list[Span]) -> str:
                 _bar(root, span, left, y, width)
                 boxes[span.id] = left, left + width, y + _BAR / 2
                 drawn_to = left + width
+                bars.append((span, left, drawn_to))
+        _label_row(labels, bars, y)
         y += _ROW
     if not spans:
         _add(root, "text", "Nothing finished while the trace was on.", x=8, y=y + 18, fill=_INK)
         y += _HEADING
 
     _arrows(root, spans, boxes)
+    root.append(labels)
     _axis(grid, length, scale, y)
     _legend(root, spans, y + 8)
     root.attrib |= {
@@ -94,21 +99,41 @@ def _add(parent: Element, tag: str, text: str | None = None, **attributes: objec
     return element
 
 
+def _labels(span: Span) -> list[str]:
+    """What to call a span, from the shortest to the fullest."""
+    labels = [span.name]
+    if isinstance(size := span.details.get("bytes"), int):
+        labels.append(f"{labels[-1]} {_size(size)}")
+    if "cause" in span.details:
+        labels.append(f"{labels[-1]} for {span.details['cause']}")
+    return labels
+
+
 def _bar(root: Element, span: Span, x: float, y: float, width: float) -> None:
     details = span.details
-    label = span.name
-    if isinstance(size := details.get("bytes"), int):
-        label += " " + _size(size)
-    if "cause" in details:
-        label += f" for {details['cause']}"
     colour = _FAILED if "error" in details else _COLOURS[span.kind]
     edge = "white" if width > 4 else "none"
     bar = _add(root, "rect", x=x, y=y, width=width, height=_BAR, fill=colour, stroke=edge)
     more = "".join(f"; {key}: {details[key]}" for key in ("from", "error") if key in details)
-    _add(bar, "title", f"{label}; {_time(span.end - span.start)}{more}")
-    fitting = next((t for t in (label, span.name) if len(t) * _CHARACTER < width - 4), None)
-    if fitting:
-        _add(root, "text", fitting, x=x + 4, y=y + 13, fill=_INK, pointer_events="none")
+    _add(bar, "title", f"{_labels(span)[-1]}; {_time(span.end - span.start)}{more}")
+
+
+def _label_row(layer: Element, bars: list[tuple[Span, float, float]], y: float) -> None:
+    """Label each bar inside. A migration that is too short for that is labelled beside."""
+    taken_to = float(_LEFT)
+    for index, (span, left, right) in enumerate(bars):
+        places = [(left + 4, right - left - 4, "start")]
+        if span.kind == "migration":
+            following = bars[index + 1][1] if index + 1 < len(bars) else _WIDTH
+            places += [(right + 4, following - right - 4, "start")]
+            places += [(left - 4, left - taken_to - 4, "end")]
+        taken_to = right
+        for text, (x, room, anchor) in itertools.product(reversed(_labels(span)), places):
+            if len(text) * _CHARACTER < room:
+                _add(layer, "text", text, x=x, y=y + 13, text_anchor=anchor)
+                if anchor == "start":
+                    taken_to = max(right, x + len(text) * _CHARACTER)
+                break
 
 
 def _arrows(root: Element, spans: list[Span], boxes: dict[int, tuple[float, float, float]]) -> None:
@@ -143,7 +168,7 @@ def _legend(root: Element, spans: list[Span], y: float) -> None:
 
 def _time(microseconds: float) -> str:
     for unit, size in (("s", 1e6), ("ms", 1e3)):
-        if microseconds >= size:
+        if microseconds >= 0.9995 * size:  # Else 999.7 is rounded to "1e+03".
             return f"{microseconds / size:.3g} {unit}"
     return f"{microseconds:.3g} µs" if microseconds else "0"
 
