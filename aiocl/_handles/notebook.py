@@ -13,6 +13,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from aiocl._loop import current_loop
+
 _MODULES = ("aiocl._engine.", "aiocl._handles.", "aiocl._plan.", "aiocl._loop.mailbox")
 
 
@@ -28,9 +30,21 @@ def guard_interrupts() -> None:
 
 
 def _install(_: object = None) -> None:
-    in_main = threading.current_thread() is threading.main_thread()
-    if in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    if threading.current_thread() is not threading.main_thread():
+        return
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, _on_interrupt)
+    elif callable(handler) and str(getattr(handler, "__module__", "")).startswith("ipykernel."):
+        # In a cell that awaits, ipykernel's handler queues a cancellation but leaves the loop
+        # asleep, so the interrupt would be noticed only when the awaited Op ends.
+        loop = current_loop()
+
+        def interrupt_and_wake(number: int, frame: FrameType | None) -> None:
+            handler(number, frame)
+            loop.call_soon_threadsafe(lambda: None)
+
+        signal.signal(signal.SIGINT, interrupt_and_wake)
 
 
 def _on_interrupt(number: int, frame: FrameType | None) -> None:
