@@ -239,3 +239,41 @@ async def test_cancelled_jobs_do_not_make_a_device_look_fast():
         farm.started.clear()
         await farm.map(400)
         assert farm.started[1] == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_a_random_crowd_of_callers_is_served_in_full(seed):
+    rng = random.Random(seed)
+    served = []
+
+    async def caller(farm):
+        await anyio.sleep(rng.uniform(0, 100 * T))
+        sizes = [rng.choice([0, 0.1, 1, 1, 5]) for _ in range(rng.randrange(20))]
+        options = {
+            "devices": rng.sample(farm.rt.devices, rng.randint(1, 3)),
+            "idempotent": rng.random() < 0.5,
+        }
+
+        async def job(device, size):
+            assert device in options["devices"]
+            await farm.job(device, size)
+            return size
+
+        with anyio.move_on_after(rng.choice([None, rng.uniform(0, 20 * T)])):
+            if rng.random() < 0.5:
+                results = [await farm.rt.run(job, s, cost=s + 0.01, **options) for s in sizes]
+            else:
+                results = await farm.rt.map(
+                    job, sizes, per_device=rng.choice([None, 1, 5]), **options
+                )
+            served.append(results == sizes)
+
+    async with farm_of(*rng.choices([1, 2, 10], k=3)) as farm:
+        with anyio.fail_after(10_000 * T):
+            async with anyio.create_task_group() as tasks:
+                for _ in range(20):
+                    tasks.start_soon(caller, farm)
+        assert served
+        assert all(served)
+        assert not any(seat.slots for seat in farm.rt._balancer.seats.values())
+        assert not farm.rt._balancer._lines
