@@ -12,6 +12,7 @@ import zlib
 
 import anyio
 import numpy as np
+import pyopencl as cl
 import pytest
 from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -254,7 +255,7 @@ class Program(RuleBasedStateMachine):
 
 def assign(queue, x, y):
     if x.size:
-        y[:] = x
+        cl.enqueue_copy(queue, y.data, x.data, byte_count=x.nbytes)
 
 
 def sabotage(faults, monkeypatch):

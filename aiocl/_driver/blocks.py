@@ -21,6 +21,7 @@ T = TypeVar("T")
 _PAGE = 4096
 _MAP_FROM = 1 << 20
 _MAX_SUB_BUFFERS = 32
+_IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 
 
 def size_class(nbytes: int) -> int:
@@ -64,7 +65,11 @@ class Block:
         if sub is None:
             if len(self.subs) >= _MAX_SUB_BUFFERS:
                 del self.subs[next(iter(self.subs))]  # Cheap: the parent keeps the memory.
-            sub = self.subs[lo, hi] = self.mem.get_sub_region(lo, hi - lo)
+            if self.host is None:
+                sub = self.mem.get_sub_region(lo, hi - lo)
+            else:  # A second buffer over the same memory does the job, without PoCL's bugs.
+                sub = cl.Buffer(self.mem.context, _IN_PLACE, hostbuf=self.host[lo:hi])
+            self.subs[lo, hi] = sub
         return sub
 
     def release(self) -> None:
@@ -80,13 +85,10 @@ class Block:
 
 
 def allocate(context: api.Context, size: int, in_place: bool) -> Block:
-    flags = cl.mem_flags
     if not in_place:
-        return Block(cl.Buffer(context, flags.READ_WRITE, size), size)
+        return Block(cl.Buffer(context, cl.mem_flags.READ_WRITE, size), size)
     host = host_memory(size)
-    return Block(
-        cl.Buffer(context, flags.READ_WRITE | flags.USE_HOST_PTR, hostbuf=host), size, host
-    )
+    return Block(cl.Buffer(context, _IN_PLACE, hostbuf=host), size, host)
 
 
 class Pinned:

@@ -29,6 +29,7 @@ class Quirks:
     images_in_place: bool = False
     # A sub-buffer is a plain offset, and may be used while other ranges of its parent are.
     # The specification does not promise it; without it, views are passed as copies.
+    # PoCL's have crashed on release; its views are in-place buffers of their own instead.
     sub_buffers: bool = False
 
 
@@ -44,7 +45,7 @@ def quirks_of(device: cl.Device) -> Quirks:
             needs_idle=False,
             in_place=known,
             images_in_place=platform == _POCL,
-            sub_buffers=known,
+            sub_buffers="Intel" in platform,
         )
     return Quirks(stages=not _shares_host_memory(device))
 

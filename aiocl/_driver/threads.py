@@ -123,8 +123,12 @@ class Napper:
             else:
                 elapsed = start - watch.since
                 # With an end in sight, look only often enough to survive a wrong forecast.
-                mine = nap_after(elapsed if watch.due == math.inf else 16 * elapsed)
-                nap = min(nap, mine, watch.due - start)
+                if watch.due == math.inf:
+                    nap = min(nap, nap_after(elapsed))
+                else:
+                    nap = min(
+                        nap, max(4 * elapsed, _LONGEST_NAP / 4), _LONGEST_NAP, watch.due - start
+                    )
         if nap == math.inf:
             return None
         # With thousands of events, leave most of the GIL to the loop.

@@ -40,7 +40,9 @@ class Binding:
             return block.image
         if lo == 0:
             return block.mem
-        if unit.quirks.sub_buffers and not block.adopted and lo % unit.alignment == 0:
+        if (
+            block.host is not None or (unit.quirks.sub_buffers and not block.adopted)
+        ) and lo % unit.alignment == 0:
             return block.sub_buffer(lo, hi)
         spare = unit.memory.take(hi - lo)
         self._copies.append((block, spare, lo, hi - lo, mode))

@@ -105,6 +105,8 @@ class Completion:
         now = perf_counter()
         if progress:
             self._spin_until = now + SPIN_SECONDS
+        elif all(lane.is_slow() for lane in self.lanes if lane.inflight):
+            self._spin_until = now
         if now < self._spin_until or self._engine.graph.runnable:
             if not self._task_is_spinning:
                 yield_core()

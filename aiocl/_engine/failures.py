@@ -6,6 +6,7 @@ import itertools
 import logging
 import weakref
 
+from aiocl._engine.scope import current_scope
 from aiocl._errors import Error, WithdrawnError, copy_error
 
 _log = logging.getLogger("aiocl")
@@ -19,8 +20,8 @@ class Failure:
         self.origin = origin
         self.sightings = 0
         self.serial = next(ledger.serials)
-        # Whether the ledger still has to tell somebody.
-        self.owed = not isinstance(error, WithdrawnError)
+        self.withdrawal = isinstance(error, WithdrawnError)
+        self.owed = not self.withdrawal  # The ledger still has to tell somebody.
         self.first_id = 0  # Tells the node that failed first without keeping it alive.
         self._traceback = error.__traceback__
         self._ledger = ledger
@@ -30,6 +31,10 @@ class Failure:
     def see(self, dependent: str | None = None) -> BaseException:
         """The error to raise, for the Op that failed or for a `dependent` of it."""
         self.sightings += 1
+        scope = current_scope.get()
+        while scope is not None:
+            scope.saw(self)
+            scope = scope.parent
         self.owed = False
         error = self.error
         if dependent is None and not isinstance(error, Error):

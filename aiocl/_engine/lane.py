@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from itertools import islice
 from time import perf_counter, perf_counter_ns
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 WINDOW_SECONDS = 0.004
 MIN_WINDOW = 2  # One running and one behind it, so that the device never waits for the loop.
 MAX_WINDOW = 64
-_EARLY_WAKE = 250e-6  # A napping thread is late; wake this long before the expected end.
+_LEADS = 80e-6, 500e-6  # The least and most that the loop is woken ahead of a foreseen end.
 
 
 class Pace:
@@ -75,6 +76,7 @@ class Lane:
         self.since = 0.0  # When the oldest command in flight could start.
         self.unflushed = False
         self.waiter = None if unit.quirks.wait_spins else Workers(f"wait-{name}")
+        self._lead = 200e-6
         self._holds = 0
         self._next_queue: api.Queue | None = None
         self._watched: api.Event | None = None
@@ -202,11 +204,13 @@ class Lane:
         pace = inflight[0].pace
         pace.steady = abs(each - pace.seconds) < 0.25 * each
         pace.seconds = each
+        # `fit` is an average, which flatters a slow command among quick ones. So grow by steps.
+        for pace in {node.pace for node in islice(inflight, count)} if count > 1 else (pace,):
+            pace.depth = min(fit, 2 * pace.depth)
         for _ in range(count):
             if not inflight:
                 break  # The device was lost along the way.
             node = inflight.popleft()
-            node.pace.depth = fit
             if self._suspects:
                 self._retire_suspect(node)
             else:
@@ -250,26 +254,36 @@ class Lane:
         engine = self.unit.engine
 
         def report(status: int) -> None:
-            engine.mailbox.post(self._woken, event, status)
+            engine.mailbox.post(self._woken, event, status, perf_counter())
 
         if self.waiter is not None:
             self.waiter.submit(lambda: report(wait_quietly(event, spins=False)))
             return
-        due = self.since + node.pace.seconds - _EARLY_WAKE
-        engine.napper.add(
-            Watch(
-                event,
-                report,
-                self.since,
-                due if node.pace.steady and due > perf_counter() else math.inf,
-            )
-        )
+        # Waking two sleeping threads in turn takes a tenth of a 2 ms kernel. So if the end
+        # can be foreseen, the loop is woken just before it, and polls.
+        due = self.since + node.pace.seconds - self._lead
+        if not node.pace.steady or due < perf_counter():
+            due = math.inf
+        engine.napper.add(Watch(event, report, self.since, due))
 
-    def _woken(self, event: api.Event, status: int) -> None:
+    def _woken(self, event: api.Event, status: int, when: float) -> None:
         if self._watched is event:
             self._watched = None
-        if status > 0:
-            self.completion.spin_for(1.5 * _EARLY_WAKE)
+        if self.waiter is not None or not self.inflight or self.inflight[0].event is not event:
+            return
+        pace, since = self.inflight[0].pace, self.since
+        late = self.poll()
+        if status <= 0:
+            pace.seconds = when - since  # Without the loop's own lateness, or it would drift.
+            return
+        # These steps settle where one wake-up in three is a little late.
+        self._lead = min(max(self._lead + (20e-6 if late else -10e-6), _LEADS[0]), _LEADS[1])
+        self.completion.spin_for(self._lead)
+
+    def is_slow(self) -> bool:
+        """Whether polling for the oldest command would be in vain."""
+        pace = self.inflight[0].pace
+        return pace.steady and self.since + pace.seconds - perf_counter() > 2 * _LEADS[1]
 
     def _change_queue(self) -> None:
         assert self._next_queue is not None

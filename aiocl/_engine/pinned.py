@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from aiocl._driver.blocks import Bytes, Pinned, Pool
 if TYPE_CHECKING:
     from aiocl._engine.core import Engine
 
-SLAB = 4 << 20
+SLAB = 8 << 20
+LANDING = 64 << 10
 _POOL_CAP = 1 << 30
 
 _log = logging.getLogger("aiocl")
@@ -45,7 +47,7 @@ class PinnedMemory:
         self.engine = engine
         self.queue: api.Queue | None = None  # Of a scratch context; None if no device gains.
         self._pool: Pool[Pinned] = Pool(_POOL_CAP)
-        self._slabs: list[Pinned] = []
+        self._own: list[Pinned] = []
         self._free_slabs: list[Bytes] | None = None
         self._local = threading.local()
         self._lock = threading.Lock()
@@ -76,24 +78,27 @@ class PinnedMemory:
             # driver's lock while it holds the GIL.
             with self._lock:
                 if self._free_slabs is None:
-                    self._free_slabs = list(self._slab_memory().reshape(-1, SLAB))
+                    self._free_slabs = self._pieces(self.engine.copiers.count, SLAB)
                 self._local.slab = slab = self._free_slabs.pop()
         return slab
 
-    def _slab_memory(self) -> Bytes:
-        size = SLAB * self.engine.copiers.count
+    def landings(self, count: int) -> deque[Bytes]:
+        """Set-up thread. A ring for small reads, which take NVIDIA thrice as long unpinned."""
+        return deque(self._pieces(count, LANDING))
+
+    def _pieces(self, count: int, size: int) -> list[Bytes]:
         if self.queue is not None:
             try:
-                self._slabs.append(Pinned(self.queue, size))
-                return self._slabs[0].bytes
+                self._own.append(Pinned(self.queue, count * size))
+                return list(self._own[-1].bytes.reshape(count, size))
             except api.Error as error:
                 _log.warning("No pinned memory, so transfers will be slow: %s", error)
-        return blocks.host_memory(size)
+        return list(blocks.host_memory(count * size).reshape(count, size))
 
     def release(self) -> None:
         """Helper thread, once the copy threads are gone."""
         self._free_slabs = None
-        for pinned in self._pool.clear() + self._slabs:
+        for pinned in self._pool.clear() + self._own:
             pinned.release()
-        self._slabs.clear()
+        self._own.clear()
         self.queue = None

@@ -19,7 +19,7 @@ _FAILURES_KEPT = 16  # More unseen ones than this are left to the ledger.
 
 
 class Scope:
-    __slots__ = ("failures", "graph", "nodes", "open", "parent", "waiters")
+    __slots__ = ("failures", "graph", "nodes", "open", "parent", "seen", "waiters")
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -27,7 +27,9 @@ class Scope:
         self.open = True
         self.nodes: dict[Node, None] = {}  # Not done, in call order.
         self.waiters: Waiters = {}
-        self.failures: tuple[Failure, ...] = ()  # Unseen when last looked at, oldest first.
+        self.failures: tuple[Failure, ...] = ()  # Of its nodes, not yet seen in it; oldest first.
+        # Requests can share one failure, and that another has seen it tells this one nothing.
+        self.seen: tuple[Failure, ...] = ()
 
     def enter(self, node: Node, graph: Graph) -> None:
         """Give `node` to the nearest scope that is still open and of the same runtime."""
@@ -42,15 +44,20 @@ class Scope:
         del self.nodes[node]
         node.scope = None
         failure = node.failure
-        if failure is not None and failure.owed and failure not in self.failures:
-            self.failures = (*(f for f in self.failures if f.owed), failure)[:_FAILURES_KEPT]
+        if failure and not failure.withdrawal and failure not in self.failures + self.seen:
+            self.failures = (*self.failures, failure)[:_FAILURES_KEPT]
         if not self.nodes:
             wake_all(self.waiters)
+
+    def saw(self, failure: Failure) -> None:
+        if self.open and failure not in self.seen:
+            self.seen = (failure, *self.seen)[:_FAILURES_KEPT]
+            self.failures = tuple(f for f in self.failures if f is not failure)
 
     def close(self) -> None:
         """Withdraw what only this request wanted. The parent inherits the rest."""
         self.open = False
-        self.failures = ()
+        self.failures = self.seen = ()
         if not self.nodes:
             return
         # Newest first: by the time a node is judged, its unwanted dependents are gone.

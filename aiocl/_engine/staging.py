@@ -18,14 +18,15 @@ from numpy.typing import NDArray
 
 from aiocl._driver import api
 from aiocl._driver.blocks import Block, Bytes
-from aiocl._driver.threads import wait_quietly
 from aiocl._engine.pinned import SLAB, is_pinned
 
 if TYPE_CHECKING:
     from aiocl._engine.core import Engine
     from aiocl._engine.unit import Unit
 
-_SMALLEST_PIECE = 512 << 10
+# Each piece costs its thread several turns at the GIL, so a few large ones beat many small.
+_SMALLEST_PIECE = 1 << 20
+_PIECES = 4
 
 Conversion = tuple[NDArray[Any], NDArray[Any]]  # Target and source, for `numpy.copyto`.
 
@@ -120,7 +121,7 @@ class Haul:
             self._convert(self._last)
             done(self._trouble, None)
             return
-        step = min(max(total // engine.copiers.count, _SMALLEST_PIECE) & -4096, SLAB)
+        step = min(max(total // _PIECES, _SMALLEST_PIECE) & -4096, SLAB)
         self._pieces.extend(
             Move(m.source, m.source_at + at, m.target, m.target_at + at, min(step, m.size - at))
             for m in self._moves
@@ -218,13 +219,13 @@ class Haul:
     def _command(
         self, enqueue: Callable[..., api.Event], end: DeviceEnd, host: Any, at: int
     ) -> None:
+        event = None
         try:
             event = enqueue(end.queue, end.block.mem, host, at, None, False)
-            api.flush(end.queue)
+            api.wait(event)  # It may spin, but a piece takes about as long as the shortest nap.
+            status = api.query(event, api.STATUS)
         except api.Error as error:
-            raise Trouble(end.unit, api.code_of(error)) from None
-        # A piece takes about as long as the shortest nap, so even a spinning wait is cheaper.
-        status = wait_quietly(event, spins=False)
+            status = api.code_of(error) if event is None else min(api.status_of(event), -1)
         if status < 0:
             raise Trouble(end.unit, status)
         self._event = event

@@ -19,10 +19,11 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from aiocl._driver import api
+from aiocl._driver.blocks import Bytes
 from aiocl._engine import staging
 from aiocl._engine.lane import Command, Lane
 from aiocl._engine.node import Node, Use
-from aiocl._engine.pinned import is_pinned
+from aiocl._engine.pinned import LANDING, is_pinned
 from aiocl._engine.staging import End, Haul, Move
 from aiocl._engine.storage import HostSource, Storage
 from aiocl._engine.unit import Unit
@@ -171,7 +172,7 @@ def _in_place(unit: Unit, storage: Storage) -> Any:
 
 
 class Read(Transfer):
-    __slots__ = ("array", "flat", "parts")
+    __slots__ = ("array", "flat", "landing", "parts")
 
     kind = "read"
 
@@ -181,6 +182,7 @@ class Read(Transfer):
         self.array: Any = array
         self.flat = staging.as_bytes(array)
         self.parts: Sequence[Part] = ()
+        self.landing: Bytes | None = None
 
     def dispatch(self, graph: Graph) -> None:
         unit, flat = self.unit, self.flat
@@ -198,9 +200,17 @@ class Read(Transfer):
         self._use_threads(unit.outbound if unit else None, hi - lo)
 
     def submit(self, queue: api.Queue) -> api.Event:
-        assert self.unit is not None
-        storage, lo, _, _ = self.uses[0]
-        return api.read(queue, self.unit.memory.block_of(storage).mem, self.flat, lo, None, False)
+        unit = self.unit
+        assert unit is not None
+        storage, lo, hi, _ = self.uses[0]
+        memory = storage.blocks[unit].mem
+        if unit.landings is None or hi - lo > LANDING:
+            return api.read(queue, memory, self.flat, lo, None, False)
+        landing = unit.landings[0][: hi - lo]
+        event = api.read(queue, memory, landing, lo, None, False)
+        self.landing = landing
+        unit.landings.rotate()
+        return event
 
     def haul(self) -> Haul:
         storage, start, _, _ = self.uses[0]
@@ -216,12 +226,14 @@ class Read(Transfer):
 
     def let_go(self) -> None:
         if self.failure is None:
+            if self.landing is not None and self.flat is not None:
+                self.flat[:] = self.landing
             for place, lo, hi in self.parts:
                 if type(place) is Unit:
                     place.bytes_out += hi - lo
             if self.event is not None:
                 api.status_of(self.event)  # Makes the event let go of the array.
-        self.array = self.flat = None
+        self.array = self.flat = self.landing = None
         self.parts = ()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from aiocl._driver import api
@@ -16,8 +17,10 @@ from aiocl._engine.memory import Memory
 from aiocl._errors import DeviceError, DeviceLostError, OutOfMemoryError
 
 if TYPE_CHECKING:
+    from aiocl._driver.blocks import Bytes
     from aiocl._driver.images import ImageSpec, SamplerSpec
     from aiocl._engine.core import Engine
+    from aiocl._engine.failures import Failure
     from aiocl._engine.node import Node
     from aiocl._engine.site import Site
 
@@ -44,6 +47,7 @@ class Unit:
         self.max_allocation = hardware.max_mem_alloc_size
         self.local_memory = hardware.local_mem_size
         self.lost = False
+        self._loss: Failure | None = None
         self.handle: weakref.ref[Any] | None = None  # The Device, for errors to point to.
         self.kernels = self.bytes_in = self.bytes_out = 0
         self.hauls = 0  # Transfers in the copy threads that read from this device.
@@ -53,13 +57,14 @@ class Unit:
         self.compute = Lane(self, "compute")
         self.download = Lane(self, "download")
         self.lanes = (self.upload, self.compute, self.download)
-        # Two large transfers each way keep the copy threads busy; more would only delay both.
-        self.inbound = Belt(self, 2)
-        self.outbound = Belt(self, 2)
+        # A few large transfers each way keep the copy threads busy; more would delay them all.
+        self.inbound = Belt(self, 3)
+        self.outbound = Belt(self, 3)
         self.calls = Belt(self, 1)
         self.belts = (self.inbound, self.outbound, self.calls)
         self.call_queue = api.make_queue(site.context, hardware, profile=engine.profile)
         self.caller = Workers("call")
+        self.landings: deque[Bytes] | None = None
         self.samplers: dict[SamplerSpec, api.Sampler] = {}
         self._image_limits: ImageLimits | None = None
         # Events of a lost device. Dropping that of an unfinished copy would block.
@@ -99,10 +104,16 @@ class Unit:
 
     def fail(self, node: Node, code: int) -> None:
         graph = self.engine.graph
+        if self._loss is not None and (node.scope is not None or node.internal):
+            # Its scope or its dependents will tell. A job that is redone elsewhere must not
+            # leave a failure of its own behind for `finish` to raise.
+            graph.fail(node, self._loss)
+            return
         failure = graph.fail_with(node, self.error(node.name, code))
         if code not in api.LOST or self.lost:
             return
         self.lost = True
+        self._loss = failure
         for lane in self.lanes:
             lane.hold()
             self.graveyard += [n.event for n in lane.inflight if n.event is not None]

@@ -2,9 +2,10 @@
 
 A tracked launch should cost little more than a raw one, which is a few microseconds. Loops
 over arguments and calls between layers cost several times that, so this module generates
-straight-line code. It handles only whole buffers that are already on the device, plain
-numbers, and prerequisites that queue order takes care of. On any doubt, before changing
-anything, it defers to `Launcher.launch`, which defines what a launch means.
+straight-line code. It handles only plain numbers and whole buffers that need no migration.
+If the window has room and queue order takes care of every prerequisite, it submits directly;
+otherwise it goes to the planner. On any doubt, before changing anything, it defers to
+`Launcher.launch`, which defines what a launch means.
 
 Nothing of the user's enters the generated text: it depends only on the kinds of slots.
 """
@@ -14,6 +15,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable
+from itertools import combinations
 from threading import get_ident
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -35,14 +37,12 @@ _TEMPLATE = """
 def launch(global_size, local_size, args, global_offset, wait_for):
     while get_ident() == engine.express_thread and wait_for is global_offset is None:
         count = len(inflight)
-        if count >= lane.limit or count >= entry.depth:
-            if not count or not lane.poll(True):
-                break
+        direct = count < lane.limit and count < entry.depth
+        if not direct and count and lane.poll(True):
             graph.advance()
             count = len(inflight)
-            if count >= lane.limit or count >= entry.depth:
-                break
-        if ready or runnable or graph.pending >= max_pending or len(args) != {count}:
+            direct = count < lane.limit and count < entry.depth
+        if graph.pending >= max_pending or len(args) != {count}:
             break
         {unpack}
         {checks}
@@ -57,6 +57,15 @@ def launch(global_size, local_size, args, global_offset, wait_for):
             break
         try:
             {packs}
+        except refusals:
+            break
+        if not direct or ready or runnable:
+            if {aliased}:
+                break
+            node = Launch(build, entry, ({uses}), ({values}), (work, group, None))
+            enqueue(node, ())
+            return Op(runtime, node)
+        try:
             kernel = kernels[name]
             {sets}
             event = api.launch(lane.queue, kernel, work, group)
@@ -104,21 +113,23 @@ def launch(global_size, local_size, args, global_offset, wait_for):
 _CHECK_BUFFER = f"""
 if type(a#) is not Buffer or a#._whole_dtype is not slot#.accepted:
     break
-storage = a#._storage
-segment# = storage.whole
+storage# = a#._storage
+segment# = storage#.whole
 if segment# is None:
     break
 source# = segment#.replicas.get(unit)
-block# = storage.blocks.get(unit)
-if source# is None or block# is None or source#.failure is not None:
+if source# is None or source#.failure is not None:
     break
-if source#.state != {RETIRED} and (source#.state != {SUBMITTED} or source#.lane is not lane):
-    break
+block# = storage#.blocks.get(unit)
+if block# is None or (
+    source#.state != {RETIRED} and (source#.state != {SUBMITTED} or source#.lane is not lane)
+):
+    direct = False
 """
 _CHECK_WRITTEN = """
 readers = segment#.readers
 if len(segment#.replicas) != 1 or (readers and (len(readers) != 1 or lane not in readers)):
-    break
+    direct = False
 """
 _CHECK_NUMBER = """
 if type(a#) not in numbers:
@@ -159,6 +170,7 @@ def specialise(launcher: Launcher) -> Callable[..., Op[None]]:
         "launcher": launcher, "general": launcher.launch, "runtime": launcher.runtime,
         "build": launcher.build, "entry": entry, "name": entry.name, "kernels": entry.kernels,
         "bound": entry.bound, "unit": unit, "lane": lane, "inflight": lane.inflight,
+        "enqueue": engine.planner.enqueue,
         "ready": lane.ready, "engine": engine, "max_pending": engine.max_pending,
         "graph": engine.graph, "runnable": engine.graph.runnable, "completion": engine.completion,
     }  # fmt: skip
@@ -194,6 +206,7 @@ def _compile(kinds: tuple[int, ...]) -> CodeType:
     def written(kind: int) -> int:
         return kind & WRITE
 
+    data = [i for i, kind in enumerate(kinds) if buffers(kind)]
     source = _TEMPLATE.format(
         count=len(kinds),
         submitted=SUBMITTED,
@@ -201,7 +214,12 @@ def _compile(kinds: tuple[int, ...]) -> CodeType:
         checks=lines(_CHECK_BUFFER, buffers)
         + lines(_CHECK_WRITTEN, written)
         + lines(_CHECK_NUMBER, numbers),
-        packs=lines("value# = pack#(a#)", numbers, 3),
+        packs=lines("value# = pack#(a#)", numbers, 3) + "pass",
+        aliased=" or ".join(f"storage{i} is storage{j}" for i, j in combinations(data, 2)) or False,
+        uses="".join(f"(storage{i}, 0, storage{i}.nbytes, {kinds[i]}), " for i in data),
+        values="".join(
+            f"{data.index(i)}, " if i in data else f"value{i}, " for i in range(len(kinds))
+        ),
         sets=lines(_SET_BUFFER, buffers, 3) + lines(_SET_NUMBER, numbers, 3),
         sources="".join(f"source{i}, " for i, kind in enumerate(kinds) if kind & READ),
         records=lines(_RECORD_READ, lambda kind: kind == READ) + lines(_RECORD_WRITE, written),

@@ -41,9 +41,8 @@ class ScopeManager:
             if error is None:
                 while scope.nodes:
                     await self._engine.loop.wait(scope.waiters)
-                for failure in scope.failures:
-                    if failure.owed:
-                        raise failure.see()
+                if scope.failures:
+                    raise scope.failures[0].see()
         finally:
             scope.close()
             self._engine.graph.advance()
