@@ -124,7 +124,7 @@ class _Call(Generic[T, R]):
         self._error: Exception | None = None
         self._batch: dict[int, Parcel] = {}
         self._batch_bytes = 0
-        self._pending: dict[asyncio.Future[bytes], Future[bytes]] = {}
+        self._pending: dict[asyncio.Future[bytes], Any] = {}  # Each fetch's Dask future.
         self._results: dict[int, R] = {}
         self._arrived, self._room = Signal(), Signal()
 
