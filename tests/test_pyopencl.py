@@ -26,7 +26,8 @@ equal = np.testing.assert_array_equal
 @pytest.fixture(scope="module")
 def queue():
     """A pyopencl user's own queue. They share it because pyopencl compiles once per context."""
-    return cl.CommandQueue(cl.Context(aiocl.find_devices()[:1]))
+    context = cl.Context(aiocl.find_devices()[:1])  # On Intel a queue does not keep it alive.
+    yield cl.CommandQueue(context)
 
 
 @pytest.fixture
