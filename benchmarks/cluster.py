@@ -26,9 +26,10 @@ async def spin(device: aiocl.Device, n: int) -> float:
 
 
 async def timed_spin(device: aiocl.Device, n: int) -> float:
-    start = time.perf_counter()
+    """By the worker's CPU time, which other load on the machine does not stretch."""
+    start = time.process_time()
     await spin(device, n)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 async def nothing(device: aiocl.Device, item: int) -> int:
