@@ -148,7 +148,7 @@ def serve(threads: int) -> None:
         listener.bind(("127.0.0.1", 0))
         listener.listen(MAX_CONNECTIONS)
         print(listener.getsockname()[1], flush=True)
-        config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=60)
+        config = uvicorn.Config(app, loop="asyncio", log_level="warning", timeout_keep_alive=60)
         uvicorn.Server(config).run([listener])
 
 

@@ -215,6 +215,8 @@ def serve(app: FastAPI, options: argparse.Namespace) -> None:
         app,
         host=options.host,
         port=options.port,
+        # When it is busy, uvloop accepts connections slowly. They would queue unseen by Guard.
+        loop="asyncio",
         lifespan="on",
         access_log=False,
         timeout_graceful_shutdown=math.ceil(options.timeout) + 1,
