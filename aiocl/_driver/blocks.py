@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -49,7 +50,7 @@ def host_memory(nbytes: int) -> Bytes:
 class Block:
     """One OpenCL buffer. Only a Block refers to it for long, so `release` is the last."""
 
-    __slots__ = ("adopted", "host", "image", "image_is_current", "mem", "size", "subs")
+    __slots__ = ("adopted", "host", "image", "image_is_current", "in_use", "mem", "size", "subs")
 
     def __init__(self, mem: api.Memory, size: int, host: Bytes | None = None) -> None:
         self.mem = mem
@@ -57,20 +58,33 @@ class Block:
         self.host = host  # The memory itself, where the driver uses it in place.
         self.adopted = False
         self.subs: dict[tuple[int, int], api.Memory] = {}
+        self.in_use: dict[tuple[int, int], int] = {}
         self.image: api.Memory = None
         self.image_is_current = False
 
-    def sub_buffer(self, lo: int, hi: int) -> api.Memory:
-        sub = self.subs.get((lo, hi))
-        if sub is None:
+    def sub_buffer(self, lo: int, hi: int) -> api.Memory | None:
+        """A buffer over `lo:hi`, or `None` if there cannot be one now. End its use with `done`."""
+        if (lo, hi) not in self.subs:
+            # NVIDIA crashes on releasing sub-buffers that overlap each other.
+            doomed = (
+                [] if self.host is not None else [s for s in self.subs if s[0] < hi and lo < s[1]]
+            )
+            if any(span in self.in_use for span in doomed):
+                return None
             if len(self.subs) >= _MAX_SUB_BUFFERS:
-                del self.subs[next(iter(self.subs))]  # Cheap: the parent keeps the memory.
+                doomed += itertools.islice((s for s in self.subs if s not in self.in_use), 1)
+            for span in doomed:
+                self.subs.pop(span, None)  # Cheap: the parent keeps the memory.
             if self.host is None:
-                sub = self.mem.get_sub_region(lo, hi - lo)
+                self.subs[lo, hi] = self.mem.get_sub_region(lo, hi - lo)
             else:  # A second buffer over the same memory does the job, without PoCL's bugs.
-                sub = cl.Buffer(self.mem.context, _IN_PLACE, hostbuf=self.host[lo:hi])
-            self.subs[lo, hi] = sub
-        return sub
+                self.subs[lo, hi] = cl.Buffer(self.mem.context, _IN_PLACE, hostbuf=self.host[lo:hi])
+        self.in_use[lo, hi] = self.in_use.get((lo, hi), 0) + 1
+        return self.subs[lo, hi]
+
+    def done(self, lo: int, hi: int) -> None:
+        if (users := self.in_use.pop((lo, hi))) > 1:
+            self.in_use[lo, hi] = users - 1
 
     def release(self) -> None:
         """Helper thread."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from aiocl._driver import api
+from aiocl._driver.blocks import Block
 from aiocl._plan.ranges import READ, WRITE
 
 if TYPE_CHECKING:
-    from aiocl._driver.blocks import Block
     from aiocl._driver.images import ImageSpec
     from aiocl._engine.node import Use
     from aiocl._engine.unit import Unit
@@ -25,6 +25,7 @@ class Binding:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self._copies: list[tuple[Block, Block, int, int, int]] = []
+        self._subs: list[tuple[Block, int, int]] = []
         self._images: list[tuple[Block, ImageSpec, int]] = []
 
     def memory_for(self, use: Use) -> api.Memory:
@@ -40,10 +41,10 @@ class Binding:
             return block.image
         if lo == 0:
             return block.mem
-        if (
-            block.host is not None or (unit.quirks.sub_buffers and not block.adopted)
-        ) and lo % unit.alignment == 0:
-            return block.sub_buffer(lo, hi)
+        possible = block.host is not None or (unit.quirks.sub_buffers and not block.adopted)
+        if possible and lo % unit.alignment == 0 and (sub := block.sub_buffer(lo, hi)) is not None:
+            self._subs.append((block, lo, hi))
+            return sub
         spare = unit.memory.take(hi - lo)
         self._copies.append((block, spare, lo, hi - lo, mode))
         return spare.mem
@@ -81,6 +82,8 @@ class Binding:
         """Only once the commands that use the spare blocks are over."""
         for _, spare, *_ in self._copies:
             self.unit.memory.give(spare)
+        while self._subs:
+            Block.done(*self._subs.pop())
         if failed:
             for block, *_ in self._images:
                 block.image_is_current = False

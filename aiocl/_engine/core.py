@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_POLL_EVERY = 12
+
 
 @dataclass(slots=True)
 class Counters:
@@ -63,6 +65,7 @@ class Engine:
         self.counters = Counters()
         self.hauls = 0  # Transfers in the copy threads.
         self.offloads = 0
+        self._admitted = 0
         self.dropped: deque[tuple[int, int, ImageSpec | None, dict[Unit, Block]]] = deque()
         self.chores: dict[Site | Famine | Drain, None] = {}
         self.completion = Completion(self)
@@ -80,7 +83,9 @@ class Engine:
         """Everything that can stop an enqueue, apart from its arguments."""
         if threading.get_ident() != self.thread:
             self.refuse()
-        if self.graph.pending >= self.max_pending:
+        self._admitted += 1
+        # In a long burst of enqueues the loop does not run, and the devices must not wait.
+        if not self._admitted % _POLL_EVERY or self.graph.pending >= self.max_pending:
             self.completion.poll()
             if self.graph.pending >= self.max_pending:
                 raise OverloadedError(

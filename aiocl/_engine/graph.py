@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiocl._engine.failures import Failure, Ledger
 from aiocl._engine.node import Node
@@ -24,9 +24,10 @@ from aiocl._plan.loans import Loans
 from aiocl._plan.ranges import FAILED, HELD, RETIRED, SUBMITTED
 
 if TYPE_CHECKING:
+    from aiocl._engine.lane import Command
     from aiocl._engine.observer import Observer
 
-_SLICE = 200  # Steps before the loop gets a turn: a millisecond or two.
+_SLICE = 48  # Steps before the loop gets a turn: a millisecond, if each is a driver call.
 
 
 class Graph:
@@ -137,6 +138,23 @@ class Graph:
                     self.runnable.append(successor)
             node.successors = None
 
+    def retire_first(self, nodes: deque[Command], count: int) -> None:
+        """`retire` the first `count`, with a short cut for launches that are in no coherence map."""
+        quiet = 0
+        for _ in range(count):
+            node: Any = nodes.popleft()
+            if node.uses or node.waiters or node.successors or node.scope or self.observers:
+                self.retire(node)
+                continue
+            node.state = RETIRED
+            node.epoch.remove(node)
+            node.epoch = node.build = None
+            node.sources = node.values = node.after = ()
+            quiet += 1
+        if quiet:
+            self.pending -= quiet
+            self._wake_bystanders()
+
     def fail_with(self, node: Node, error: BaseException) -> Failure:
         """`node` is the first to fail."""
         failure = Failure(error, node.describe(), self.ledger)
@@ -204,11 +222,15 @@ class Graph:
             self.pending -= 1
             if node.scope is not None:
                 node.scope.leave(node)
-            if self.throttled and self.pending < self.short_backlog:
-                wake_all(self.throttled)
         if self.observers:
             for observer in self.observers:
                 observer.concluded(node)
+        if self.throttled or self._closed_epochs:
+            self._wake_bystanders()
+
+    def _wake_bystanders(self) -> None:
+        if self.throttled and self.pending < self.short_backlog:
+            wake_all(self.throttled)
         closed = self._closed_epochs
         while closed and not closed[0][0]:
             wake_all(closed.popleft()[1])

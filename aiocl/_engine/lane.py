@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 
 from aiocl._driver import api
 from aiocl._driver.threads import Watch, Workers, wait_quietly
+from aiocl._engine.completion import SPIN_SECONDS, yield_core
 from aiocl._engine.node import Node
 from aiocl._plan.ranges import HELD, SUBMITTED
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 WINDOW_SECONDS = 0.004
 MIN_WINDOW = 2  # One running and one behind it, so that the device never waits for the loop.
 MAX_WINDOW = 64
+_TINY = 30e-6
 _LEADS = 80e-6, 500e-6  # The least and most that the loop is woken ahead of a foreseen end.
 
 
@@ -204,22 +206,39 @@ class Lane:
         pace = inflight[0].pace
         pace.steady = abs(each - pace.seconds) < 0.25 * each
         pace.seconds = each
-        # `fit` is an average, which flatters a slow command among quick ones. So grow by steps.
-        for pace in {node.pace for node in islice(inflight, count)} if count > 1 else (pace,):
-            pace.depth = min(fit, 2 * pace.depth)
-        for _ in range(count):
-            if not inflight:
-                break  # The device was lost along the way.
-            node = inflight.popleft()
-            if self._suspects:
-                self._retire_suspect(node)
-            else:
-                graph.retire(node)
+        # `fit` is an average, which flatters a slow command among quick ones. And one poll may
+        # only have met a hiccup. So move by steps.
+        for kind in {node.pace for node in islice(inflight, count)} if count > 1 else (pace,):
+            kind.depth = min(max(fit, kind.depth // 2), 2 * kind.depth)
+        if self._suspects:
+            while count and inflight:  # It is emptied if the device is lost along the way.
+                count -= 1
+                self._retire_suspect(inflight.popleft())
+        else:
+            graph.retire_first(inflight, count)
         if self._next_queue is not None and not inflight:
             self._change_queue()
         if self.ready:
             self.pump()
         return True
+
+    def make_room(self) -> bool:
+        """An enqueue has found the window full. Returns whether a command has finished.
+
+        Holding a launch costs more than a tiny kernel takes, so for those, wait a moment.
+        Giving up the core is often all that a CPU device needs.
+        """
+        if self.poll(True):
+            return True
+        if self.ready or self.inflight[0].pace.seconds > _TINY:
+            return False
+        deadline = perf_counter() + SPIN_SECONDS
+        while perf_counter() < deadline:
+            yield_core()
+            if self.poll(True):
+                return True
+        self.inflight[0].pace.seconds = SPIN_SECONDS  # Not so tiny; do not wait for the next.
+        return False
 
     def _check(self, node: Command, status: int) -> None:
         if status or any(api.status_of(event) < 0 for event in node.earlier_events or ()):
@@ -227,7 +246,7 @@ class Lane:
 
     def _retire_suspect(self, node: Command) -> None:
         """Drivers disagree on the status of a command behind a failed one, so ask the graph."""
-        self._suspects -= 1
+        self._suspects = max(self._suspects - 1, 0)
         assert node.event is not None
         status = min(api.status_of(event) for event in [*(node.earlier_events or ()), node.event])
         if not self.graph.inherits_failure(node):

@@ -38,7 +38,7 @@ def launch(global_size, local_size, args, global_offset, wait_for):
     while get_ident() == engine.express_thread and wait_for is global_offset is None:
         count = len(inflight)
         direct = count < lane.limit and count < entry.depth
-        if not direct and count and lane.poll(True):
+        if not direct and count and lane.make_room():
             graph.advance()
             count = len(inflight)
             direct = count < lane.limit and count < entry.depth
