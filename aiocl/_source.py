@@ -34,9 +34,12 @@ _MAX_CHARACTERS = 1 << 26
 def read(path: Path) -> str:
     data = path.read_bytes()
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    # Only comments and strings can hold other than ASCII, so a legacy code page loses
-    # nothing that a kernel computes with.
-    text = data.decode(encoding, errors="replace")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        # Only comments, strings and header names can hold other than ASCII, so a wrong guess
+        # loses nothing that a kernel computes with.
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
     if "\0" in text:
         problem = (
             f"{path} holds NUL bytes: it is a binary file, or UTF-16 without a byte-order "
@@ -63,7 +66,8 @@ class _Flattener:
     def __init__(self, include_dirs: Sequence[Path], macros: Mapping[str, str]) -> None:
         self.lines: list[str] = []
         self._include_dirs = include_dirs
-        self._macros = dict(macros)
+        # Each text that a macro has been defined as. Number 0 is the one from outside.
+        self._macros = {name: [value] for name, value in macros.items()}
         self._open: list[Path | None] = []
         self._size = 0
 
@@ -80,9 +84,8 @@ class _Flattener:
         for number, line in enumerate(_without_comments(text).split("\n"), 1):
             match = _DIRECTIVE.match(line)
             word, rest = match.groups() if match else ("", "")
-            if word == "include" and (header := self._find(rest, path)):
-                if header.resolve() not in self._open:  # A cycle ends at its include guard.
-                    self.paste(read(header), header)
+            if word == "include":
+                self._include(rest, path, [f"#line {number} {name}", line])
                 renumber = True
             elif (word, rest) == ("pragma", "once") and not guarded:
                 guard = "AIOCL_ONCE_" + hashlib.sha256(repr(self._open[-1]).encode()).hexdigest()
@@ -92,8 +95,8 @@ class _Flattener:
                 self.lines.append(line)
                 # The compiler counts the lines of a skipped header but ignores its marks.
                 renumber |= word in ("else", "elif", "endif")
-                if word == "define" and len(parts := rest.split(None, 1)) == 2:
-                    self._macros.setdefault(*parts)
+                if word == "define" and not line.endswith("\\"):
+                    renumber |= self._note_definition(rest)
             if renumber and not line.endswith("\\"):
                 self.lines.append(f"#line {number + 1} {name}")
                 renumber = False
@@ -101,8 +104,34 @@ class _Flattener:
             self.lines.append("#endif")
         self._open.pop()
 
+    def _note_definition(self, definition: str) -> bool:
+        """Have the compiler remember which header a macro names: it may depend on an #if."""
+        macro, value = [*definition.split(None, 1), "", ""][:2]
+        if not macro.isidentifier() or not (macro in self._macros or _HEADER.match(value)):
+            return False
+        values = self._macros.setdefault(macro, [""])
+        self.lines += [f"#undef AIOCL_WHICH_{macro}", f"#define AIOCL_WHICH_{macro} {len(values)}"]
+        values.append(value)
+        return True
+
+    def _include(self, operand: str, including: Path | None, unchanged: list[str]) -> None:
+        if operand in self._macros:
+            for which, value in enumerate(self._macros[operand][:]):
+                self.lines.append(f"#if AIOCL_WHICH_{operand} == {which}")
+                self._include_file(value, including, unchanged)
+                self.lines.append("#endif")
+        else:
+            self._include_file(operand, including, unchanged)
+
+    def _include_file(self, operand: str, including: Path | None, unchanged: list[str]) -> None:
+        header = self._find(operand, including)
+        if header is None:
+            self.lines += unchanged
+        elif header.resolve() not in self._open:  # A cycle ends at its include guard.
+            self.paste(read(header), header)
+
     def _find(self, operand: str, including: Path | None) -> Path | None:
-        match = _HEADER.match(self._macros.get(operand, operand))
+        match = _HEADER.match(operand)
         if match is None:
             return None
         name = (match[1] or match[2]).replace("\\", "/")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,9 @@ PYOPENCL_HEADERS = Path(cl.__file__).parent / "cl"
 # turn the compiler's remarks into warnings in our thread.
 _Program: Any = _cl._Program
 
+_BUILT_IN = re.compile(r"(u?(char|short|int|long)|half|float|double)\d*|sampler_t")
+_PROBE = "aiocl_sizeof_"
+
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
@@ -32,6 +37,7 @@ class Parameter:
     type: str  # As the driver spells it: "float4*", "uint", "image2d_t", a typedef's name.
     space: str  # "global", "constant", "local" or "private".
     read_only: bool
+    size: int | None = None  # Of a typedef or struct, where the driver would not check it.
 
     def __str__(self) -> str:
         if not self.type.endswith("*"):
@@ -72,7 +78,32 @@ class Binary:
     ) -> Binary:
         forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()
         flags = " ".join([*options, *forced, "-cl-kernel-arg-info"])
-        return cls(_Program(context, source), devices, os.fsencode(flags))
+        binary = cls(_Program(context, source), devices, os.fsencode(flags))
+        if "Portable" in devices[0].platform.name and (probes := binary._probes()):
+            with contextlib.suppress(BuildError):  # A type that has no name at the file's end.
+                plain, binary = (
+                    binary,
+                    cls(_Program(context, source + probes), devices, binary._options),
+                )
+                plain.release()
+        return binary
+
+    def _probes(self) -> str:
+        """Kernels whose attributes give the sizes of the typedefs and structs passed by value.
+
+        PoCL takes an argument of any size for those, and the kernel then sees garbage.
+        """
+        types = {
+            parameter.type
+            for signature in signatures(self.make_kernels()).values()
+            for parameter in signature
+            if _is_opaque(parameter.type, parameter.space)
+        }
+        return "".join(
+            f"\n__kernel __attribute__((reqd_work_group_size(sizeof({name}), 1, 1)))"
+            f" void {_probe_name(name)}(void) {{}}"
+            for name in sorted(types)
+        )
 
     def loader(self) -> tuple[list[api.Hardware], list[bytes], bytes]:
         """What `load` needs to put this program into another context."""
@@ -94,7 +125,11 @@ class Binary:
     def make_kernels(self) -> dict[str, api.RawKernel]:
         """A fresh set. Each device gets its own, since a kernel remembers its arguments."""
         names = self._program.get_info(cl.program_info.KERNEL_NAMES).split(";")
-        kernels = {source_name(name): cl.Kernel(self._program, name) for name in names if name}
+        kernels = {
+            source_name(name): cl.Kernel(self._program, name)
+            for name in names
+            if name and not name.startswith(_PROBE)
+        }
         self.kernels.append(kernels)
         return kernels
 
@@ -145,7 +180,25 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     else:
         const = kernel.get_arg_info(index, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
         read_only = space == "constant" or bool(const)
-    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only)
+    size = _probed_size(kernel, spelling) if _is_opaque(spelling, space) else None
+    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only, size)
+
+
+def _is_opaque(spelling: str, space: str) -> bool:
+    return space == "private" and not _BUILT_IN.fullmatch(spelling)
+
+
+def _probe_name(spelling: str) -> str:
+    return _PROBE + spelling.encode().hex()
+
+
+def _probed_size(kernel: Any, spelling: str) -> int | None:
+    try:
+        probe: Any = cl.Kernel(kernel.program, _probe_name(spelling))
+        what = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
+        return int(probe.get_work_group_info(what, kernel.context.devices[0])[0]) or None
+    except cl.Error:
+        return None
 
 
 _QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_only", "read_write"}

@@ -33,10 +33,8 @@ async def build(
 ) -> Program:
     engine = runtime._engine
     origin = _checked_source(source)
-    if isinstance(include_dirs, str | os.PathLike):
-        include_dirs = [include_dirs]
     flags, folders, macros = _split_options(options)
-    folders = [*map(Path, include_dirs), *folders, PYOPENCL_HEADERS]
+    folders = [*_folders(include_dirs), *folders, PYOPENCL_HEADERS]
     macros.update(_macros(defines))
     # In the text rather than as -D, which drivers split at spaces and quotes.
     prelude = "".join(f"#define {name} {value}\n" for name, value in macros.items())
@@ -69,6 +67,16 @@ def _checked_source(source: object) -> str | Path:
     return source
 
 
+def _folders(include_dirs: Any) -> list[Path]:
+    try:
+        one = isinstance(include_dirs, str | os.PathLike)
+        return [Path(folder) for folder in ([include_dirs] if one else include_dirs)]
+    except TypeError:
+        raise TypeError(
+            f"build: include_dirs must be a path or a list of paths, not {include_dirs!r}."
+        ) from None
+
+
 def _split_options(options: Any) -> tuple[list[str], list[Path], dict[str, str]]:
     """Compiler flags, and apart from them the folders of -I and the macros of -D."""
     several_given = isinstance(options, Iterable) and not isinstance(options, str)
@@ -78,8 +86,11 @@ def _split_options(options: Any) -> tuple[list[str], list[Path], dict[str, str]]
     words: list[str] = []
     for item in items:
         # A list item is one word, unless it is plainly several: "-D A=1 -D B=2".
-        several = item is options or re.search(r"\s-[a-zA-Z]{1,2}(\s|[\w-])", item)
-        words += shlex.split(item, posix=os.name != "nt") if several else [item.strip()]
+        several = item is options or re.search(r"\s-([DI]|cl-|[wWg]\b|W[a-z]|O\d)", item)
+        try:
+            words += shlex.split(item, posix=os.name != "nt") if several else [item.strip()]
+        except ValueError as error:
+            raise ValueError(f"build: cannot split the options {item!r}: {error}.") from None
     flags, folders, macros = [], [], {}
     rest = iter(words)
     for word in rest:

@@ -31,7 +31,9 @@ def shape_of(what: str, shape: Any) -> tuple[int, ...]:
     return lengths
 
 
-def dtype_of(what: str, dtype: DTypeLike) -> np.dtype[Any]:
+def dtype_of(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
+    if dtype is None:  # NumPy would take it for float64, which kernels rarely want.
+        raise TypeError(f"{what}: the dtype is None. Name a NumPy dtype, such as 'float32'.")
     try:
         checked = np.dtype(dtype)
     except TypeError as error:

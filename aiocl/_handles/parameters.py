@@ -57,8 +57,11 @@ class Slot:
         self.parameter = parameter
 
     def convert(self, arg: Any, unit: Unit, uses: list[Use]) -> Any:
-        """This base serves typedefs and structs, whose size only the caller knows."""
+        """This base serves typedefs and structs, whose layout only the caller knows."""
         if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and not arg.dtype.hasobject:
+            if (size := self.parameter.size) not in (None, arg.nbytes):
+                remedy = f"Pass a NumPy scalar of {size} bytes, with any padding that C adds."
+                self.complain(f"got the {arg.nbytes} bytes of {arg.dtype}", remedy)
             return np.asarray(arg).astype(native(arg.dtype)).tobytes()
         self.refuse(arg, "Pass a NumPy scalar of the same layout, such as numpy.float32(2).")
 
@@ -79,15 +82,16 @@ class ScalarSlot(Slot):
         self.pack = struct.Struct("=" + code).pack
 
     def convert(self, arg: Any, unit: Unit, uses: list[Use]) -> bytes:
-        if isinstance(arg, np.generic | np.ndarray) and arg.size == 1:
-            arg = arg.item()
+        if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and arg.dtype.kind in "biuf":
+            arg = float(arg.item()) if arg.dtype.kind == "f" else arg.item()
         whole = self.code not in "efd"
         if not isinstance(arg, int if whole else int | float):
             self.refuse(arg, "Pass an int." if whole else "Pass a real number.")
         try:
             return self.pack(arg)
         except (struct.error, OverflowError):
-            self.complain(f"{arg} does not fit", "Declare a wider type.", ValueError)
+            shown = arg if abs(arg) < 1e300 else "the number"  # str() refuses a huge int.
+            self.complain(f"{shown} does not fit", "Declare a wider type.", ValueError)
 
 
 class VectorSlot(ScalarSlot):
@@ -103,7 +107,7 @@ class VectorSlot(ScalarSlot):
                 arg = arg[:3]  # pyopencl's 3-vectors carry their padding as a field.
         if isinstance(arg, complex):
             arg = arg.real, arg.imag
-        if not isinstance(arg, tuple | list):
+        if not isinstance(arg, tuple | list | range):
             self.refuse(arg, f"Pass a sequence of {self.length} numbers.")
         if len(arg) != self.length:
             self.complain(f"got {len(arg)} numbers", f"Pass {self.length}.", ValueError)

@@ -34,7 +34,9 @@ class _Arrivals(Generic[T]):
         self._ops = list(ops)
         for op in self._ops:
             if not isinstance(op, Op):
-                raise TypeError(f"{what} takes Ops, not {type(op).__name__}.")
+                spread = what == "gather" and isinstance(op, Iterable)
+                hint = " Unpack it: gather(*ops)." if spread else ""
+                raise TypeError(f"{what} takes Ops, not {type(op).__name__}.{hint}")
             op._runtime._engine.check_home()
         self._left = len(self._ops)
         self._arrived: deque[int] = deque()
@@ -66,11 +68,12 @@ class _Arrivals(Generic[T]):
 
     async def __anext__(self) -> Op[T]:
         await anyio.lowlevel.checkpoint()
+        while self._left and not self._arrived:  # Another task may take the last one.
+            await current_loop().wait(self._waiters)
         if not self._left:
             raise StopAsyncIteration
-        index = await self.next_index()
         self._left -= 1
-        return self._ops[index]
+        return self._ops[self._arrived.popleft()]
 
 
 def as_completed(ops: Iterable[Op[T]]) -> AsyncIterator[Op[T]]:
