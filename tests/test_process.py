@@ -1,0 +1,149 @@
+"""What needs a process of its own: import, missing drivers, fork, Ctrl-C and exit."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import aiocl
+from aiocl._driver import discovery
+from aiocl._driver.quirks import kind_of
+from tests.support import ROOT, driver_error, run_python
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+
+# It leaves ten minutes of work pending.
+BUSY = """
+import anyio, asyncio, sys, aiocl
+from tests.support import SOURCE, ints, spins_for, two_devices
+
+async def load(rt):
+    device, program = rt.devices[0], await rt.build(SOURCE)
+    n, x = await spins_for(program, device, 0.1), rt.zeros(1 << 20, "int32")
+    for _ in range(6000):
+        program.spin(device, (1,), None, x, n)
+    rt.devices[1].write(rt.empty(1 << 22, "int32"), ints(1 << 22))
+    await anyio.sleep(0.01)
+    print("busy", flush=True)
+    return x
+"""
+
+
+def test_the_exports_are_these():
+    assert sorted(aiocl.__all__) == sorted(
+        """Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
+        Error Image In InOut Kernel LocalMemory NoDeviceError Op Out OutOfMemoryError
+        OverloadedError PerformanceWarning Profile Program Runtime Sampler Stats Trace
+        WithdrawnError as_completed find_devices gather wrap""".split()  # noqa: SIM905
+    )
+    assert {name for name in vars(aiocl) if name[0] != "_"} - {"dask"} == set(aiocl.__all__)
+    for name in aiocl.__all__:
+        assert name == "LocalMemory" or getattr(aiocl, name).__doc__, name
+        assert not name.endswith("Error") or issubclass(getattr(aiocl, name), aiocl.Error)
+
+
+def test_importing_touches_no_driver_and_starts_no_thread():
+    child = run_python("""
+        import sys, threading, pyopencl
+        pyopencl.get_platforms = pyopencl._cl.get_platforms = None
+        import aiocl
+        aiocl.Runtime("gpu")
+        print(threading.active_count(), {"trio", "tqdm", "distributed"} & set(sys.modules))
+    """)
+    assert child.stdout == "1 set()\n", child.stderr
+
+
+@pytest.mark.anyio
+async def test_with_no_driver_the_error_says_what_to_install(monkeypatch):
+    def no_platforms():
+        raise driver_error(-1001)
+
+    monkeypatch.setattr(discovery.cl, "get_platforms", no_platforms)
+    with pytest.raises(aiocl.NoDeviceError, match="pip install.*apt install"):
+        await aiocl.Runtime().open()
+
+
+def test_pocl_with_no_linker_is_an_error_and_not_an_abort(tmp_path):
+    pocl = [d for d in aiocl.find_devices() if "Portable" in d.platform.name]
+    if sys.platform != "linux" or not any(kind_of(device) == "cpu" for device in pocl):
+        pytest.skip("no PoCL")
+    code = "import anyio, aiocl; anyio.run(aiocl.Runtime('portable').open)"
+    child = run_python(code, env={"PATH": str(tmp_path)})
+    assert child.returncode == 1
+    assert "NoDeviceError" in child.stderr
+    assert "binutils" in child.stderr
+
+
+@posix_only
+def test_a_forked_child_is_refused_and_the_parent_goes_on():
+    child = run_python("""
+        import anyio, os, sys, aiocl
+        from tests.support import SOURCE, two_devices
+
+        async def main():
+            async with aiocl.Runtime(two_devices()) as rt:
+                a, program, x = rt.devices[0], await rt.build(SOURCE), rt.zeros(1, "int32")
+                await program.add(a, (1,), None, x, 1)
+                if not os.fork():
+                    for use in (x.read, lambda: program.add(a, 1, None, x, 1), aiocl.find_devices):
+                        try:
+                            use()
+                        except aiocl.Error as error:
+                            print("spawn" in str(error), flush=True)
+                    os._exit(0)
+                print(os.wait()[1])
+                program.add(a, (1,), None, x, 1)
+                print(await x.read())
+
+        anyio.run(main)
+    """)
+    assert child.stdout.split() == ["True", "True", "True", "0", "[2]"], child.stderr
+
+
+@posix_only
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("waiting", ["await x.read()", "pass"], ids=["in an await", "at the exit"])
+def test_ctrl_c_ends_a_busy_program(backend, waiting):
+    code = BUSY + textwrap.dedent(f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        async def main():
+            async with aiocl.Runtime(two_devices()) as rt:
+                x = await load(rt)
+                {waiting}
+        try:
+            {"asyncio.run(main())" if backend == "asyncio" else "anyio.run(main, backend='trio')"}
+        except KeyboardInterrupt:
+            sys.exit(42)
+    """)
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=ROOT, stdout=pipe, stderr=pipe, text=True
+    ) as child:
+        try:
+            assert child.stdout.readline() == "busy\n"
+            child.send_signal(signal.SIGINT)
+            errors = child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
+    assert child.returncode == 42, errors
+    assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.exit(0)"])
+def test_exit_with_an_open_runtime_and_work_in_flight_is_clean(ending):
+    code = BUSY + textwrap.dedent(f"""
+        async def main():
+            await load(await aiocl.Runtime(two_devices()).open())
+            {ending}
+        asyncio.run(main())
+    """)
+    # Registered before aiocl's own handler, so it runs after it.
+    last = "import atexit, threading; atexit.register(lambda: print(threading.active_count()))\n"
+    child = run_python(last + code, timeout=60)
+    assert (child.returncode, child.stdout) == (0, "busy\n1\n"), child.stderr
+    assert "Traceback" not in child.stderr
