@@ -68,15 +68,15 @@ async def imap_memory(report: Report) -> None:
 
 
 async def unequal(report: Report, cores: list[cl.Device], spins: int, factor: int) -> None:
-    """The second core does `factor` times the arithmetic, for the same fixed point."""
+    """The second core does `factor` times the arithmetic, for the same result."""
     async with aiocl.Runtime(cores) as rt:
         fast, slow = rt.devices
         program = await rt.build(SOURCE)
 
         async def job(device: aiocl.Device, item: int) -> np.ndarray:
-            x = rt.array(np.full(1, item, "float32"))
-            program.spin(device, (1,), None, x, spins * (factor if device is slow else 1))
-            return await x.read()
+            x = rt.array(np.full(factor, item, "float32"))
+            program.spin(device, (factor if device is slow else 1,), (1,), x, spins)
+            return await x[:1].read()
 
         def timed(count: int, **options: Any) -> Callable[[], Awaitable[float]]:
             return lambda: time_map(rt, unknown(job), range(count), **options)

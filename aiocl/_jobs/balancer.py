@@ -247,6 +247,10 @@ class Balancer:
 
     def _serve(self, line: Line, now: float) -> bool:
         seats = [seat for seat in line.seats if not seat.device.lost]
+        if not seats and line.idempotent and line.running and not self._closed:
+            # A refusal would cancel the running jobs before they have seen the loss, and
+            # `finish` would then raise it a second time.
+            return False
         if self._closed or not seats:
             while line.tickets:
                 ticket = next(iter(line.tickets))
