@@ -23,7 +23,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _COMMENT_OR_LITERAL = re.compile(
-    r"""//(?:\\\n|[^\n])* | /\*.*?\*/ | ("(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*')""",
+    r"""\xa0 | //(?:\\\n|[^\n])* | /\*.*?\*/ | ("(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])*')""",
     re.DOTALL | re.VERBOSE,
 )
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*?)\s*$")
@@ -141,7 +141,7 @@ class _Flattener:
 
 
 def _without_comments(text: str) -> str:
-    """Blank the comments, keeping every other character on its line and in its column."""
+    """Blank comments, and the no-break spaces of web pages. Lines and columns stay."""
 
     def blank(match: re.Match[str]) -> str:
         if match[1]:

@@ -124,7 +124,9 @@ class Binary:
 
     def make_kernels(self) -> dict[str, api.RawKernel]:
         """A fresh set. Each device gets its own, since a kernel remembers its arguments."""
-        names = self._program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+        info = self._program.get_info
+        has_kernels = info(cl.program_info.NUM_KERNELS)
+        names = info(cl.program_info.KERNEL_NAMES).split(";") if has_kernels else []
         kernels = {
             source_name(name): cl.Kernel(self._program, name)
             for name in names

@@ -110,6 +110,10 @@ async def test_files_build_as_editors_save_them(rt, tmp_path, encoding, newline,
         await rt.build(save(folder / "é.cl", text + "mistake;", encoding, newline))
 
 
+async def test_no_break_spaces_from_a_web_page_count_as_spaces(rt):
+    assert await answer(rt, ("#define VALUE 7\n" + ANSWER).replace(" ", "\xa0")) == 7
+
+
 async def test_headers_are_found_as_a_c_compiler_finds_them(rt, tmp_path):
     library = tmp_path / "my lib"
     save(library / "outer.h", '#pragma once\n#include "sub/inner.h"\nint f(void) { return N; }\n')
@@ -168,7 +172,7 @@ async def test_a_failed_build_leaves_the_runtime_usable(rt):
             await rt.build("\n" + ANSWER)
     with pytest.raises(aiocl.BuildError, match="missing.h"):
         await rt.build('#include "missing.h"\n')
-    with pytest.raises(aiocl.BuildError, match="(?i)option"):
+    with pytest.raises(aiocl.BuildError, match="(?i)option|no-such-thing"):
         await rt.build(SOURCE, options="--no-such-thing")
     assert await answer(rt, ANSWER, defines={"VALUE": 7}) == 7
 

@@ -114,7 +114,8 @@ async def test_a_foreign_event_is_noticed_with_nobody_awaiting(rt, gates):
     await until(host.all)
 
 
-async def test_ops_and_buffers_may_be_dropped_or_released_while_in_use(rt, program, gates):
+@pytest.mark.parametrize("release", [False, True])
+async def test_ops_and_buffers_may_be_dropped_or_released_while_in_use(rt, gates, release):
     a, b = rt.devices
     for n in SIZES:
         x, y, z = (rt.empty(n, "int32") for _ in range(3))
@@ -122,7 +123,9 @@ async def test_ops_and_buffers_may_be_dropped_or_released_while_in_use(rt, progr
         a.copy(y, x, wait_for=gates.new())
         b.copy(z, y)
         result = z.read()
-        y.release()
+        if release:
+            x.release()
+            y.release()
         del x, y, z
         gc.collect(0)
         # These would take over the dropped memory, if it were given back too soon.

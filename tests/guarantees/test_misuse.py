@@ -96,10 +96,12 @@ async def test_a_refusal_comes_through_the_op_even_on_an_idle_device(
         x = rt.empty(8, "int32")
         await a.fill(x, 0)
         await enqueue(x)
-        faults.refuse(call, -5)
+        refusing = {call}  # A real refusal is the same at a second try.
+        faults.refuse(call, -5, times=-1, when=lambda *_, refusing=refusing: refusing)
         op = enqueue(x)
         with pytest.raises(aiocl.DeviceError, match="OUT_OF_RESOURCES"):
             await op
+        refusing.clear()
 
 
 async def test_a_local_size_that_the_real_driver_refuses_comes_through_the_op(rt, program):
