@@ -158,19 +158,21 @@ def _let_go_when_idle(binding: Binding, queue: api.Queue) -> None:
 
 
 class Fill(Command):
-    __slots__ = ("pattern",)
+    __slots__ = ("company", "pattern")
 
     kind = "fill"
 
-    def __init__(self, unit: Unit, use: Use, pattern: bytes) -> None:
+    def __init__(self, unit: Unit, use: Use, pattern: bytes, company: Sequence[Use] = ()) -> None:
         Node.__init__(self, "fill", unit, (use,))
         self.lane = unit.compute
         self.pace = unit.compute.pace
         self.pattern = pattern
+        self.company = company
         self.earlier_events = None
 
     def submit(self, queue: api.Queue) -> api.Event:
         assert self.unit is not None
+        self.unit.memory.take_for(self.company)
         storage, lo, hi, _ = self.uses[0]
         block = self.unit.memory.block_of(storage)
         block.image_is_current = False
@@ -178,6 +180,9 @@ class Fill(Command):
         if pattern == pattern[:1] * len(pattern):  # Drivers fill word by word much faster.
             pattern = pattern[:1] * next(n for n in (8, 4, 2, 1) if (lo | hi) % n == 0)
         return api.fill(queue, block.mem, pattern, lo, hi - lo)
+
+    def let_go(self) -> None:
+        self.company = ()
 
 
 class Copy(Command):

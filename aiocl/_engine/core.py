@@ -171,7 +171,7 @@ class Engine:
         self.collect_dropped()
         for chore in list(self.chores):
             if not chore.tend():
-                del self.chores[chore]
+                self.chores.pop(chore, None)
 
     def observe(self, observer: Observer, on: bool) -> None:
         observers = self.graph.observers

@@ -3,8 +3,8 @@
 1. A node is dispatched when nothing blocks it. A prerequisite blocks until it retires, or,
    if both are in one lane, until it is submitted.
 2. A node that fails is done at once, and so is every held node that has it as a source.
-3. A failed node retires only when its prerequisites have. So it passes on its ordering,
-   and "retired" always covers everything ordered before a node.
+3. A failed node retires only when the earlier users of what it would have written have.
+   So it passes on its ordering, and "retired" covers every earlier use of those ranges.
 
 Work that these rules set off is queued and done in slices by `advance`, never by recursion.
 """
@@ -28,6 +28,20 @@ if TYPE_CHECKING:
     from aiocl._engine.observer import Observer
 
 _SLICE = 48  # Steps before the loop gets a turn: a millisecond, if each is a driver call.
+
+
+class _Heir(Node):
+    """Waits in a failed node's place, for only those prerequisites that still matter."""
+
+    __slots__ = ("failed",)
+
+    def __init__(self, failed: Node) -> None:
+        super().__init__("heir", None)
+        self.failed = failed
+
+    def dispatch(self, graph: Graph) -> None:
+        graph.retire(self.failed)
+        graph.retire(self)
 
 
 class Graph:
@@ -57,25 +71,33 @@ class Graph:
         if self.observers:
             for observer in self.observers:
                 observer.added(node, sources)
-        after += sources
         node.after = after
         node.sources = sources
-        lane = node.lane
-        blockers = 0
-        for earlier in after:
-            state = earlier.state
-            if state == RETIRED or (state == SUBMITTED and lane and earlier.lane is lane):
-                continue
-            blockers += 1
-            if earlier.successors is None:
-                earlier.successors = [node]
-            else:
-                earlier.successors.append(node)
-        node.blockers = blockers
         for source in sources:
             if source.failure is not None:
                 self.fail(node, source.failure)
                 return
+        self._link(node, after + sources if after else sources)
+
+    def _link(self, node: Node, prerequisites: list[Node]) -> None:
+        lane = node.lane
+        blockers = 0
+        for earlier in prerequisites:
+            state = earlier.state
+            if state == RETIRED or (state == SUBMITTED and lane and earlier.lane is lane):
+                continue
+            blockers += 1
+            successors = earlier.successors
+            if successors is None:
+                earlier.successors = [node]
+                continue
+            successors.append(node)
+            count = len(successors)
+            if count >= 16 and not count & (count - 1):  # Withdrawn ones must not pile up.
+                live = [successor for successor in successors if successor.state < FAILED]
+                if len(live) < count // 2:
+                    earlier.successors = live
+        node.blockers = blockers
         if not blockers:
             self.runnable.append(node)
 
@@ -86,13 +108,8 @@ class Graph:
             budget -= 1
             if runnable:
                 node = runnable.popleft()
-                if node.blockers:
-                    continue  # It failed while it was in this queue, and will be back.
-                if node.state == HELD:
-                    if not self.inherits_failure(node):
-                        node.dispatch(self)
-                elif node.state == FAILED:
-                    self.retire(node)
+                if node.state == HELD and not (node.sources and self.inherits_failure(node)):
+                    node.dispatch(self)
             elif self.cascades:
                 if next(self.cascades[0], self) is self:
                     self.cascades.popleft()
@@ -139,7 +156,7 @@ class Graph:
             node.successors = None
 
     def retire_first(self, nodes: deque[Command], count: int) -> None:
-        """`retire` the first `count`, with a short cut for launches that are in no coherence map."""
+        """`retire` the first `count`, with a short cut for express launches."""
         quiet = 0
         for _ in range(count):
             node: Any = nodes.popleft()
@@ -167,16 +184,9 @@ class Graph:
         node.failure = failure
         if node.loan is not None:
             node.loan.sightings = failure.sightings
-        node.blockers += 1  # Until the cascade is through.
         if node.state == HELD:
             for source in node.sources:
                 source.lift()
-            # It counted on queue order to follow these, but will never be in the queue.
-            for earlier in node.after if node.lane else ():
-                if earlier.state == SUBMITTED and earlier.lane is node.lane:
-                    node.blockers += 1
-                    earlier.successors = earlier.successors or []
-                    earlier.successors.append(node)
         node.lane = None
         node.state = FAILED
         self._conclude(node)
@@ -205,9 +215,10 @@ class Graph:
             if successor.state == HELD and node in successor.sources:
                 self.fail(successor, failure)
             yield
-        node.blockers -= 1
-        if not node.blockers:
-            self.runnable.append(node)
+        if unfinished := [earlier for earlier in node.after if earlier.state != RETIRED]:
+            self._link(_Heir(node), unfinished)
+        else:
+            self.retire(node)
 
     def _conclude(self, node: Node) -> None:
         """The outcome is known: tell everyone who waits for it."""

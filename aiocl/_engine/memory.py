@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from aiocl._driver import blocks
+from aiocl._driver import api, blocks
 from aiocl._driver.blocks import Block, Pool
 from aiocl._engine.site import RELEASE_PATIENCE
 
 if TYPE_CHECKING:
     from aiocl._driver.images import ImageSpec
+    from aiocl._engine.node import Use
     from aiocl._engine.storage import Storage
     from aiocl._engine.unit import Unit
 
@@ -37,6 +38,24 @@ class Memory:
             self.used += storage.nbytes
             self.tenants[id(storage)] = weakref.ref(storage)
         return block
+
+    def take_for(self, uses: Sequence[Use]) -> None:
+        """Memory for all of an Op's buffers, or for none.
+
+        Whatever brings an Op its first buffer does this. Otherwise the uploads of later Ops
+        could fill the device, and leave this one no room to run.
+        """
+        new = [use[0] for use in uses if self._unit not in use[0].blocks and not use[0].released]
+        try:
+            for storage in new:
+                self.block_of(storage)
+        except (api.Error, MemoryError):
+            vacated = self.vacated
+            for storage in new:
+                if (block := storage.blocks.pop(self._unit, None)) is not None:
+                    self.vacate(id(storage), storage.nbytes, storage.image, block)
+            self.vacated = vacated  # Nobody is better off than before.
+            raise
 
     def adopt(self, storage: Storage, block: Block) -> None:
         block.adopted = True

@@ -58,8 +58,8 @@ class Node:
         # as its prerequisites in that lane are.
         self.lane: Lane | None = None
         self.blockers = 0
-        self.after: Sequence[Node] = ()  # Every prerequisite.
-        self.sources: Sequence[Node] = ()  # The prerequisites whose failure it shares.
+        self.after: Sequence[Node] = ()  # Earlier users of what it writes.
+        self.sources: Sequence[Node] = ()  # Prerequisites whose failure it shares.
         self.successors: list[Node] | None = None
         self.failure: Failure | None = None
         self.event: api.Event | None = None

@@ -137,7 +137,11 @@ class Planner:
         unit, origin = cause.unit, run.place
         assert unit is not None
         use = storage, run.lo, run.hi, READ
-        node = Fill(unit, use, b"\0") if origin is ZEROS else Migration(unit, use, origin, cause)
+        node = (
+            Fill(unit, use, b"\0", cause.uses)
+            if origin is ZEROS
+            else Migration(unit, use, origin, cause)
+        )
         node.internal = True
         after: list[Node] = []
         if isinstance(origin, Unit):

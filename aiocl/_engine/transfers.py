@@ -254,8 +254,6 @@ class Migration(Transfer):
         self.origin: Any = origin
         self.size = use[2] - use[1]
         self.cause = cause.name
-        # Memory for all the buffers of the Op that needs it is taken together. Otherwise the
-        # uploads of later Ops could fill the device, and leave this one no room to run.
         self.company = cause.uses
 
     def dispatch(self, graph: Graph) -> None:
@@ -273,21 +271,17 @@ class Migration(Transfer):
         else:
             self._use_threads(unit.inbound, hi - lo)
 
-    def _take_memory(self) -> None:
-        for storage, *_ in self.company:
-            self.unit.memory.block_of(storage)
-
     def submit(self, queue: api.Queue) -> api.Event:
-        self._take_memory()
+        self.unit.memory.take_for(self.company)
         storage, lo, hi, _ = self.uses[0]
-        block = storage.blocks[self.unit]
+        block = self.unit.memory.block_of(storage)
         block.image_is_current = False
         if isinstance(self.origin, Unit):
             return api.copy(queue, storage.blocks[self.origin].mem, block.mem, hi - lo, lo, lo)
         return api.write(queue, block.mem, self.origin.bytes[lo:hi], lo, None, False)
 
     def haul(self) -> Haul:
-        self._take_memory()
+        self.unit.memory.take_for(self.company)
         storage, lo, hi, _ = self.uses[0]
         source = _end_on(self.origin, storage, "download")
         target = _end_on(self.unit, storage, "upload")

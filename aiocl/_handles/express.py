@@ -69,8 +69,8 @@ def launch(global_size, local_size, args, global_offset, wait_for):
             kernel = kernels[name]
             {sets}
             event = api.launch(lane.queue, kernel, work, group)
-        except refusals:
-            break
+        except api.Error as error:
+            return launcher.refused(api.code_of(error), global_size, local_size, args)
         node = new(Launch)
         node.name = name
         node.unit = unit
@@ -166,7 +166,7 @@ def specialise(launcher: Launcher) -> Callable[..., Op[None]]:
         "__name__": __name__, "api": api,
         "Buffer": Buffer, "Launch": Launch, "Op": Op, "new": object.__new__,
         "get_ident": get_ident, "get_scope": current_scope.get, "numbers": _NUMBERS,
-        "refusals": (api.Error, struct.error, OverflowError, TypeError),
+        "refusals": (struct.error, OverflowError, TypeError),
         "launcher": launcher, "general": launcher.launch, "runtime": launcher.runtime,
         "build": launcher.build, "entry": entry, "name": entry.name, "kernels": entry.kernels,
         "bound": entry.bound, "unit": unit, "lane": lane, "inflight": lane.inflight,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -16,7 +18,7 @@ from aiocl._handles.buffer import Data, refuse_pickling
 from aiocl._handles.device import Device
 from aiocl._handles.op import Op, WaitFor, prerequisites
 from aiocl._handles.parameters import DataSlot, Slot, slot_for, takes_data
-from aiocl._plan.ranges import READ, READ_WRITE, WRITE
+from aiocl._plan.ranges import HELD, READ, READ_WRITE, WRITE
 
 if TYPE_CHECKING:
     from aiocl._handles.runtime import Runtime
@@ -125,6 +127,20 @@ class Launcher:
                 break
         return Op(self.runtime, node)
 
+    def refused(self, code: int, global_size: Any, local_size: Any, args: Any) -> Op[None]:
+        """The driver refused an express launch. Plan it after all, so that it can fail."""
+        if code in api.OUT_OF_MEMORY:  # That is not final.
+            return self.launch(global_size, local_size, args)
+        unit = self.entry.unit
+        unit.compute.hold()
+        try:
+            op = self.launch(global_size, local_size, args)
+            if op._node.state == HELD:
+                unit.fail(op._node, code)
+        finally:
+            unit.compute.resume()
+        return op
+
     def _note_moves(self, args: tuple[Any, ...]) -> None:
         for slot, arg in zip(self.slots, args, strict=True):
             if not isinstance(arg, Data) or not arg._storage.moved:
@@ -141,8 +157,16 @@ class Launcher:
                         f'kernel.declare({slot.parameter.name}="in"). If the moves are '
                         'intended, declare it "inout".',
                         PerformanceWarning,
-                        stacklevel=4,
+                        stacklevel=_callers_level(),
                     )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside aiocl."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if not str(frame.f_globals.get("__name__")).startswith("aiocl."):
+            return level
+    return 1
 
 
 class Kernel:

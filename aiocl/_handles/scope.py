@@ -14,9 +14,10 @@ def leave_all_scopes() -> None:
 
 
 class ScopeManager:
-    __slots__ = ("_engine", "_scope")
+    __slots__ = ("_engine", "_of_job", "_scope")
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, of_job: bool = False) -> None:
+        self._of_job = of_job
         self._engine = engine
         self._scope: Scope | None = None
 
@@ -44,5 +45,10 @@ class ScopeManager:
                 if scope.failures:
                     raise scope.failures[0].see()
         finally:
+            # A job that ends early is redone, or its caller hears of an error anyway. What
+            # else went wrong in it is logged, and not kept for `finish` to raise.
+            for failure in scope.failures if self._of_job else ():
+                if failure.owed:
+                    failure.log()
             scope.close()
             self._engine.graph.advance()

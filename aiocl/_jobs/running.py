@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from aiocl._errors import DeviceLostError
 from aiocl._handles.checks import count_of
+from aiocl._handles.scope import ScopeManager
 from aiocl._jobs.balancer import RECHECK_SECONDS, Balancer, Line, Slot, Ticket, kind_of
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
     parent = current_slot.get()
     current_slot.set(slot)
     try:
-        async with device.runtime.scope():
+        async with ScopeManager(device.runtime._open_engine(), of_job=True):
             work = fn(device, item)
             if not isinstance(work, Awaitable):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
