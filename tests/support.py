@@ -171,6 +171,7 @@ class Faults:
     def lose(self, device):
         """From now on the device refuses every command, as NVIDIA's do after a fault."""
         queues = [lane.queue for lane in device._unit.lanes]
+        queues += device._unit.haul_queues.values()
         for call in ("launch", "write", "read", "copy", "fill"):
             self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))
 

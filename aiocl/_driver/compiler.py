@@ -29,6 +29,8 @@ _Program: Any = _cl._Program
 
 _BUILT_IN = re.compile(r"(u?(char|short|int|long)|half|float|double)\d*|sampler_t")
 _PROBE = "aiocl_sizeof_"
+_NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\()(?: *void)? *\)")
+_PADDING = "aiocl_padding"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,16 @@ class Binary:
     ) -> Binary:
         forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()
         flags = " ".join([*options, *forced, "-cl-kernel-arg-info"])
-        binary = cls(_Program(context, source), devices, os.fsencode(flags))
+        try:
+            binary = cls(_Program(context, source), devices, os.fsencode(flags))
+        except BuildError as error:
+            padded = _NO_PARAMETERS.sub(rf"\1int {_PADDING})", source)
+            if "ptxas" not in error.log or padded == source:
+                raise BuildError(
+                    _relocate(str(error), source), _relocate(error.log, source)
+                ) from None
+            # With argument info on, NVIDIA emits broken code for a kernel that has none.
+            return cls.from_source(context, devices, padded, options)
         if "Portable" in devices[0].platform.name and (probes := binary._probes()):
             with contextlib.suppress(BuildError):  # A type that has no name at the file's end.
                 plain, binary = (
@@ -152,6 +163,21 @@ class Binary:
         return "\n".join(dict.fromkeys(filter(None, logs)))
 
 
+def _relocate(log: str, source: str) -> str:
+    """NVIDIA's log ignores `#line` marks, so apply them here."""
+    lines = source.split("\n")
+
+    def place(match: re.Match[str]) -> str:
+        number = int(match[1])
+        for index in reversed(range(min(number - 1, len(lines)))):
+            if mark := re.fullmatch(r'#line (\d+) "(.*)"', lines[index]):
+                name = re.sub(r"\\(.)", r"\1", mark[2])
+                return f"{name}:{int(mark[1]) + number - index - 2}:"
+        return match[0]
+
+    return re.sub(r"<kernel>:(\d+):", place, log)
+
+
 def _as_listed(program: Any, devices: list[api.Hardware]) -> list[api.Hardware]:
     """PoCL lists a sub-device's parent in its place, and builds only for what it lists."""
     listed = program.get_info(cl.program_info.DEVICES)
@@ -159,10 +185,17 @@ def _as_listed(program: Any, devices: list[api.Hardware]) -> list[api.Hardware]:
 
 
 def signatures(kernels: dict[str, api.RawKernel]) -> Signatures:
-    return {
-        name: tuple(_parameter(kernel, index) for index in range(kernel.num_args))
-        for name, kernel in kernels.items()
-    }
+    found = {}
+    for name, kernel in kernels.items():
+        parameters = (_parameter(kernel, index) for index in range(kernel.num_args))
+        found[name] = tuple(p for p in parameters if p.name != _PADDING)
+    return found
+
+
+def set_padding(kernels: dict[str, api.RawKernel], signatures: Signatures) -> None:
+    for name, kernel in kernels.items():
+        if kernel.num_args > len(signatures[name]):
+            api.set_bytes(kernel, 0, bytes(4))
 
 
 def work_group_size(kernel: api.RawKernel, device: api.Hardware) -> int:

@@ -76,6 +76,7 @@ class Build:
         for unit in units:
             kernels = binary.make_kernels()
             self.signatures[unit] = signatures = signatures or compiler.signatures(kernels)
+            compiler.set_padding(kernels, signatures)
             self.entries[unit] = {
                 name: Entry(unit, name, kernels, compiler.work_group_size(kernel, unit.hardware))
                 for name, kernel in kernels.items()

@@ -189,6 +189,7 @@ def _tear_down(engine: Engine, binaries: list[Binary]) -> None:
                 del lane.queue
             for unit in site.units:
                 del unit.call_queue
+                unit.haul_queues.clear()
                 unit.samplers.clear()
             del site.context
         if site.scratch is not None:

@@ -221,7 +221,8 @@ class Haul:
     ) -> None:
         event = None
         try:
-            event = enqueue(end.queue, end.block.mem, host, at, None, False)
+            with end.unit.haul_lock:
+                event = enqueue(end.queue, end.block.mem, host, at, None, False)
             api.wait(event)  # It may spin, but a piece takes about as long as the shortest nap.
             status = api.query(event, api.STATUS)
         except api.Error as error:

@@ -113,7 +113,7 @@ def _end_on(place: Unit | HostSource, storage: Storage, lane: str) -> End:
     block = place.memory.block_of(storage)
     if lane == "upload":
         block.image_is_current = False
-    return staging.DeviceEnd(place, block, getattr(place, lane).queue)
+    return staging.DeviceEnd(place, block, place.haul_queues[lane])
 
 
 class Write(Transfer):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -63,6 +65,12 @@ class Unit:
         self.calls = Belt(self, 1)
         self.belts = (self.inbound, self.outbound, self.calls)
         self.call_queue = api.make_queue(site.context, hardware, profile=engine.profile)
+        # The copy threads have queues of their own, and on a CPU take turns at them: PoCL 3.0
+        # crashes when two threads enqueue on one queue.
+        self.haul_queues = {
+            way: api.make_queue(site.context, hardware) for way in ("upload", "download")
+        }
+        self.haul_lock = threading.Lock() if self.kind == "cpu" else contextlib.nullcontext()
         self.caller = Workers("call")
         self.landings: deque[Bytes] | None = None
         self.samplers: dict[SamplerSpec, api.Sampler] = {}

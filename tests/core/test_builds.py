@@ -107,7 +107,7 @@ async def test_files_build_as_editors_save_them(rt, tmp_path, encoding, newline,
     text = f'{mark}/* café\n */\n#include "en tête.h"\n{ANSWER}'
     assert await answer(rt, save(folder / "é.cl", text, encoding, newline)) == 7
     with pytest.raises(aiocl.BuildError, match=r"é\.cl:5:"):
-        await rt.build(save(folder / "é.cl", text + "mistake;", encoding, newline))
+        await rt.build(save(folder / "é.cl", text + "int mistake = ;", encoding, newline))
 
 
 async def test_no_break_spaces_from_a_web_page_count_as_spaces(rt):
