@@ -13,8 +13,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-os.environ.setdefault("POCL_AFFINITY", "1")  # For aiocl and the baselines alike.
-
 from benchmarks.harness import Row, main_device
 
 NAMES = ["latency", "streaming", "stalls", "growth", "balance", "contexts", "search", "cluster"]
@@ -56,7 +54,9 @@ def main() -> int:
     rows, status = [], 0
     for name in options.names or NAMES:
         command = [sys.executable, "-m", "benchmarks", "--here", name]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        # Without this, PoCL's sub-devices share their cores.
+        env = {"POCL_AFFINITY": str(int(name in ("balance", "contexts"))), **os.environ}
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as child:
             for line in child.stdout or ():
                 if not line.startswith(_MARK):
                     print(line, end="")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import statistics
 import time
+import warnings
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ import numpy as np
 import pyopencl as cl
 
 import aiocl
+
+warnings.filterwarnings("ignore", category=cl.CompilerWarning)  # NVIDIA remarks on every kernel.
 
 SOURCE = """
 kernel void empty(global float *x) {}

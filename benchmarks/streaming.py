@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pyopencl as cl
 
@@ -57,6 +60,16 @@ def with_aiocl(
     return stream
 
 
+def host_copies(source: np.ndarray, target: np.ndarray) -> Contestant:
+    """Staging copies every byte once on the host on its way in, and once on its way out."""
+
+    async def copy() -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(np.copyto, target, source))
+
+    return copy
+
+
 def raw_pinned(raw: Raw) -> np.ndarray:
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
     memory = cl.Buffer(raw.context, flags, 4 * SHAPE[0] * PIECE)
@@ -99,6 +112,8 @@ async def run(report: Report) -> None:
         await compare(report, "ordinary", ">= 4.5" if is_gpu(device) else ">= 0.95", contestants)
         if not is_gpu(device):
             return
+        rate = 4 * SHAPE[0] * PIECE / (await race({"host": host_copies(*arrays)}, 3))["host"] / 2e9
+        report(Row("ceiling for ordinary arrays: half the host's copy rate", rate, "GB/s"))
         ours = filled(await rt.pinned(SHAPE, "float32"), await rt.pinned(SHAPE, "float32"))
         contestants["aiocl"] = with_aiocl(rt, program, *ours)
         contestants["raw"] = with_three_queues(raw, *filled(raw_pinned(raw), raw_pinned(raw)))

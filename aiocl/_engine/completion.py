@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from anyio.lowlevel import checkpoint_if_cancelled
+import anyio.lowlevel
 
 from aiocl._plan.ranges import FAILED
 
@@ -29,6 +29,9 @@ class Completion:
         self.scheduled = False
         self._engine = engine
         self._loop = engine.loop
+        # Bound once: looking up the running backend costs more than the check.
+        backend = anyio.lowlevel.current_token().backend_class
+        self._checkpoint_if_cancelled = backend.checkpoint_if_cancelled
         self._spin_until = 0.0
         self._task_is_spinning = False
 
@@ -82,7 +85,7 @@ class Completion:
                 self._task_is_spinning = False
         else:
             # On asyncio a wake-up that is already on its way would overtake the cancellation.
-            yield from checkpoint_if_cancelled().__await__()
+            yield from self._checkpoint_if_cancelled().__await__()
         if node.state < FAILED:
             if node.waiters is None:
                 node.waiters = {}

@@ -10,7 +10,7 @@ from __future__ import annotations
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from aiocl._plan.ranges import FAILED
+from aiocl._plan.ranges import FAILED, HELD
 
 if TYPE_CHECKING:
     from aiocl._engine.node import Node
@@ -74,7 +74,7 @@ class Famine:
             self._reclaims += 1
             self._worth_a_try = True  # Once the releases are through.
             return False
-        elif patient and unit.engine.is_busy():
+        elif (patient and unit.engine.is_busy()) or (patient and self._let_housed_pass(node)):
             return False
         elif not self._last_chance:
             self._last_chance = True  # The driver's own transient needs are over now.
@@ -86,3 +86,23 @@ class Famine:
         node.dispatch(unit.engine.graph)
         unit.engine.completion.wake()
         return True
+
+    def _let_housed_pass(self, first: Node) -> bool:
+        """Start those in line whose memory was taken meanwhile, by another part of their Op.
+
+        That memory comes free only when they have run.
+        """
+        unit = self._unit
+        housed = [
+            node
+            for node in self._line
+            if node is not first
+            and node.state == HELD
+            and node.uses
+            and all(unit in use[0].blocks for use in node.uses)
+        ]
+        for node in housed:
+            del self._line[node]
+            node.dispatch(unit.engine.graph)
+        unit.engine.completion.wake()
+        return bool(housed)

@@ -47,23 +47,33 @@ class Planner:
         if type(node) is Write:
             node.loan = graph.loans.read(node, node.array, after, sources)
         graph.add(node, after, sources)
-        graph.advance()
+        if graph.runnable or graph.cascades:
+            graph.advance()
 
     def read(self, node: Read, lent: bool, wait_for: Prerequisites) -> None:
         graph = self._graph
         after: list[Node] = []
         sources = self._nodes(wait_for) if wait_for else []
         storage, lo, hi, _ = node.uses[0]
-        node.parts = parts = []
-        for run in storage.collect(node, lo, hi):
-            parts.append((run.place, run.lo, run.hi))
-            sources += run.sources
-            if node.unit is None and type(run.place) is Unit:
-                node.unit = run.place
+        whole = storage.whole
+        if whole and len(whole.replicas) == 1 and hi - lo == storage.nbytes:  # As is usual.
+            ((place, source),) = whole.replicas.items()
+            whole.readers[node] = node
+            node.parts = ((place, lo, hi),)
+            sources.append(source)
+        else:
+            runs = storage.collect(node, lo, hi)
+            node.parts = [(run.place, run.lo, run.hi) for run in runs]
+            sources += [source for run in runs for source in run.sources]
+        for place, _, _ in node.parts:
+            if type(place) is Unit:
+                node.unit = place
+                break
         if lent:
             node.loan = graph.loans.write(node, node.array, after)
         graph.add(node, after, sources)
-        graph.advance()
+        if graph.runnable or graph.cascades:
+            graph.advance()
 
     def snapshot(self, array: NDArray[Any], copy: bool) -> Storage:
         """A buffer whose first replica is on the host."""

@@ -27,7 +27,7 @@ from aiocl._engine.pinned import LANDING, is_pinned
 from aiocl._engine.staging import End, Haul, Move
 from aiocl._engine.storage import HostSource, Storage
 from aiocl._engine.unit import Unit
-from aiocl._plan.ranges import HELD, SUBMITTED
+from aiocl._plan.ranges import HELD, RETIRED, SUBMITTED
 
 if TYPE_CHECKING:
     from aiocl._engine.belt import Belt
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 ON_THE_SPOT = 64 << 10
 STAGE_FROM = 1 << 20
+_FEW_PENDING = 8
 
 Part = tuple[Unit | HostSource, int, int]  # Where a range of the buffer comes from.
 
@@ -96,8 +97,9 @@ class Transfer(Command):
 
 
 def _driver_is_free(unit: Unit, lane: Lane) -> bool:
-    """Whether a CPU device's driver would start a command at once."""
-    return not (unit.compute.inflight or lane.inflight or unit.calls.running)
+    """Whether a CPU device's driver would start a command at once, and has little else coming."""
+    busy = unit.compute.inflight or lane.inflight or unit.calls.running
+    return not busy and unit.engine.graph.pending <= _FEW_PENDING
 
 
 def _suits_driver(unit: Unit, lane: Lane, storage: Storage, array: NDArray[Any]) -> bool:
@@ -169,6 +171,32 @@ def _in_place(unit: Unit, storage: Storage) -> Any:
     """The storage's block, if it is there already and is plain host memory."""
     block = storage.blocks.get(unit)
     return block if block is not None and block.host is not None and not unit.lost else None
+
+
+def write_at_once(unit: Unit, storage: Storage, array: NDArray[Any]) -> Node | None:
+    """A small write of a whole buffer that nothing is using, to a busy CPU device.
+
+    It is what `Write` would come to, in a fifth of the time. Returns `None` if it cannot be.
+    """
+    segment, block, engine = storage.whole, storage.blocks.get(unit), unit.engine
+    if segment is None or block is None or block.host is None or array.nbytes > ON_THE_SPOT:
+        return None
+    graph = engine.graph
+    if graph.loans.writes or graph.observers or engine.profile or unit.lost:
+        return None
+    if not array.flags.c_contiguous or _driver_is_free(unit, unit.upload):
+        return None
+    for step in (*segment.replicas.values(), *segment.readers.values()):
+        if step.state != RETIRED:
+            return None
+    block.host.data[: storage.nbytes] = array.tobytes()
+    block.image_is_current = False
+    unit.bytes_in += storage.nbytes
+    node = Node("write", unit)
+    node.state = RETIRED
+    segment.replicas = {unit: node}
+    segment.readers.clear()
+    return node
 
 
 class Read(Transfer):

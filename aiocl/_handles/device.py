@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from aiocl._engine.commands import Copy, Fill
 from aiocl._engine.foreign import ArrayArgument, Call
 from aiocl._engine.node import Node, Use
-from aiocl._engine.transfers import Write
+from aiocl._engine.transfers import Write, write_at_once
 from aiocl._engine.unit import Unit
 from aiocl._handles import checks
 from aiocl._handles.access import Access, add_use, check_usable
-from aiocl._handles.buffer import Data, Image, refuse_pickling
+from aiocl._handles.buffer import Buffer, Data, Image, refuse_pickling
 from aiocl._handles.op import Op, WaitFor, prerequisites
 from aiocl._plan.ranges import READ, READ_WRITE, WRITE
 
@@ -86,8 +86,18 @@ class Device:
         """Copy `array` into `buffer` on this device. The array is lent until the Op is done."""
         unit = self._unit
         unit.engine.admit()
-        check_usable("write", "buffer", buffer, unit)
-        array = checks.matching_array("write: array", array, buffer._shape, buffer._dtype)
+        if not (
+            type(buffer) is Buffer
+            and type(array) is np.ndarray
+            and array.dtype is buffer._whole_dtype
+            and array.shape == buffer._shape
+            and buffer._storage.whole
+            and unit in buffer._storage.blocks
+        ):
+            check_usable("write", "buffer", buffer, unit)
+            array = checks.matching_array("write: array", array, buffer._shape, buffer._dtype)
+        elif wait_for is None and (done := write_at_once(unit, buffer._storage, array)):
+            return Op(self._runtime, done)
         if not array.size:
             return self._enqueue(Node("write", unit), wait_for)
         use = buffer._storage, buffer._lo, buffer._hi, WRITE

@@ -156,11 +156,6 @@ class Coherence(RangeMap[Segment[P, S]]):
 
     def collect(self, step: S, lo: int, hi: int) -> list[Run[P, S]]:
         """Record that `step` reads `lo:hi` from wherever it is, and say where that is."""
-        whole = self.whole
-        if whole and whole.replicas and hi - lo == self.nbytes:
-            whole.readers[step] = step
-            place = whole.best_place()
-            return [Run(place, lo, hi, [whole.replicas[place]], self.segments)]
         segments = self.cut(lo, hi)
         for segment in segments:
             segment.readers[step] = step

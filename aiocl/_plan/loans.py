@@ -110,13 +110,13 @@ class Loans(Generic[S]):
     def __init__(self) -> None:
         self._map: RangeMap[_Segment[S]] = RangeMap(_Segment(0, 1 << 64))
         self._unplaced: dict[Loan[S], NDArray[Any]] = {}
-        self._writes = 0
+        self.writes = 0  # Pending, or spoils. With none, reading any array needs no care.
         self._spoils: list[Loan[S]] = []
         self._sweep_at = 0
 
     def read(self, step: S, array: NDArray[Any], after: list[S], sources: list[S]) -> Loan[S]:
         loan = Loan(step)
-        if not self._writes:
+        if not self.writes:
             self._unplaced[loan] = array
             return loan
         loan.footprint = footprint = Footprint(array)
@@ -134,7 +134,7 @@ class Loans(Generic[S]):
         while isinstance(array.base, np.ndarray):
             array = array.base
         loan.owner = weakref.ref(array)
-        self._writes += 1
+        self.writes += 1
         for segment in self._map.cut(footprint.lo, footprint.hi):
             if segment.last is not None:
                 after.append(segment.last)
@@ -148,7 +148,7 @@ class Loans(Generic[S]):
 
     def writers(self, array: NDArray[Any]) -> list[S]:
         """The steps that will write `array`, or have spoiled it."""
-        if not self._writes or not array.size:
+        if not self.writes or not array.size:
             return []
         footprint = Footprint(array)
         segments = self._map.overlapping(footprint.lo, footprint.hi)
@@ -197,7 +197,7 @@ class Loans(Generic[S]):
     def _erase(self, loan: Loan[S]) -> None:
         footprint = loan.footprint
         assert footprint is not None
-        self._writes -= loan.owner is not None
+        self.writes -= loan.owner is not None
         for segment in self._map.overlapping(footprint.lo, footprint.hi):
             segment.readers.pop(loan, None)
             if segment.last is loan.step:
