@@ -93,7 +93,10 @@ def _survey() -> tuple[list[dict[str, Any]], str | None]:
             "largest_buffer": device.max_mem_alloc_size,
             "float64": "cl_khr_fp64" in device.extensions.split(),
             "images": bool(device.image_support),
-            "selected": device in selected,
+            # By name, since what is selected may be a sub-device.
+            "selected": any(
+                (d.platform, d.name) == (device.platform, device.name) for d in selected
+            ),
         }
         for index, device in enumerate(discovery.installed())
     ]

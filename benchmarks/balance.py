@@ -14,7 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 import aiocl
-from benchmarks.harness import SOURCE, Raw, Report, Row, is_gpu, main_device, race
+from benchmarks.harness import SOURCE, Raw, Report, Row, is_gpu, main_device, race, whole_cpu
 
 Job = Callable[[aiocl.Device, Any], Awaitable[Any]]
 
@@ -154,7 +154,7 @@ async def starvation(report: Report, gpu: cl.Device, cpu: cl.Device, label: str)
 
 async def run(report: Report) -> None:
     await imap_memory(report)
-    cpu = next((device for device in aiocl.find_devices() if not is_gpu(device)), None)
+    cpu = whole_cpu()
     if cpu is None or cpu.max_compute_units < 2:
         print("balance: the other figures need a CPU device with two cores")
         return
@@ -169,5 +169,5 @@ async def run(report: Report) -> None:
         parts = {share: cpu if share == total else parts_of(cpu, share)[0] for share in shares}
         for share, part in parts.items():
             await starvation(report, gpu, part, f"{share} of {total} cores")
-        for share in (total, total // 2):
-            await ray_tracer(report, gpu, parts[share], f"{share} cores")
+        default = next(device for device in aiocl.find_devices() if not is_gpu(device))
+        await ray_tracer(report, gpu, default, f"{default.max_compute_units} cores")

@@ -8,7 +8,7 @@ import time
 import pyopencl as cl
 
 import aiocl
-from benchmarks.harness import SOURCE, Raw, Report, Row, is_gpu, main_device, race
+from benchmarks.harness import SOURCE, Raw, Report, Row, is_gpu, main_device, race, whole_cpu
 
 
 def siblings() -> list[cl.Device]:
@@ -18,7 +18,7 @@ def siblings() -> list[cl.Device]:
         family = [other for other in devices if other.platform == device.platform]
         if len(family) > 1:
             return family[:2]
-    return aiocl.find_devices([next(d for d in devices if not is_gpu(d))], at_least=2)
+    return aiocl.find_devices(aiocl.find_devices("cpu")[:1], at_least=2)
 
 
 async def bounce(program: aiocl.Program, rt: aiocl.Runtime, nbytes: int, turns: int) -> float:
@@ -108,7 +108,7 @@ async def crossing(report: Report, gpu: cl.Device, cpu: cl.Device, nbytes: int =
 
 
 async def run(report: Report) -> None:
-    cpu = next((device for device in aiocl.find_devices() if not is_gpu(device)), None)
+    cpu = whole_cpu()
     if cpu is None or cpu.max_compute_units < 2:
         print("contexts: these figures need a CPU device with two cores")
         return

@@ -70,6 +70,13 @@ def main_device() -> cl.Device:
     return aiocl.find_devices()[0]
 
 
+def whole_cpu() -> cl.Device | None:
+    try:
+        return aiocl.find_devices("cpu")[0]
+    except aiocl.NoDeviceError:
+        return None
+
+
 def is_gpu(device: cl.Device) -> bool:
     return not device.type & cl.device_type.CPU
 

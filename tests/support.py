@@ -44,7 +44,7 @@ def two_devices():
     devices = aiocl.find_devices()
     cpus = [device for device in devices if kind_of(device) == "cpu"]
     if kind_of(devices[0]) != "cpu" and cpus:
-        return [devices[0], cpus[0]]
+        return [devices[0], aiocl.find_devices("cpu")[0]]
     try:
         return aiocl.find_devices(devices[:1], at_least=2)
     except aiocl.NoDeviceError:

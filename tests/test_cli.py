@@ -46,7 +46,7 @@ def test_json_describes_each_device(capsys):
     assert main(["devices", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)
     assert [(row["name"], row["compute_units"], row["selected"]) for row in rows] == [
-        (device.name.strip(), device.max_compute_units, True) for device in aiocl.find_devices()
+        (device.name.strip(), device.max_compute_units, True) for device in discovery.installed()
     ]
 
 

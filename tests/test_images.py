@@ -46,7 +46,7 @@ async def rt(request, anyio_backend):
     if request.param == "like_a_gpu":
         request.getfixturevalue("like_a_gpu")
         # A whole CPU, twice: PoCL cannot copy images on a sub-device.
-        cpus = [device for device in aiocl.find_devices() if device.type & cl.device_type.CPU]
+        cpus = [d for d in aiocl.find_devices("cpu") if d.platform == devices[-1].platform]
         devices = cpus[:1] * 2 or devices
     if not all(device.image_support for device in devices):
         pytest.skip("a device has no image support")

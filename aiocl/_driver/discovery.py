@@ -37,6 +37,7 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
         selector: `None` for all devices, narrowed by `AIOCL_DEVICES` if that is set;
             `"gpu"`, `"cpu"` or part of a device's or platform's name, or several of these
             with commas; pyopencl devices; or a pyopencl context.
+            Unless you list it yourself, a CPU beside a GPU gets half its cores.
         at_least: If fewer match, a CPU is split into sub-devices to make up the number.
 
     Raises:
@@ -59,7 +60,9 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
         if not usable or selector is not None:
             raise NoDeviceError(NO_LINKER)
         _log.warning("Leaving out the CPU. %s", NO_LINKER)
-    return _split(usable, at_least)
+    # A CPU device on all the cores starves the threads that feed a GPU.
+    beside_gpu = not isinstance(selector, list | cl.Context) and kind_of(usable[0]) != "cpu"
+    return _split(usable, at_least, 2 if beside_gpu else 1)
 
 
 def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | None:
@@ -115,14 +118,16 @@ def _matches(device: cl.Device, term: str) -> bool:
     return term in device.name.lower() or term in device.platform.name.lower()
 
 
-def _split(devices: list[cl.Device], at_least: int) -> list[cl.Device]:
+def _split(devices: list[cl.Device], at_least: int, share: int) -> list[cl.Device]:
+    """Cut CPUs into enough parts, which together have a `share`th of the cores if they can."""
     result: list[cl.Device] = []
     missing = at_least - len(devices)
     for device in devices:
         parts = [device]
-        if missing > 0 and kind_of(device) == "cpu":
-            count = min(missing + 1, device.max_compute_units)
-            parts = list(_partition(device, device.max_compute_units // count)[:count])
+        if (missing > 0 or share > 1) and kind_of(device) == "cpu":
+            count = min(max(missing, 0) + 1, device.max_compute_units)
+            cores = max(device.max_compute_units // share // count, 1)
+            parts = list(_partition(device, cores)[:count])
             missing -= len(parts) - 1
         result += parts
     if missing > 0:

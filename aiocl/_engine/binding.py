@@ -24,6 +24,7 @@ class Binding:
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
+        self.refusal = 0  # The code, if the driver refused a copy after it took the kernel.
         self._copies: list[tuple[Block, Block, int, int, int]] = []
         self._subs: list[tuple[Block, int, int]] = []
         self._images: list[tuple[Block, ImageSpec, int]] = []

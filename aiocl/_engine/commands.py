@@ -120,7 +120,12 @@ class Launch(Command):
         try:
             events += binding.copy_in(queue)
             events.append(api.launch(queue, kernel, *self.sizes))
-            events += binding.copy_out(queue)
+            try:
+                events += binding.copy_out(queue)
+            except api.Error as error:
+                # The kernel is on its way, so the node can be neither retried nor failed yet.
+                binding.refusal = api.code_of(error)
+                events.append(api.marker(queue))
         except api.Error:
             # Some commands may be queued with no node to answer for them. Their spare
             # blocks go back to the pool only when they are over.
@@ -131,6 +136,9 @@ class Launch(Command):
         last = events.pop()
         self.earlier_events = events
         return last
+
+    def status(self) -> int:
+        return min(super().status(), self.binding.refusal if self.binding else 0)
 
     def _drop_binding(self) -> None:
         if self.binding is not None:
@@ -158,21 +166,19 @@ def _let_go_when_idle(binding: Binding, queue: api.Queue) -> None:
 
 
 class Fill(Command):
-    __slots__ = ("company", "pattern")
+    __slots__ = ("pattern",)
 
     kind = "fill"
 
-    def __init__(self, unit: Unit, use: Use, pattern: bytes, company: Sequence[Use] = ()) -> None:
+    def __init__(self, unit: Unit, use: Use, pattern: bytes) -> None:
         Node.__init__(self, "fill", unit, (use,))
         self.lane = unit.compute
         self.pace = unit.compute.pace
         self.pattern = pattern
-        self.company = company
         self.earlier_events = None
 
     def submit(self, queue: api.Queue) -> api.Event:
         assert self.unit is not None
-        self.unit.memory.take_for(self.company)
         storage, lo, hi, _ = self.uses[0]
         block = self.unit.memory.block_of(storage)
         block.image_is_current = False
@@ -180,9 +186,6 @@ class Fill(Command):
         if pattern == pattern[:1] * len(pattern):  # Drivers fill word by word much faster.
             pattern = pattern[:1] * next(n for n in (8, 4, 2, 1) if (lo | hi) % n == 0)
         return api.fill(queue, block.mem, pattern, lo, hi - lo)
-
-    def let_go(self) -> None:
-        self.company = ()
 
 
 class Copy(Command):

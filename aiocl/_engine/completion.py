@@ -106,7 +106,7 @@ class Completion:
                 self.wake()
             return
         now = perf_counter()
-        if progress:
+        if progress or any(lane.is_urgent(now) for lane in self.lanes if lane.inflight):
             self._spin_until = now + SPIN_SECONDS
         elif all(lane.is_slow() for lane in self.lanes if lane.inflight):
             self._spin_until = now

@@ -58,6 +58,7 @@ class Engine:
         self.thread: int | None = self.home
         self.express_thread: int | None = self.home  # The same, but also None while tracing.
         self.closing = False
+        self.withdrawing = False  # Closing, and past finishing held work.
         self.closed = False
         self.close_waiters: Waiters = {}
         self.units: list[Unit] = []

@@ -1,7 +1,7 @@
 """What happens when a device runs out of memory.
 
 A node that finds no room *starves*: it stays held while other work goes on. The starved
-stand in line, and the first is tried again after the pool and the spare replicas have been
+stand in call order, and the first is tried again after the pool and the spare replicas have been
 given up, and whenever a buffer is freed. It fails when nothing that runs could free more.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from aiocl._plan.ranges import FAILED, HELD
+from aiocl._plan.ranges import FAILED
 
 if TYPE_CHECKING:
     from aiocl._engine.node import Node
@@ -27,6 +27,7 @@ class Famine:
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
         self._line: dict[Node, int] = {}  # With the driver's code.
+        self._in_order = True
         self._first: Node | None = None
         self._trying = self._worth_a_try = self._last_chance = False
         self._reclaims = self._vacated = 0
@@ -35,6 +36,7 @@ class Famine:
 
     def starve(self, node: Node, code: int) -> None:
         self._line[node] = code
+        self._in_order = False
         if node is self._first:
             self._trying = False
         self._unit.engine.chores[self] = None
@@ -43,9 +45,15 @@ class Famine:
     def tend(self) -> bool:
         """Returns whether there is more to do."""
         while self._line:
+            if not self._in_order and not self._trying:
+                self._line = {
+                    n: self._line[n] for n in sorted(self._line, key=self._unit.memory.rank)
+                }
+                self._in_order = True
             node = next(iter(self._line))
             if node.state >= FAILED or node.event is not None:
                 del self._line[node]
+                self._trying &= node is not self._first
                 continue
             if node is not self._first:
                 self._promote(node)
@@ -74,10 +82,14 @@ class Famine:
             self._reclaims += 1
             self._worth_a_try = True  # Once the releases are through.
             return False
-        elif (patient and unit.engine.is_busy()) or (patient and self._let_housed_pass(node)):
+        elif patient and unit.engine.is_busy():
             return False
         elif not self._last_chance:
-            self._last_chance = True  # The driver's own transient needs are over now.
+            # The driver's own transient needs are over now, and whoever was promised the
+            # room is waiting for something else.
+            self._last_chance = True
+            for storage, *_ in node.uses:
+                memory.forget(storage)
         else:
             unit.fail(node, self._line[node])
             return True
@@ -86,23 +98,3 @@ class Famine:
         node.dispatch(unit.engine.graph)
         unit.engine.completion.wake()
         return True
-
-    def _let_housed_pass(self, first: Node) -> bool:
-        """Start those in line whose memory was taken meanwhile, by another part of their Op.
-
-        That memory comes free only when they have run.
-        """
-        unit = self._unit
-        housed = [
-            node
-            for node in self._line
-            if node is not first
-            and node.state == HELD
-            and node.uses
-            and all(unit in use[0].blocks for use in node.uses)
-        ]
-        for node in housed:
-            del self._line[node]
-            node.dispatch(unit.engine.graph)
-        unit.engine.completion.wake()
-        return bool(housed)

@@ -187,6 +187,8 @@ class Graph:
         if node.state == HELD:
             for source in node.sources:
                 source.lift()
+            for storage, *_ in node.uses if node.unit else ():
+                node.unit.memory.forget(storage, node)  # type: ignore[union-attr]
         node.lane = None
         node.state = FAILED
         self._conclude(node)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 WINDOW_SECONDS = 0.004
 MIN_WINDOW = 2  # One running and one behind it, so that the device never waits for the loop.
 MAX_WINDOW = 64
+_SHORT_COPY = 1.5e-3
 _TINY = 30e-6
 _LEADS = 80e-6, 500e-6  # The least and most that the loop is woken ahead of a foreseen end.
 
@@ -58,6 +59,11 @@ class Command(Node):
     def submit(self, queue: api.Queue) -> api.Event:
         """Enqueue the commands and return the last event. May be tried again if it raises."""
         raise NotImplementedError
+
+    def status(self) -> int:
+        """The worst status of its commands, which are over."""
+        assert self.event is not None
+        return min(api.status_of(event) for event in [*(self.earlier_events or ()), self.event])
 
     def dispatch(self, graph: Graph) -> None:
         assert self.lane is not None
@@ -241,14 +247,13 @@ class Lane:
         return False
 
     def _check(self, node: Command, status: int) -> None:
-        if status or any(api.status_of(event) < 0 for event in node.earlier_events or ()):
+        if status or node.status() < 0:
             self._suspects = MAX_WINDOW + len(self.inflight)
 
     def _retire_suspect(self, node: Command) -> None:
         """Drivers disagree on the status of a command behind a failed one, so ask the graph."""
         self._suspects = max(self._suspects - 1, 0)
-        assert node.event is not None
-        status = min(api.status_of(event) for event in [*(node.earlier_events or ()), node.event])
+        status = node.status()
         if not self.graph.inherits_failure(node):
             if status < 0:
                 self.unit.fail(node, status)
@@ -256,6 +261,7 @@ class Lane:
                 self.graph.retire(node)
 
     def fail_all(self, failure: Failure) -> None:
+        self.unflushed = False
         for nodes, state in ((self.inflight, SUBMITTED), (self.ready, HELD)):
             while nodes:
                 node = nodes.popleft()
@@ -298,6 +304,15 @@ class Lane:
         # These steps settle where one wake-up in three is a little late.
         self._lead = min(max(self._lead + (20e-6 if late else -10e-6), _LEADS[0]), _LEADS[1])
         self.completion.spin_for(self._lead)
+
+    def is_urgent(self, now: float) -> bool:
+        """Whether a stream waits for a short copy, which takes no longer than two wake-ups."""
+        return (
+            self.waiter is None
+            and self is not self.unit.compute
+            and now - self.since < _SHORT_COPY
+            and bool(self.inflight and self.inflight[0].successors)
+        )
 
     def is_slow(self) -> bool:
         """Whether polling for the oldest command would be in vain."""

@@ -125,6 +125,7 @@ def _stop_admitting(engine: Engine) -> None:
 
 def _withdraw_all(engine: Engine) -> None:
     graph = engine.graph
+    engine.withdrawing = True
     for unit in engine.units:
         for gate in (*unit.lanes, *unit.belts):
             gate.hold()

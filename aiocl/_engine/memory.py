@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from aiocl._driver import api, blocks
+from aiocl._driver import blocks
 from aiocl._driver.blocks import Block, Pool
 from aiocl._engine.site import RELEASE_PATIENCE
 
 if TYPE_CHECKING:
     from aiocl._driver.images import ImageSpec
-    from aiocl._engine.node import Use
+    from aiocl._engine.node import Node
     from aiocl._engine.storage import Storage
     from aiocl._engine.unit import Unit
 
@@ -27,6 +29,9 @@ class Memory:
         self.tenants: dict[int, weakref.ref[Storage]] = {}
         self.vacated = 0  # How many times a buffer has given its memory back.
         self._unit = unit
+        self._promises: OrderedDict[Storage, tuple[int, Node]] = OrderedDict()
+        self._promised = 0
+        self._serials = itertools.count()
         self._taken = 0  # From the driver, and not pooled.
 
     def block_of(self, storage: Storage) -> Block:
@@ -34,28 +39,48 @@ class Memory:
         unit = self._unit
         block = storage.blocks.get(unit)
         if block is None:
+            unit.engine.collect_dropped()
+            if self._is_spoken_for(storage):
+                raise MemoryError
             block = storage.blocks[unit] = self.take(storage.nbytes, storage.image)
+            self.forget(storage)
             self.used += storage.nbytes
             self.tenants[id(storage)] = weakref.ref(storage)
         return block
 
-    def take_for(self, uses: Sequence[Use]) -> None:
-        """Memory for all of an Op's buffers, or for none.
+    def promise(self, storage: Storage, node: Node) -> None:
+        """`node` will be the storage's first use here.
 
-        Whatever brings an Op its first buffer does this. Otherwise the uploads of later Ops
-        could fill the device, and leave this one no room to run.
+        Memory is taken late, so that a backlog reuses a few blocks. But the uploads of later
+        Ops could then fill the device, and leave an earlier kernel no room for its output.
+        So room is kept for promises, in the order of the calls.
         """
-        new = [use[0] for use in uses if self._unit not in use[0].blocks and not use[0].released]
-        try:
-            for storage in new:
-                self.block_of(storage)
-        except (api.Error, MemoryError):
-            vacated = self.vacated
-            for storage in new:
-                if (block := storage.blocks.pop(self._unit, None)) is not None:
-                    self.vacate(id(storage), storage.nbytes, storage.image, block)
-            self.vacated = vacated  # Nobody is better off than before.
-            raise
+        if storage not in self._promises:
+            self._promises[storage] = next(self._serials), node
+            self._promised += storage.nbytes
+
+    def forget(self, storage: Storage, node: Node | None = None) -> None:
+        """Drop the storage's promise, if it was made to `node`, or in any case."""
+        promise = self._promises.get(storage)
+        if promise is not None and node in (None, promise[1]):
+            del self._promises[storage]
+            self._promised -= storage.nbytes
+
+    def rank(self, node: Node) -> int:
+        """Its place in the order of promises. One that needs no new buffer comes first."""
+        return min(
+            (self._promises[u[0]][0] for u in node.uses if u[0] in self._promises), default=-1
+        )
+
+    def _is_spoken_for(self, storage: Storage) -> bool:
+        room = self.capacity - self._taken - storage.nbytes
+        if 2 * self._promised <= room or storage not in self._promises:
+            return False
+        for earlier in self._promises:
+            if earlier is storage or room < 0:
+                break
+            room -= blocks.size_class(earlier.nbytes)
+        return room < 0
 
     def adopt(self, storage: Storage, block: Block) -> None:
         block.adopted = True

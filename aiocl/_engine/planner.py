@@ -19,7 +19,7 @@ from aiocl._engine.transfers import Migration, Pack, Read, Write
 from aiocl._engine.unit import Unit
 from aiocl._plan.coherence import Run
 from aiocl._plan.loans import Footprint
-from aiocl._plan.ranges import FAILED, READ, WRITE
+from aiocl._plan.ranges import FAILED, READ, READ_WRITE, WRITE
 
 if TYPE_CHECKING:
     from aiocl._engine.core import Engine
@@ -44,6 +44,8 @@ class Planner:
         unit: Any = node.unit
         for storage, lo, hi, mode in node.uses:
             storage.access(node, unit, lo, hi, mode, after, sources, self._migrate)
+            if unit not in storage.blocks and node.kind != "join":
+                unit.memory.promise(storage, node)
         if type(node) is Write:
             node.loan = graph.loans.read(node, node.array, after, sources)
         graph.add(node, after, sources)
@@ -72,6 +74,13 @@ class Planner:
         if lent:
             node.loan = graph.loans.write(node, node.array, after)
         graph.add(node, after, sources)
+        for place, lo, hi in node.parts if self._lent else ():
+            if type(place) is HostSource and place.lent and place.bytes is not None:
+                # The array may be handed back to its owner before this read has run.
+                keeper = Node("loan", None)
+                keeper.internal = True
+                keeper.loan = graph.loans.read(keeper, place.bytes[lo:hi], [], [])
+                graph.add(keeper, [node], [])
         if graph.runnable or graph.cascades:
             graph.advance()
 
@@ -119,20 +128,25 @@ class Planner:
         )
 
     def adopt(self, unit: Unit, memory: api.Memory, events: Sequence[api.Event]) -> Storage:
-        storage = self.adopted.get(memory.int_ptr)
+        """Adopting the same memory again gives the same storage, or follows its release."""
+        old = storage = self.adopted.get(memory.int_ptr)
+        mode = READ_WRITE
         if storage is None or storage.released:
             storage = self.adopted[memory.int_ptr] = Storage(self._engine, memory.size)
             storage.scope = None  # Its data is older than any scope.
             unit.memory.adopt(storage, Block(memory, memory.size))
-            node = Node("adopt", unit, [(storage, 0, storage.nbytes, WRITE)])
-            node.internal = True
-            self.enqueue(node, events)
+            mode = WRITE
+        else:
+            unit = next(u for u, block in storage.blocks.items() if block.adopted)
+        node = Node("adopt", unit, [(storage, 0, storage.nbytes, mode)])
+        node.internal = True
+        self.enqueue(node, [*events, *([old.release] if old and old.release else [])])
         return storage
 
     def release(self, storage: Storage) -> None:
         storage.released = True
         node = _Release("release", None)
-        node.storage = storage
+        node.storage, storage.release = storage, node
         node.internal = True
         after = list(storage.unfinished())
         storage.fuse(storage.segments[:]).replicas.clear()
@@ -147,11 +161,7 @@ class Planner:
         unit, origin = cause.unit, run.place
         assert unit is not None
         use = storage, run.lo, run.hi, READ
-        node = (
-            Fill(unit, use, b"\0", cause.uses)
-            if origin is ZEROS
-            else Migration(unit, use, origin, cause)
-        )
+        node = Fill(unit, use, b"\0") if origin is ZEROS else Migration(unit, use, origin, cause)
         node.internal = True
         after: list[Node] = []
         if isinstance(origin, Unit):

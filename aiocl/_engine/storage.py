@@ -49,6 +49,7 @@ class Storage(Coherence["Unit | HostSource", Node]):
         "engine",
         "image",
         "moved",
+        "release",
         "released",
         "scope",
     )
@@ -62,6 +63,7 @@ class Storage(Coherence["Unit | HostSource", Node]):
         self.scope = current_scope.get()
         self.image: ImageSpec | None = None
         self.released = False
+        self.release: Node | None = None  # Frees the memory, after every pending use.
         self.moved = False  # Between devices, since a launch last looked.
         self.bounces = 0
 

@@ -268,7 +268,7 @@ class Read(Transfer):
 class Migration(Transfer):
     """Brings a range to a device, from another or from a source on the host."""
 
-    __slots__ = ("cause", "company", "origin", "size")
+    __slots__ = ("cause", "origin", "size")
 
     kind = "migration"
     unit: Unit
@@ -282,7 +282,6 @@ class Migration(Transfer):
         self.origin: Any = origin
         self.size = use[2] - use[1]
         self.cause = cause.name
-        self.company = cause.uses
 
     def dispatch(self, graph: Graph) -> None:
         unit, origin = self.unit, self.origin
@@ -294,13 +293,14 @@ class Migration(Transfer):
             by_driver = origin.site is unit.site and not origin.lost
             if unit.quirks.in_place:
                 by_driver &= _driver_is_free(unit, unit.upload)
+            else:  # Two devices may not use one OpenCL buffer at once, even in different rows.
+                by_driver &= hi - lo == storage.nbytes
         if by_driver:
             self._use_lane(unit.upload)
         else:
             self._use_threads(unit.inbound, hi - lo)
 
     def submit(self, queue: api.Queue) -> api.Event:
-        self.unit.memory.take_for(self.company)
         storage, lo, hi, _ = self.uses[0]
         block = self.unit.memory.block_of(storage)
         block.image_is_current = False
@@ -309,7 +309,6 @@ class Migration(Transfer):
         return api.write(queue, block.mem, self.origin.bytes[lo:hi], lo, None, False)
 
     def haul(self) -> Haul:
-        self.unit.memory.take_for(self.company)
         storage, lo, hi, _ = self.uses[0]
         source = _end_on(self.origin, storage, "download")
         target = _end_on(self.unit, storage, "upload")
@@ -325,7 +324,6 @@ class Migration(Transfer):
             elif self.event is not None:
                 api.status_of(self.event)  # Makes the event let go of the array.
         self.origin = None
-        self.company = ()
 
 
 class Pack(Transfer):

@@ -105,7 +105,7 @@ class Unit:
 
     def refuse(self, node: Node, code: int) -> None:
         """The driver would not start a held node."""
-        if code in api.OUT_OF_MEMORY and not self.lost:
+        if code in api.OUT_OF_MEMORY and not (self.lost or self.engine.withdrawing):
             self.famine.starve(node, code)
         else:
             self.fail(node, code)

@@ -154,17 +154,6 @@ class Loans(Generic[S]):
         segments = self._map.overlapping(footprint.lo, footprint.hi)
         return [step for segment in segments for step in self._writers(segment, footprint)]
 
-    def readers(self, array: NDArray[Any]) -> list[S]:
-        """The steps that have read `array` since it was last written, and are not settled."""
-        self._place_readers()
-        footprint = Footprint(array)
-        return [
-            step
-            for segment in self._map.overlapping(footprint.lo, footprint.hi)
-            for loan, step in segment.readers.items()
-            if loan.footprint is not None and loan.footprint.touches(footprint)
-        ]
-
     def settle(self, loan: Loan[S]) -> None:
         """End the loan of a retired step."""
         if loan.footprint is None:

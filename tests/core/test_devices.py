@@ -16,7 +16,8 @@ def everything(monkeypatch):
 
 
 def test_by_default_each_device_comes_once_and_gpus_first(everything):
-    assert set(everything) == {d for p in cl.get_platforms() for d in p.get_devices()}
+    listed = {d for p in cl.get_platforms() for d in p.get_devices()}
+    assert sorted(d.name for d in everything) == sorted(d.name for d in listed)
     assert len(set(everything)) == len(everything)
     is_gpu = [kind_of(device) == "gpu" for device in everything]
     assert is_gpu == sorted(is_gpu, reverse=True)
@@ -25,8 +26,11 @@ def test_by_default_each_device_comes_once_and_gpus_first(everything):
 def test_a_kind_or_part_of_a_name_selects(everything):
     last = everything[-1]
     same_kind = [device for device in everything if kind_of(device) == kind_of(last)]
-    assert aiocl.find_devices(kind_of(last).upper()) == same_kind
-    assert last in aiocl.find_devices(last.name.strip()[1:-1].swapcase())
+    # By name: beside a GPU, `last` is half of the CPU that these select.
+    assert [d.name for d in aiocl.find_devices(kind_of(last).upper())] == [
+        d.name for d in same_kind
+    ]
+    assert last.name in [d.name for d in aiocl.find_devices(last.name.strip()[1:-1].swapcase())]
     with pytest.raises(aiocl.NoDeviceError, match="'abacus'") as caught:
         aiocl.find_devices("abacus")
     assert last.name.strip() in str(caught.value)
@@ -43,7 +47,7 @@ def test_the_environment_narrows_only_the_default(everything, monkeypatch):
 
 def test_a_cpu_is_split_only_if_that_is_needed(everything):
     assert aiocl.find_devices(at_least=len(everything)) == everything
-    cpu = everything[-1]
+    cpu = aiocl.find_devices(kind_of(everything[-1]))[-1]
     if kind_of(cpu) != "cpu" or cpu.partition_max_sub_devices < 2:
         pytest.skip("no CPU that can be split")
     halves = aiocl.find_devices([cpu], at_least=2)

@@ -1,0 +1,102 @@
+"""Orderings and failures that take several features at once to reach."""
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+import pytest
+
+import aiocl
+from aiocl._driver import discovery
+from tests.support import SOURCE, ints, settle, two_devices
+
+pytestmark = pytest.mark.anyio
+
+N = 1 << 14
+
+
+def leave_room_for(device, buffers):
+    device._unit.memory.capacity = buffers * 4 * N
+
+
+async def test_a_lent_array_is_read_before_its_owner_overwrites_it(rt, gates):
+    host = ints(N)
+    x = rt.array(host, copy=False)
+    first = x.read(wait_for=gates.new())
+    x.release()
+    second = rt.zeros(N, "int32").read(out=host)
+    await settle()
+    gates.open()
+    assert (await first == ints(N)).all()
+    assert not (await second).any()
+
+
+async def test_later_writes_leave_earlier_kernels_room_for_their_outputs(rt, program, faults):
+    device = rt.devices[0]
+    leave_room_for(device, 8)
+    reads = []
+    with faults.latch():
+        program.add(device, (1,), None, rt.zeros(1, "int32"), 1)
+        for i in range(30):
+            x, y = rt.empty(N, "int32"), rt.empty(N, "int32")
+            device.write(x, ints(N, i))
+            program.assign(device, (N,), None, aiocl.In(x), aiocl.Out(y))
+            reads.append(y.read())
+        await settle()
+    assert [result[0] for result in await aiocl.gather(*reads)] == list(range(30))
+
+
+async def test_an_oversized_op_does_not_fail_another_that_shares_its_input(rt, program):
+    device = rt.devices[0]
+    leave_room_for(device, 4)
+    x, huge, small = rt.array(ints(N)), rt.empty(8 * N, "int32"), rt.zeros(N, "int32")
+    doomed = program.mix_in(device, (N,), None, x, aiocl.Out(huge))
+    program.mix_in(device, (N,), None, x, small)
+    assert (await small.read() == ints(N)).all()
+    with pytest.raises(aiocl.OutOfMemoryError):
+        await doomed
+
+
+async def test_room_promised_to_a_gated_op_goes_to_one_that_can_run(rt, program, gates):
+    device = rt.devices[0]
+    leave_room_for(device, 1)
+    gated = device.fill(rt.empty(N, "int32"), 1, wait_for=gates.new())
+    y = rt.empty(N, "int32")
+    device.fill(y, 2)
+    assert (await y.read() == 2).all()
+    assert gated.withdraw()
+
+
+async def test_a_kernel_runs_once_if_the_copy_back_of_its_view_is_refused(rt, program, faults):
+    device = rt.devices[0]
+    x, y = rt.array(ints(9)), rt.zeros(9, "int32")
+    faults.refuse("copy", -4)
+    op = program.assign(device, (8,), None, aiocl.In(x), aiocl.Out(y[1:]))
+    with pytest.raises(aiocl.OutOfMemoryError):
+        await op
+    assert rt.stats().devices[0].kernels == 1
+
+
+async def test_adopting_memory_again_follows_what_was_enqueued_on_it(gates):
+    context = cl.Context(aiocl.find_devices()[:1])
+    array = cl.array.to_device(cl.CommandQueue(context), np.zeros(4, "int32"))
+    async with aiocl.Runtime(context) as rt:
+        program, x = await rt.build(SOURCE), rt.adopt(array)
+        program.add(rt.devices[0], (4,), None, x, 1, wait_for=gates.new())
+        x.release()
+        read = rt.adopt(array).read()
+        await settle()
+        gates.open()
+        assert (await read == 1).all()
+
+
+async def test_a_cpu_beside_a_gpu_leaves_half_its_cores_free(monkeypatch):
+    cpu = aiocl.find_devices("cpu")[0]
+    if cpu.max_compute_units < 2:
+        pytest.skip("the CPU has one core")
+    gpu = two_devices()[0]
+    monkeypatch.delenv("AIOCL_DEVICES", raising=False)
+    monkeypatch.setattr(discovery, "installed", lambda: [gpu, cpu])
+    monkeypatch.setattr(discovery, "kind_of", lambda device: "gpu" if device is gpu else "cpu")
+    assert aiocl.find_devices()[1].max_compute_units == cpu.max_compute_units // 2
+    assert aiocl.find_devices("cpu") == [cpu]
+    assert aiocl.find_devices([gpu, cpu]) == [gpu, cpu]
