@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import time
 from collections.abc import Callable, Generator
@@ -21,6 +22,9 @@ SPIN_SECONDS = 60e-6  # About what a thread's wake-up would cost instead.
 
 # Between polls, or a CPU device's threads starve.
 yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+_in_flight = operator.attrgetter("inflight")
 
 
 class Completion:
@@ -75,14 +79,16 @@ class Completion:
             self._task_is_spinning = True
             try:
                 yield from loop.checkpoint()
-                while node.state < FAILED and perf_counter() < self._spin_until:
-                    if self.poll():
-                        self._spin_until = perf_counter() + SPIN_SECONDS
-                    else:
-                        yield_core()
-                        yield from loop.checkpoint()
+                while node.state < FAILED:
+                    progress = self.poll()
+                    if node.state >= FAILED or not self._is_worth_polling(progress):
+                        break
+                    yield_core()
+                    yield from loop.checkpoint()
             finally:
                 self._task_is_spinning = False
+                if not self.scheduled and any(map(_in_flight, self.lanes)) and loop.is_current():
+                    self._carry_on(False)
         else:
             # On asyncio a wake-up that is already on its way would overtake the cancellation.
             yield from self._checkpoint_if_cancelled().__await__()
@@ -96,28 +102,28 @@ class Completion:
         self._carry_on(self.poll())
 
     def _carry_on(self, progress: bool) -> None:
+        """Poll again in the next iteration, or hand over to the threads."""
         if self.scheduled:
             return
-        for lane in self.lanes:
-            if lane.inflight:
-                break
-        else:
-            if self._engine.graph.runnable:
-                self.wake()
-            return
+        if not self._engine.graph.runnable:
+            if self._task_is_spinning or not any(map(_in_flight, self.lanes)):
+                return
+            if not self._is_worth_polling(progress):
+                for lane in filter(_in_flight, self.lanes):
+                    lane.hand_over()
+                return
+            yield_core()
+        self.scheduled = True
+        self._loop.call_soon(self._tick)
+
+    def _is_worth_polling(self, progress: bool) -> bool:
         now = perf_counter()
-        if progress or any(lane.is_urgent(now) for lane in self.lanes if lane.inflight):
+        if progress:
             self._spin_until = now + SPIN_SECONDS
-        elif all(lane.is_slow() for lane in self.lanes if lane.inflight):
-            self._spin_until = now
-        if now < self._spin_until or self._engine.graph.runnable:
-            if not self._task_is_spinning:
-                yield_core()
-            self.scheduled = True
-            self._loop.call_soon(self._tick)
-            return
-        for lane in self.lanes:
-            if lane.unflushed:
-                self.wake()
-            elif lane.inflight:
-                lane.hand_over()
+            return True
+        hopeful = False
+        for lane in filter(_in_flight, self.lanes):
+            if lane.unflushed or lane.is_urgent(now):
+                return True
+            hopeful = hopeful or not lane.is_slow(now)
+        return hopeful and now < self._spin_until

@@ -314,10 +314,10 @@ class Lane:
             and bool(self.inflight and self.inflight[0].successors)
         )
 
-    def is_slow(self) -> bool:
+    def is_slow(self, now: float) -> bool:
         """Whether polling for the oldest command would be in vain."""
         pace = self.inflight[0].pace
-        return pace.steady and self.since + pace.seconds - perf_counter() > 2 * _LEADS[1]
+        return pace.steady and self.since + pace.seconds - now > 2 * _LEADS[1]
 
     def _change_queue(self) -> None:
         assert self._next_queue is not None
