@@ -223,6 +223,9 @@ class Haul:
         try:
             with end.unit.haul_lock:
                 event = enqueue(end.queue, end.block.mem, host, at, None, False)
+                if end.unit.kind == "cpu":
+                    # Oclgrind runs the command here, under the GIL; in `wait` it would race.
+                    api.flush(end.queue)
             api.wait(event)  # It may spin, but a piece takes about as long as the shortest nap.
             status = api.query(event, api.STATUS)
         except api.Error as error:
