@@ -310,7 +310,8 @@ async def test_a_build_and_a_release_complete_under_constant_load(request, drive
         request.getfixturevalue("like_a_gpu")
     async with aiocl.Runtime(two_devices()[:1]) as rt:
         (device,), program = rt.devices, await rt.build(SOURCE)
-        spins, x = await spins_for(program, device, 0.001), rt.zeros(1, "int32")
+        # With a floor: on a GPU that others use too, the calibration comes out far too low.
+        spins, x = max(await spins_for(program, device, 0.001), 200_000), rt.zeros(1, "int32")
         big, launches = rt.empty(1 << 20, "int32"), 0
         await device.fill(big, 1)
 
@@ -320,6 +321,7 @@ async def test_a_build_and_a_release_complete_under_constant_load(request, drive
                 for _ in range(100):
                     program.spin(device, (1,), None, x, spins)
                 launches += 100
+                await anyio.lowlevel.checkpoint()
                 await until(lambda: rt.stats().pending < 200)
 
         async with anyio.create_task_group() as tasks:

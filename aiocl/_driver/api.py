@@ -44,6 +44,7 @@ copy: Callable[..., Event] = _raw._enqueue_copy_buffer
 fill: Callable[..., Event] = cl.enqueue_fill_buffer
 # (kernel, index, value)
 set_bytes: Callable[..., None] = _raw.Kernel._set_arg_buf
+set_null: Callable[..., None] = _raw.Kernel._set_arg_null  # (kernel, index)
 set_object: Callable[..., None] = cl.Kernel.set_arg
 # (event, STATUS): positive while it runs, zero when complete, negative if it failed.
 query: Callable[..., int] = _raw.Event.get_info

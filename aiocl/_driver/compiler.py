@@ -164,7 +164,7 @@ class Binary:
 
 
 def _relocate(log: str, source: str) -> str:
-    """NVIDIA's log ignores `#line` marks, so apply them here."""
+    """NVIDIA's and Oclgrind's logs ignore `#line` marks, so apply them here."""
     lines = source.split("\n")
 
     def place(match: re.Match[str]) -> str:
@@ -175,7 +175,7 @@ def _relocate(log: str, source: str) -> str:
                 return f"{name}:{int(mark[1]) + number - index - 2}:"
         return match[0]
 
-    return re.sub(r"<kernel>:(\d+):", place, log)
+    return re.sub(r"(?m)(?:<kernel>|^input\.cl):(\d+):", place, log)
 
 
 def _as_listed(program: Any, devices: list[api.Hardware]) -> list[api.Hardware]:

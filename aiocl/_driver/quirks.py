@@ -45,7 +45,7 @@ def quirks_of(device: cl.Device) -> Quirks:
             needs_idle=False,
             in_place=known,
             images_in_place=platform == _POCL,
-            sub_buffers="Intel" in platform,
+            sub_buffers="Intel" in platform or platform == "Oclgrind",
         )
     return Quirks(stages=not _shares_host_memory(device))
 

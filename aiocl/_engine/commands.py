@@ -100,7 +100,7 @@ class Launch(Command):
             elif kind is LocalBytes:
                 api.set_object(kernel, index, api.LocalMemory(value))
             elif value is None:
-                api.set_object(kernel, index, None)
+                api.set_null(kernel, index)
             else:
                 if value not in unit.samplers:
                     unit.samplers[value] = images.make_sampler(unit.site.context, value)

@@ -144,6 +144,9 @@ class Lane:
         except MemoryError:
             self.unit.refuse(node, api.ALLOCATION_FAILURE)
             return
+        except Exception as error:  # From pyopencl itself. Left held, the node would hang.
+            graph.fail_with(node, error)
+            return
         node.state = SUBMITTED
         self.inflight.append(node)
         if before:
