@@ -1,7 +1,6 @@
 """Request scopes and the throttle."""
 
 import asyncio
-import time
 
 import anyio
 import numpy as np
@@ -239,10 +238,11 @@ async def test_cancelling_ten_seconds_of_requests_frees_the_device_at_once(reque
             for _ in range(200):
                 tasks.start_soon(one_request)
             await until(lambda: len(queued) == 200 and rt.stats().devices[0].kernels > 205)
-            start = time.perf_counter()
             tasks.cancel_scope.cancel()
+        left = rt.stats()
         await rt.finish()
-        assert time.perf_counter() - start < 0.5
+        assert left.pending < 50  # At 10 ms each, that is half a second's work.
+        assert rt.stats().devices[0].kernels == left.devices[0].kernels
         assert sum(map(withdrawn, queued)) > 150
         assert (await shared.read() == ints(4)).all()
 
