@@ -199,14 +199,11 @@ class Lane:
             return True
 
         now = perf_counter()
-        each = (now - self.since) / count
+        elapsed = now - self.since
+        each = elapsed / count
         self.since = now
-        fit = int(WINDOW_SECONDS / each) if each * MAX_WINDOW > WINDOW_SECONDS else MAX_WINDOW
         wanted = demand or bool(self.ready)
         ran_dry = count == len(inflight)
-        if ran_dry and wanted:
-            fit = max(fit, 2 * count)
-        fit = max(fit, MIN_WINDOW)
         if self.limit:
             self.limit = (
                 MIN_WINDOW if ran_dry and not wanted else min(self.limit + 2 * count, MAX_WINDOW)
@@ -215,10 +212,14 @@ class Lane:
         pace = inflight[0].pace
         pace.steady = abs(each - pace.seconds) < 0.25 * each
         pace.seconds = each
-        # `fit` is an average, which flatters a slow command among quick ones. And one poll may
-        # only have met a hiccup. So move by steps.
-        for kind in {node.pace for node in islice(inflight, count)} if count > 1 else (pace,):
-            kind.depth = min(max(fit, kind.depth // 2), 2 * kind.depth)
+        # Each kind is charged the whole time: an average would flatter a slow command among
+        # quick ones. And one poll may only have met a hiccup, so depths move by steps.
+        paces = [node.pace for node in islice(inflight, count)] if count > 1 else [pace]
+        for kind in set(paces):
+            own = paces.count(kind)
+            fit = int(WINDOW_SECONDS * own / max(elapsed, 1e-6))
+            least = 2 * own if ran_dry and wanted else MIN_WINDOW
+            kind.depth = min(max(fit, least, kind.depth // 2), 2 * kind.depth, MAX_WINDOW)
         if self._suspects:
             while count and inflight:  # It is emptied if the device is lost along the way.
                 count -= 1
