@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from aiocl._driver import api
 
@@ -85,14 +85,16 @@ class Napper:
 
     def __init__(self) -> None:
         self._watches: dict[Watch, None] = {}
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        # Rung by releasing. Not a SimpleQueue: in CPython 3.11, its `get` can sleep for ever
+        # if a timeout this short runs out within the call.
+        self._bell = threading.Lock()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="aiocl-napper", daemon=True)
         self._thread.start()
 
     def add(self, watch: Watch) -> None:
         self._watches[watch] = None
-        self._bell.put(None)
+        self._ring()
 
     def forget(self, watch: Watch) -> None:
         # Dropping the event of an unfinished copy blocks, so such a watch runs its course.
@@ -101,15 +103,17 @@ class Napper:
 
     def stop(self) -> None:
         self._stopping = True
-        self._bell.put(None)
+        self._ring()
         self._thread.join()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It is ringing already.
+            self._bell.release()
 
     def _serve(self) -> None:
         while not self._stopping:
-            with contextlib.suppress(Empty):
-                self._bell.get(timeout=self._poll())
-                while not self._bell.empty():
-                    self._bell.get()
+            nap = self._poll()
+            self._bell.acquire(timeout=-1 if nap is None else nap)
 
     def _poll(self) -> float | None:
         """Report what is over, and return how long to nap."""
