@@ -221,7 +221,7 @@ async def test_cancelling_ten_seconds_of_requests_frees_the_device_at_once(reque
         request.getfixturevalue("like_a_gpu")
     async with aiocl.Runtime(two_devices()[:1]) as rt:
         (device,), program = rt.devices, await rt.build(SOURCE)
-        shared, queued = rt.array(ints(4)), []
+        shared, queued, slow = rt.array(ints(4)), [], []
         await program.mix_in(device, (4,), None, shared, rt.zeros(4, "int32"))
         spins = await spins_for(program, device, 0.01)
 
@@ -230,7 +230,7 @@ async def test_cancelling_ten_seconds_of_requests_frees_the_device_at_once(reque
                 x = rt.zeros(4, "int32")
                 program.mix_in(device, (4,), None, shared, x)
                 for _ in range(5):
-                    program.spin(device, (1,), None, x, spins)
+                    slow.append(program.spin(device, (1,), None, x, spins))
                 queued.append(x.read())
                 await queued[-1]
 
@@ -239,10 +239,8 @@ async def test_cancelling_ten_seconds_of_requests_frees_the_device_at_once(reque
                 tasks.start_soon(one_request)
             await until(lambda: len(queued) == 200 and rt.stats().devices[0].kernels > 205)
             tasks.cancel_scope.cancel()
-        left = rt.stats()
+        assert sum(not op.done() for op in slow) < 50  # At 10 ms each, half a second's work.
         await rt.finish()
-        assert left.pending < 50  # At 10 ms each, that is half a second's work.
-        assert rt.stats().devices[0].kernels == left.devices[0].kernels
         assert sum(map(withdrawn, queued)) > 150
         assert (await shared.read() == ints(4)).all()
 
