@@ -16,7 +16,8 @@ from aiocl._driver import api
 _log = logging.getLogger("aiocl")
 
 _SHORTEST_NAP = 20e-6
-_LONGEST_NAP = 2e-3
+_LONGEST_NAP = 4e-3
+_FIRST_LOOK = 0.5e-3
 
 
 def nap_after(elapsed: float) -> float:
@@ -130,9 +131,7 @@ class Napper:
                 if watch.due == math.inf:
                     nap = min(nap, nap_after(elapsed))
                 else:
-                    nap = min(
-                        nap, max(4 * elapsed, _LONGEST_NAP / 4), _LONGEST_NAP, watch.due - start
-                    )
+                    nap = min(nap, max(4 * elapsed, _FIRST_LOOK), _LONGEST_NAP, watch.due - start)
         if nap == math.inf:
             return None
         # With thousands of events, leave most of the GIL to the loop.

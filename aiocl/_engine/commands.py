@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from aiocl._driver import api, images
 from aiocl._driver.threads import wait_quietly
 from aiocl._engine.binding import Binding
-from aiocl._engine.lane import Command, Pace
+from aiocl._engine.lane import Command
 from aiocl._engine.node import Node, Use
+from aiocl._engine.pace import Pace
 
 if TYPE_CHECKING:
     from aiocl._engine.builds import Build

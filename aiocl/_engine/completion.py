@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
-from aiocl._plan.ranges import FAILED
+from aiocl._plan.ranges import FAILED, SUBMITTED
 
 if TYPE_CHECKING:
     from aiocl._engine.core import Engine
@@ -49,13 +49,16 @@ class Completion:
     def spin_for(self, seconds: float) -> None:
         self._spin_until = perf_counter() + seconds
 
-    def poll(self) -> bool:
-        """Move everything on that can move. Returns whether a command finished."""
+    def poll(self, demand: bool = False) -> bool:
+        """Move everything on that can move. Returns whether a command finished.
+
+        `demand` says that more work is on its way, so a lane that has run dry keeps its window.
+        """
         engine = self._engine
         graph = engine.graph
         progress = False
         for lane in self.lanes:
-            if lane.inflight and lane.poll():
+            if lane.inflight and lane.poll(demand):
                 progress = True
         if graph.runnable or graph.cascades:
             graph.advance()
@@ -89,6 +92,8 @@ class Completion:
                 self._task_is_spinning = False
                 if not self.scheduled and any(map(_in_flight, self.lanes)) and loop.is_current():
                     self._carry_on(False)
+        elif node.state == SUBMITTED:
+            yield from loop.checkpoint()  # Among many tasks, one turn is often all it takes.
         else:
             # On asyncio a wake-up that is already on its way would overtake the cancellation.
             yield from self._checkpoint_if_cancelled().__await__()

@@ -87,7 +87,7 @@ class Engine:
         self._admitted += 1
         # In a long burst of enqueues the loop does not run, and the devices must not wait.
         if not self._admitted % _POLL_EVERY or self.graph.pending >= self.max_pending:
-            self.completion.poll()
+            self.completion.poll(demand=True)
             if self.graph.pending >= self.max_pending:
                 raise OverloadedError(
                     f"{self.max_pending:,} Ops are pending, which is max_pending. Await some, "

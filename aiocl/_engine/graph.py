@@ -60,14 +60,8 @@ class Graph:
         self._wake = wake
 
     def add(self, node: Node, after: list[Node], sources: list[Node]) -> None:
-        """Enter a node. The caller runs `advance` once the plan is whole again."""
-        node.epoch = self.epoch
-        self.epoch.add(node)
-        if not node.internal:
-            self.pending += 1
-            scope = current_scope.get()
-            if scope is not None:
-                scope.enter(node, self)
+        """Enter a node and its edges. The caller runs `advance` once the plan is whole again."""
+        self.enter(node)
         if self.observers:
             for observer in self.observers:
                 observer.added(node, sources)
@@ -78,6 +72,15 @@ class Graph:
                 self.fail(node, source.failure)
                 return
         self._link(node, after + sources if after else sources)
+
+    def enter(self, node: Node) -> None:
+        node.epoch = self.epoch
+        self.epoch.add(node)
+        if not node.internal:
+            self.pending += 1
+            scope = current_scope.get()
+            if scope is not None:
+                scope.enter(node, self)
 
     def _link(self, node: Node, prerequisites: list[Node]) -> None:
         lane = node.lane

@@ -6,8 +6,6 @@ and only a few milliseconds of it are submitted. The window works like TCP's:
 - It starts at two commands whenever the lane has run dry, and grows as commands finish.
   The same kernel may take a microsecond in one burst and a second in the next.
 - Each kind of command has a `Pace`, which says how many of it make a few milliseconds.
-- If the device ran out of work while some was held, the loop is the slow party, and the
-  window grows whatever the clock says.
 """
 
 from __future__ import annotations
@@ -22,6 +20,7 @@ from aiocl._driver import api
 from aiocl._driver.threads import Watch, Workers, wait_quietly
 from aiocl._engine.completion import SPIN_SECONDS, yield_core
 from aiocl._engine.node import Node
+from aiocl._engine.pace import MAX_WINDOW, MIN_WINDOW, Pace
 from aiocl._plan.ranges import HELD, SUBMITTED
 
 if TYPE_CHECKING:
@@ -29,23 +28,11 @@ if TYPE_CHECKING:
     from aiocl._engine.graph import Graph
     from aiocl._engine.unit import Unit
 
-WINDOW_SECONDS = 0.004
-MIN_WINDOW = 2  # One running and one behind it, so that the device never waits for the loop.
-MAX_WINDOW = 64
+# Less for copies: on NVIDIA a kernel waits for every copy that was submitted before it.
+_WINDOW_SECONDS = {"upload": 0.001, "compute": 0.004, "download": 0.001}
 _SHORT_COPY = 1.5e-3
 _TINY = 30e-6
 _LEADS = 80e-6, 500e-6  # The least and most that the loop is woken ahead of a foreseen end.
-
-
-class Pace:
-    """What has been learnt about one kind of command in one lane."""
-
-    __slots__ = ("depth", "seconds", "steady")
-
-    def __init__(self, depth: int = MIN_WINDOW) -> None:
-        self.depth = depth  # Submit one only if fewer than this many are in flight.
-        self.seconds = 0.0
-        self.steady = False  # The last two took about the same time.
 
 
 class Command(Node):
@@ -70,6 +57,21 @@ class Command(Node):
         self.lane.offer(self)
 
 
+FIRST = True
+class _Refill(Node):
+    """Submits more uploads after the kernels that the last one has set free, not before."""
+
+    __slots__ = ()
+
+    def __init__(self, lane: Lane) -> None:
+        super().__init__("refill", None)
+        self.lane = lane
+
+    def dispatch(self, graph: Graph) -> None:
+        assert self.lane is not None
+        self.lane.pump()
+
+
 class Lane:
     def __init__(self, unit: Unit, name: str) -> None:
         self.unit = unit
@@ -80,10 +82,12 @@ class Lane:
         self.inflight: deque[Command] = deque()
         self.ready: deque[Command] = deque()
         self.limit = MIN_WINDOW  # The window, or zero while the lane is held.
-        self.pace = Pace()  # For commands that have none of their own.
+        self.pace = Pace()  # For fills and copies within the device.
+        self.transfer_pace = Pace()
         self.since = 0.0  # When the oldest command in flight could start.
         self.unflushed = False
         self.waiter = None if unit.quirks.wait_spins else Workers(f"wait-{name}")
+        self._window_seconds = _WINDOW_SECONDS[name]
         self._lead = 200e-6
         self._holds = 0
         self._next_queue: api.Queue | None = None
@@ -116,7 +120,7 @@ class Lane:
             return
         count = len(self.inflight)
         if not self.ready and count < self.limit and count < node.pace.depth:
-            self._submit(node)
+            self.submit(node)
         else:
             self.ready.append(node)
             self.poll()  # A tight loop of enqueues must keep the device fed by itself.
@@ -131,9 +135,10 @@ class Lane:
                 return
             ready.popleft()
             if node.state == HELD and not self.graph.inherits_failure(node):
-                self._submit(node)
+                self.submit(node)
 
-    def _submit(self, node: Command) -> None:
+    def submit(self, node: Command) -> None:
+        """Give a node to the driver, whatever the window says."""
         graph = self.graph
         before = perf_counter_ns() if graph.observers else 0
         try:
@@ -212,14 +217,15 @@ class Lane:
         pace = inflight[0].pace
         pace.steady = abs(each - pace.seconds) < 0.25 * each
         pace.seconds = each
-        # Each kind is charged the whole time: an average would flatter a slow command among
-        # quick ones. And one poll may only have met a hiccup, so depths move by steps.
-        paces = [node.pace for node in islice(inflight, count)] if count > 1 else [pace]
-        for kind in set(paces):
-            own = paces.count(kind)
-            fit = int(WINDOW_SECONDS * own / max(elapsed, 1e-6))
-            least = 2 * own if ran_dry and wanted else MIN_WINDOW
-            kind.depth = min(max(fit, least, kind.depth // 2), 2 * kind.depth, MAX_WINDOW)
+        windows = elapsed / self._window_seconds
+        if count > 1:
+            # Each kind is charged the whole time: an average would flatter a slow command
+            # among quick ones.
+            paces = [node.pace for node in islice(inflight, count)]
+            for kind in set(paces):
+                kind.resize(paces.count(kind), windows, ran_dry and wanted)
+        elif pace.depth < MAX_WINDOW or windows * MAX_WINDOW > 1:
+            pace.resize(1, windows, ran_dry and wanted)
         if self._suspects:
             while count and inflight:  # It is emptied if the device is lost along the way.
                 count -= 1
@@ -229,7 +235,10 @@ class Lane:
         if self._next_queue is not None and not inflight:
             self._change_queue()
         if self.ready:
-            self.pump()
+            if graph.runnable and self is self.unit.upload and FIRST:
+                graph.runnable.append(_Refill(self))
+            else:
+                self.pump()
         return True
 
     def make_room(self) -> bool:

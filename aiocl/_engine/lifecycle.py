@@ -16,7 +16,7 @@ from aiocl._driver.discovery import Selector
 from aiocl._driver.release import last_release, leak
 from aiocl._driver.threads import Napper, Workers
 from aiocl._engine.core import Drain, Engine
-from aiocl._engine.lane import MAX_WINDOW
+from aiocl._engine.pace import MAX_WINDOW
 from aiocl._engine.site import Site
 from aiocl._engine.unit import Unit
 from aiocl._errors import DeviceError
@@ -68,7 +68,7 @@ def _set_up(engine: Engine, selector: Selector, shared_context: bool) -> None:
                 if unit.quirks.stages and engine.pinned.queue is None:
                     scratch = site.scratch or api.make_context([unit.hardware])
                     engine.pinned.queue = api.make_queue(scratch, unit.hardware)
-                if unit.quirks.stages:  # Reads retire in order, so a window's worth is enough.
+                if unit.quirks.stages:
                     unit.landings = engine.pinned.landings(MAX_WINDOW)
     except api.Error as error:
         code = api.code_of(error)
@@ -177,7 +177,7 @@ def _tear_down(engine: Engine, binaries: list[Binary]) -> None:
     for binary in binaries:
         binary.release()
     for unit in engine.units:
-        unit.landings = None
+        unit.landings.clear()
         if unit.lost:
             leak((unit.graveyard, unit.memory.everything()))
         for block in unit.memory.everything():

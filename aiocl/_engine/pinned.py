@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -82,9 +81,9 @@ class PinnedMemory:
                 self._local.slab = slab = self._free_slabs.pop()
         return slab
 
-    def landings(self, count: int) -> deque[Bytes]:
-        """Set-up thread. A ring for small reads, which take NVIDIA thrice as long unpinned."""
-        return deque(self._pieces(count, LANDING))
+    def landings(self, count: int) -> list[Bytes]:
+        """Set-up thread. Room for small reads, which take NVIDIA thrice as long unpinned."""
+        return self._pieces(count, LANDING)
 
     def _pieces(self, count: int, size: int) -> list[Bytes]:
         if self.queue is not None:

@@ -27,7 +27,7 @@ from aiocl._engine.pinned import LANDING, is_pinned
 from aiocl._engine.staging import End, Haul, Move
 from aiocl._engine.storage import HostSource, Storage
 from aiocl._engine.unit import Unit
-from aiocl._plan.ranges import HELD, RETIRED, SUBMITTED
+from aiocl._plan.ranges import HELD, SUBMITTED
 
 if TYPE_CHECKING:
     from aiocl._engine.belt import Belt
@@ -52,7 +52,7 @@ class Transfer(Command):
         raise NotImplementedError
 
     def _use_lane(self, lane: Lane) -> None:
-        self.pace = lane.pace
+        self.pace = lane.transfer_pace
         self.earlier_events = None
         lane.offer(self)
 
@@ -96,7 +96,7 @@ class Transfer(Command):
             belt.leave()
 
 
-def _driver_is_free(unit: Unit, lane: Lane) -> bool:
+def driver_is_free(unit: Unit, lane: Lane) -> bool:
     """Whether a CPU device's driver would start a command at once, and has little else coming."""
     busy = unit.compute.inflight or lane.inflight or unit.calls.running
     return not busy and unit.engine.graph.pending <= _FEW_PENDING
@@ -105,7 +105,7 @@ def _driver_is_free(unit: Unit, lane: Lane) -> bool:
 def _suits_driver(unit: Unit, lane: Lane, storage: Storage, array: NDArray[Any]) -> bool:
     if unit.quirks.in_place:
         block = storage.blocks.get(unit)
-        return _driver_is_free(unit, lane) or (block is not None and block.host is None)
+        return driver_is_free(unit, lane) or (block is not None and block.host is None)
     return not unit.quirks.stages or array.nbytes <= STAGE_FROM or is_pinned(array)
 
 
@@ -119,7 +119,7 @@ def _end_on(place: Unit | HostSource, storage: Storage, lane: str) -> End:
 
 
 class Write(Transfer):
-    __slots__ = ("array", "flat")
+    __slots__ = ("array", "attempt", "flat")
 
     kind = "write"
     unit: Unit
@@ -129,6 +129,8 @@ class Write(Transfer):
         self.engine = unit.engine
         self.array: Any = array
         self.flat = staging.as_bytes(array)
+        # What came of `write_at_once`, if the driver has been asked already.
+        self.attempt: api.Event | api.Error | None = None
 
     def dispatch(self, graph: Graph) -> None:
         unit = self.unit
@@ -149,7 +151,10 @@ class Write(Transfer):
         storage, lo, _, _ = self.uses[0]
         block = self.unit.memory.block_of(storage)
         block.image_is_current = False
-        return api.write(queue, block.mem, self.flat, lo, None, False)
+        attempt, self.attempt = self.attempt, None
+        if isinstance(attempt, api.Error):
+            raise attempt
+        return attempt or api.write(queue, block.mem, self.flat, lo, None, False)
 
     def haul(self) -> Haul:
         storage, lo, hi, _ = self.uses[0]
@@ -171,32 +176,6 @@ def _in_place(unit: Unit, storage: Storage) -> Any:
     """The storage's block, if it is there already and is plain host memory."""
     block = storage.blocks.get(unit)
     return block if block is not None and block.host is not None and not unit.lost else None
-
-
-def write_at_once(unit: Unit, storage: Storage, array: NDArray[Any]) -> Node | None:
-    """A small write of a whole buffer that nothing is using, to a busy CPU device.
-
-    It is what `Write` would come to, in a fifth of the time. Returns `None` if it cannot be.
-    """
-    segment, block, engine = storage.whole, storage.blocks.get(unit), unit.engine
-    if segment is None or block is None or block.host is None or array.nbytes > ON_THE_SPOT:
-        return None
-    graph = engine.graph
-    if graph.loans.writes or graph.observers or engine.profile or unit.lost:
-        return None
-    if not array.flags.c_contiguous or _driver_is_free(unit, unit.upload):
-        return None
-    for step in (*segment.replicas.values(), *segment.readers.values()):
-        if step.state != RETIRED:
-            return None
-    block.host.data[: storage.nbytes] = array.tobytes()
-    block.image_is_current = False
-    unit.bytes_in += storage.nbytes
-    node = Node("write", unit)
-    node.state = RETIRED
-    segment.replicas = {unit: node}
-    segment.readers.clear()
-    return node
 
 
 class Read(Transfer):
@@ -232,12 +211,10 @@ class Read(Transfer):
         assert unit is not None
         storage, lo, hi, _ = self.uses[0]
         memory = storage.blocks[unit].mem
-        if unit.landings is None or hi - lo > LANDING:
+        if not unit.landings or hi - lo > LANDING:
             return api.read(queue, memory, self.flat, lo, None, False)
-        landing = unit.landings[0][: hi - lo]
-        event = api.read(queue, memory, landing, lo, None, False)
-        self.landing = landing
-        unit.landings.rotate()
+        event = api.read(queue, memory, unit.landings[-1][: hi - lo], lo, None, False)
+        self.landing = unit.landings.pop()
         return event
 
     def haul(self) -> Haul:
@@ -253,14 +230,17 @@ class Read(Transfer):
         return Haul(self.engine, moves, last=last)
 
     def let_go(self) -> None:
+        unit, flat, landing = self.unit, self.flat, self.landing
         if self.failure is None:
-            if self.landing is not None and self.flat is not None:
-                self.flat[:] = self.landing
             for place, lo, hi in self.parts:
                 if type(place) is Unit:
                     place.bytes_out += hi - lo
+            if landing is not None and flat is not None:
+                flat[:] = landing[: len(flat)]
             if self.event is not None:
                 api.status_of(self.event)  # Makes the event let go of the array.
+        if landing is not None and unit is not None and not unit.lost:
+            unit.landings.append(landing)
         self.array = self.flat = self.landing = None
         self.parts = ()
 
@@ -292,7 +272,7 @@ class Migration(Transfer):
         else:
             by_driver = origin.site is unit.site and not origin.lost
             if unit.quirks.in_place:
-                by_driver &= _driver_is_free(unit, unit.upload)
+                by_driver &= driver_is_free(unit, unit.upload)
             else:  # Two devices may not use one OpenCL buffer at once, even in different rows.
                 by_driver &= hi - lo == storage.nbytes
         if by_driver:

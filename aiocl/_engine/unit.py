@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from aiocl._driver import api
@@ -72,7 +71,7 @@ class Unit:
         }
         self.haul_lock = threading.Lock() if self.kind == "cpu" else contextlib.nullcontext()
         self.caller = Workers("call")
-        self.landings: deque[Bytes] | None = None
+        self.landings: list[Bytes] = []  # Free pinned memory for small reads.
         self.samplers: dict[SamplerSpec, api.Sampler] = {}
         self._image_limits: ImageLimits | None = None
         # Events of a lost device. Dropping that of an unfinished copy would block.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from aiocl._engine.node import Node
+from aiocl._engine.shortcuts import read_behind
 from aiocl._engine.storage import Storage
 from aiocl._engine.transfers import Read
 from aiocl._handles import checks
@@ -100,6 +101,10 @@ class Data:
         engine.admit()
         if storage.released:
             self._refuse("read", "the buffer")
+        if out is None and wait_for is None and self._whole_dtype is not None:
+            follower = read_behind(storage, self._shape, self._dtype)
+            if follower is not None:
+                return Op(self._runtime, follower, follower.result)
         array = np.empty(self._shape, self._dtype) if out is None else self._checked_out(out)
         after = () if wait_for is None else prerequisites("read", wait_for, engine)
         if lo == hi:

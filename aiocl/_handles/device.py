@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from aiocl._engine.commands import Copy, Fill
 from aiocl._engine.foreign import ArrayArgument, Call
 from aiocl._engine.node import Node, Use
-from aiocl._engine.transfers import Write, write_at_once
+from aiocl._engine.shortcuts import write_at_once
+from aiocl._engine.transfers import Write
 from aiocl._engine.unit import Unit
 from aiocl._handles import checks
 from aiocl._handles.access import Access, add_use, check_usable
@@ -96,8 +97,8 @@ class Device:
         ):
             check_usable("write", "buffer", buffer, unit)
             array = checks.matching_array("write: array", array, buffer._shape, buffer._dtype)
-        elif wait_for is None and (done := write_at_once(unit, buffer._storage, array)):
-            return Op(self._runtime, done)
+        elif wait_for is None and (node := write_at_once(unit, buffer._storage, array)):
+            return Op(self._runtime, node)
         if not array.size:
             return self._enqueue(Node("write", unit), wait_for)
         use = buffer._storage, buffer._lo, buffer._hi, WRITE
