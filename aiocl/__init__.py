@@ -16,6 +16,7 @@ from aiocl._errors import (
     OverloadedError,
     PerformanceWarning,
     WithdrawnError,
+    WrongLoopError,
 )
 from aiocl._handles.access import In, InOut, Out
 from aiocl._handles.buffer import Buffer, Image
@@ -59,6 +60,7 @@ __all__ = [
     "Stats",
     "Trace",
     "WithdrawnError",
+    "WrongLoopError",
     "as_completed",
     "find_devices",
     "gather",

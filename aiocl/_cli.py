@@ -70,7 +70,9 @@ def _seconds(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds <= 86400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a positive number of seconds, up to 86400"
+        )
     return seconds
 
 
@@ -192,8 +194,8 @@ def _answer(value: object) -> None:
 def _probe(index: int) -> tuple[str, str] | None:
     """Child process. What is wrong with a device and how to fix it, or nothing."""
     device = discovery.installed()[index]
-    if quirks.lacks_linker(device):
-        return "It cannot run kernels.", discovery.NO_LINKER
+    if defect := discovery.defect_of(device):
+        return "It cannot run kernels.", defect
     try:
         right = anyio.run(_compute, device)
     except aiocl.BuildError as error:

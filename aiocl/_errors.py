@@ -74,6 +74,11 @@ class PerformanceWarning(UserWarning):
     """The results are right, but a small change would make them much cheaper."""
 
 
+# Tracebacks and pickles name them as users import them.
+for _kind in (Error, *Error.__subclasses__(), *DeviceError.__subclasses__(), PerformanceWarning):
+    _kind.__module__ = "aiocl"
+
+
 def copy_error(error: BaseException) -> BaseException:
     """An equal error with no traceback, or the same one if its class allows no copy."""
     with contextlib.suppress(Exception):

@@ -37,7 +37,7 @@ def test_the_exports_are_these():
         """Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
         Error Image In InOut Kernel LocalMemory NoDeviceError Op Out OutOfMemoryError
         OverloadedError PerformanceWarning Profile Program Runtime Sampler Stats Trace
-        WithdrawnError as_completed find_devices gather wrap""".split()  # noqa: SIM905
+        WithdrawnError WrongLoopError as_completed find_devices gather wrap""".split()  # noqa: SIM905
     )
     assert {name for name in vars(aiocl) if name[0] != "_"} - {"dask"} == set(aiocl.__all__)
     for name in aiocl.__all__:

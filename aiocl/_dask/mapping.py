@@ -19,9 +19,10 @@ from aiocl._dask.link import Link
 from aiocl._dask.parcels import Parcel, pack, unpack_outcome
 from aiocl._dask.worker import default_plugin, run_job
 from aiocl._handles.checks import count_of
-from aiocl._jobs.mapping import Signal, check_items, total_of
+from aiocl._jobs.mapping import check_items, total_of
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
 from aiocl._jobs.running import Job, background, check_job
+from aiocl._jobs.signal import Signal
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -57,7 +58,7 @@ async def map(
         NoDeviceError: A worker that was given a job has no device. The message names it.
     """
     call = _Call("map", client, fn, items, devices, workers, progress, None, ordered=True)
-    async with call.stream(bounded=False) as results:
+    async with call._stream(bounded=False) as results:
         return [result async for result in results]
 
 
@@ -80,7 +81,7 @@ def imap(
     each of the cluster's threads.
     """
     call = _Call("imap", client, fn, items, devices, workers, progress, in_flight, ordered)
-    return call.stream(bounded=True)
+    return call._stream(bounded=True)
 
 
 class _Call(Generic[T, R]):
@@ -129,7 +130,7 @@ class _Call(Generic[T, R]):
         self._arrived, self._room = Signal(), Signal()
 
     @contextlib.asynccontextmanager
-    async def stream(self, bounded: bool) -> AsyncIterator[AsyncIterator[R]]:
+    async def _stream(self, bounded: bool) -> AsyncIterator[AsyncIterator[R]]:
         self._bounded = bounded
         with reporter(self._progress, self._total) as self._report:
             await self._link.register(default_plugin())

@@ -11,7 +11,7 @@ import anyio
 import anyio.to_thread
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 
-from aiocl import ClosedError, Device, NoDeviceError, Runtime
+from aiocl import ClosedError, NoDeviceError, Runtime
 from aiocl._dask.parcels import Parcel, pack_error, pack_result
 
 _NAME = "aiocl"
@@ -91,7 +91,7 @@ class RuntimePlugin(WorkerPlugin):
         runtime = self._runtime
         if runtime is None:
             raise NoDeviceError(f"{worker} has no device. {self._failure}") from self._failure
-        devices = [device for device in runtime.devices if _matches(device, parcel.devices)]
+        devices = [device for device in runtime.devices if device._matches(parcel.devices or "")]
         if not devices:
             names = ", ".join(f"{device.name} ({device.kind})" for device in runtime.devices)
             raise NoDeviceError(
@@ -133,16 +133,3 @@ async def _plugin_of(worker: Worker) -> RuntimePlugin:
             raise ClosedError("The worker has no runtime: its RuntimePlugin was unregistered.")
         await anyio.sleep(0.01)
     return plugin
-
-
-def _matches(device: Device, selector: str | None) -> bool:
-    """As `find_devices` reads a selector, but for devices that may be sub-devices."""
-    if selector is None:
-        return True
-    terms = [term.strip() for term in selector.lower().split(",") if term.strip()]
-    return not terms or any(
-        term == device.kind
-        if term in ("gpu", "cpu", "accelerator")
-        else term in device.name.lower() or term in device.cl.platform.name.lower()
-        for term in terms
-    )

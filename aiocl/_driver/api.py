@@ -87,8 +87,8 @@ def make_queue(context: Context, device: Hardware, *, profile: bool = False) -> 
 
 
 def flush_queue_of(event: Event) -> None:
-    """Without a flush, a foreign event may never start."""
-    if event.command_type != cl.command_type.USER:
+    """Without a flush, an event may never start. A finished one's queue may be gone."""
+    if event.command_type != cl.command_type.USER and query(event, STATUS) > 0:
         flush(event.command_queue)
 
 

@@ -19,9 +19,16 @@ def as_array(
     return Array(queue, shape, dtype, data=mem)
 
 
-def memory_of(array: Array) -> api.Memory:
-    """The OpenCL buffer under an array, or `None` if it uses shared virtual memory."""
-    return array.base_data if isinstance(array.base_data, cl.MemoryObjectHolder) else None
+def memory_of(array: Array) -> tuple[api.Memory, int] | None:
+    """The OpenCL buffer under an array and its offset there; `None` for shared virtual memory.
+
+    A sub-buffer counts as its parent, so that arrays over the same bytes are ordered.
+    """
+    if not isinstance(array.base_data, cl.MemoryObjectHolder):
+        return None
+    memory: Any = array.base_data
+    parent = memory.associated_memobject
+    return (memory, array.offset) if parent is None else (parent, memory.offset + array.offset)
 
 
 def pending_events(array: Array) -> list[api.Event]:

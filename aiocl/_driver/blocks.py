@@ -14,7 +14,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from aiocl._driver import api
-from aiocl._driver.release import last_release
+from aiocl._driver.release import last_release, leak
 
 Bytes = NDArray[np.uint8]
 T = TypeVar("T")
@@ -105,12 +105,23 @@ def allocate(context: api.Context, size: int, in_place: bool) -> Block:
     return Block(cl.Buffer(context, _IN_PLACE, hostbuf=host), size, host)
 
 
+def works_in_place(queue: api.Queue) -> bool:
+    """Whether commands really act on the host's memory. A remote CPU's act on a copy."""
+    block = allocate(queue.context, _PAGE, in_place=True)
+    assert block.host is not None
+    block.host[:] = 0
+    cl.enqueue_fill_buffer(queue, block.mem, np.ones(1, np.uint8), 0, _PAGE).wait()
+    return bool(block.host.all())
+
+
 class Pinned:
     """Page-locked host memory. Make and release it in a helper thread.
 
     `queue` is of a scratch context: pinning stalls its own context, and the memory is just
     as fast from every other.
     """
+
+    _mapping: Any = None
 
     def __init__(self, queue: api.Queue, size: int) -> None:
         self.size = size
@@ -120,11 +131,24 @@ class Pinned:
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         mapped: Any = cl.enqueue_map_buffer(queue, self._mem, access, 0, (size,), np.dtype("u1"))[0]
         self.bytes: Bytes = mapped
+        self._mapping = mapped.base
 
     def release(self) -> None:
         with last_release("MemObject", self._mem.int_ptr), contextlib.suppress(cl.Error):
-            del self.bytes, self._mem  # Dropping the array unmaps it.
+            self._unmap()
+            del self.bytes, self._mem
             self._queue.finish()
+
+    def _unmap(self) -> None:
+        """Left to pyopencl's destructor, a failed unmap would abort the process."""
+        mapping, self._mapping = self._mapping, None
+        try:
+            if mapping is not None:
+                mapping.release()
+        except cl.Error:
+            leak(mapping)
+
+    __del__ = _unmap  # For an array that outlives its runtime.
 
 
 class Pool(Generic[T]):

@@ -14,7 +14,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from aiocl._driver import api
-from aiocl._driver.quirks import source_name
+from aiocl._driver.quirks import ignores_argument_sizes, source_name
 from aiocl._driver.release import last_release
 from aiocl._errors import BuildError
 
@@ -27,9 +27,11 @@ PYOPENCL_HEADERS = Path(cl.__file__).parent / "cl"
 # turn the compiler's remarks into warnings in our thread.
 _Program: Any = _cl._Program
 
+IMAGE_TYPE = re.compile(r"image[123]d\w*_t")
 _BUILT_IN = re.compile(r"(u?(char|short|int|long)|half|float|double)\d*|sampler_t")
+_QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_only", "read_write"}
 _PROBE = "aiocl_sizeof_"
-_NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\()(?: *void)? *\)")
+_NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\(\s*)(?:void)?(?=\s*\))")
 _PADDING = "aiocl_padding"
 
 
@@ -39,6 +41,7 @@ class Parameter:
     type: str  # As the driver spells it: "float4*", "uint", "image2d_t", a typedef's name.
     space: str  # "global", "constant", "local" or "private".
     read_only: bool
+    image: bool
     size: int | None = None  # Of a typedef or struct, where the driver would not check it.
 
     def __str__(self) -> str:
@@ -83,14 +86,14 @@ class Binary:
         try:
             binary = cls(_Program(context, source), devices, os.fsencode(flags))
         except BuildError as error:
-            padded = _NO_PARAMETERS.sub(rf"\1int {_PADDING})", source)
+            padded = _NO_PARAMETERS.sub(rf"\1int {_PADDING}", source)
             if "ptxas" not in error.log or padded == source:
                 raise BuildError(
                     _relocate(str(error), source), _relocate(error.log, source)
                 ) from None
             # With argument info on, NVIDIA emits broken code for a kernel that has none.
             return cls.from_source(context, devices, padded, options)
-        if "Portable" in devices[0].platform.name and (probes := binary._probes()):
+        if ignores_argument_sizes(devices[0]) and (probes := binary._probes()):
             with contextlib.suppress(BuildError):  # A type that has no name at the file's end.
                 plain, binary = (
                     binary,
@@ -100,10 +103,7 @@ class Binary:
         return binary
 
     def _probes(self) -> str:
-        """Kernels whose attributes give the sizes of the typedefs and structs passed by value.
-
-        PoCL takes an argument of any size for those, and the kernel then sees garbage.
-        """
+        """Kernels whose attributes give the sizes of the typedefs and structs passed by value."""
         types = {
             parameter.type
             for signature in signatures(self.make_kernels()).values()
@@ -209,14 +209,17 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     spelling = " ".join(kept).replace(" *", "*").replace("unsigned ", "u")
     qualifier = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
     space = api.constant_name(cl.kernel_arg_address_qualifier, qualifier).lower()
-    if spelling.startswith("image") and spelling.endswith("_t"):
-        access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
+    access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
+    image = bool(IMAGE_TYPE.fullmatch(spelling)) or (  # Or a typedef of one.
+        space == "global" and "*" not in spelling and access != cl.kernel_arg_access_qualifier.NONE
+    )
+    if image:
         read_only = access == cl.kernel_arg_access_qualifier.READ_ONLY
     else:
         const = kernel.get_arg_info(index, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
         read_only = space == "constant" or bool(const)
     size = _probed_size(kernel, spelling) if _is_opaque(spelling, space) else None
-    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only, size)
+    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only, image, size)
 
 
 def _is_opaque(spelling: str, space: str) -> bool:
@@ -234,6 +237,3 @@ def _probed_size(kernel: Any, spelling: str) -> int | None:
         return int(probe.get_work_group_info(what, kernel.context.devices[0])[0]) or None
     except cl.Error:
         return None
-
-
-_QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_only", "read_write"}

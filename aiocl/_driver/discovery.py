@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -16,12 +17,12 @@ from aiocl._errors import NoDeviceError, WrongLoopError
 Selector: TypeAlias = "str | cl.Device | Iterable[cl.Device] | cl.Context | None"
 
 _KINDS = ("gpu", "accelerator", "cpu")
-NO_DRIVER = (
+_NO_DRIVER = (
     "No OpenCL device was found. Install your GPU's OpenCL driver, or a CPU driver: aiocl's "
     '"cpu" extra (pip install pocl-binary-distribution, on x86-64 Linux), '
     "apt install pocl-opencl-icd, or conda install -c conda-forge pocl."
 )
-NO_LINKER = (
+_NO_LINKER = (
     "PoCL needs the linker `ld` to run kernels, and there is none on the PATH. "
     "Install binutils (apt install binutils, or dnf install binutils)."
 )
@@ -35,8 +36,8 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
 
     Args:
         selector: `None` for all devices, narrowed by `AIOCL_DEVICES` if that is set;
-            `"gpu"`, `"cpu"` or part of a device's or platform's name, or several of these
-            with commas; pyopencl devices; or a pyopencl context.
+            `"gpu"`, `"cpu"`, part of a device's or platform's name, or its number in
+            `aiocl devices`, or several of these with commas; pyopencl devices; or a context.
             Unless you list it yourself, a CPU beside a GPU gets half its cores.
         at_least: If fewer match, a CPU is split into sub-devices to make up the number.
 
@@ -55,11 +56,12 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
         devices = selector
     else:
         devices = _matching(selector)
-    usable = [device for device in devices if not lacks_linker(device)]
-    if len(usable) < len(devices):
+    defects = {device: defect for device in devices if (defect := defect_of(device))}
+    usable = [device for device in devices if device not in defects]
+    for device, defect in defects.items():
         if not usable or selector is not None:
-            raise NoDeviceError(NO_LINKER)
-        _log.warning("Leaving out the CPU. %s", NO_LINKER)
+            raise NoDeviceError(defect)
+        _log.warning("Leaving out %s. %s", device.name.strip(), defect)
     # A CPU device on all the cores starves the threads that feed a GPU.
     beside_gpu = not isinstance(selector, list | cl.Context) and kind_of(usable[0]) != "cpu"
     return _split(usable, at_least, 2 if beside_gpu else 1)
@@ -72,13 +74,40 @@ def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | None:
     devices = list(selector) if isinstance(selector, Iterable) else [selector]
     for device in devices:
         if not isinstance(device, cl.Device):
+            hint = " For a number of devices, use at_least." if isinstance(device, int) else ""
             raise TypeError(
-                'devices must be None, "gpu", "cpu", part of a name, a list of '
-                f"pyopencl.Device or a pyopencl.Context, but {device!r} was given."
+                'devices must be None, "gpu", "cpu", part of a name, a list of pyopencl.Device '
+                f"(such as device.cl) or a pyopencl.Context, but {device!r} was given.{hint}"
             )
     if not devices:
         raise ValueError("devices is an empty list. Pass None to use every device.")
     return devices
+
+
+def defect_of(device: cl.Device) -> str | None:
+    """Why aiocl cannot use a device, and what to do about it."""
+    if lacks_linker(device):
+        return _NO_LINKER
+    if re.match(r"OpenCL 1\.[01]\b", device.version) or not device.compiler_available:
+        return (
+            f"aiocl needs OpenCL 1.2 and a compiler, which the driver of {device.name.strip()} "
+            "lacks. Update it, or name other devices in AIOCL_DEVICES."
+        )
+    return None
+
+
+def matches(device: cl.Device, index: int, selector: str) -> bool:
+    """Whether a selector names the device that is at `index` in its list."""
+
+    def is_meant(term: str) -> bool:
+        if term in _KINDS:
+            return kind_of(device) == term
+        if re.fullmatch(r"[0-9]{1,2}", term):  # A longer number is a model, such as 4090.
+            return int(term) == index
+        return term in device.name.lower() or term in device.platform.name.lower()
+
+    terms = [term.strip().lower() for term in selector.split(",") if term.strip()]
+    return not terms or any(map(is_meant, terms))
 
 
 def installed() -> list[cl.Device]:
@@ -99,23 +128,16 @@ def installed() -> list[cl.Device]:
 def _matching(text: str | None) -> list[cl.Device]:
     devices = installed()
     if not devices:
-        raise NoDeviceError(NO_DRIVER)
+        raise NoDeviceError(_NO_DRIVER)
     origin = repr(text)
     if text is None:
         text = os.environ.get("AIOCL_DEVICES", "")
         origin = f"AIOCL_DEVICES={text!r}"
-    terms = [term.strip().lower() for term in text.split(",") if term.strip()]
-    chosen = [d for d in devices if not terms or any(_matches(d, term) for term in terms)]
+    chosen = [device for index, device in enumerate(devices) if matches(device, index, text)]
     if not chosen:
         names = ", ".join(f"{device.name.strip()} ({kind_of(device)})" for device in devices)
         raise NoDeviceError(f"No OpenCL device matches {origin}. There are: {names}.")
     return chosen
-
-
-def _matches(device: cl.Device, term: str) -> bool:
-    if term in _KINDS:
-        return kind_of(device) == term
-    return term in device.name.lower() or term in device.platform.name.lower()
 
 
 def _split(devices: list[cl.Device], at_least: int, share: int) -> list[cl.Device]:

@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from aiocl._driver import api
 from aiocl._driver.blocks import Bytes
+from aiocl._driver.quirks import broken_image_formats
 
 ORDERS = {1: "R", 2: "RG", 4: "RGBA"}
 # By dtype and whether kernels see integers scaled to floats.
@@ -66,10 +67,8 @@ class ImageLimits:
         )
         for ndim, kind in ((2, cl.mem_object_type.IMAGE2D), (3, cl.mem_object_type.IMAGE3D)):
             formats = cl.get_supported_image_formats(context, cl.mem_flags.READ_WRITE, kind)
-            self._formats[ndim] = {(f.channel_order, f.channel_data_type) for f in formats}
-            if device.platform.name == "Portable Computing Language":
-                # PoCL lists this format, but its kernels read every pixel of it as 234.
-                self._formats[ndim].discard((cl.channel_order.R, cl.channel_type.HALF_FLOAT))
+            listed = {(f.channel_order, f.channel_data_type) for f in formats}
+            self._formats[ndim] = listed - broken_image_formats(device)
 
     def refusal(self, spec: ImageSpec) -> str | None:
         """Why the device cannot hold such an image, if it cannot."""

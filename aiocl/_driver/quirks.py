@@ -67,6 +67,17 @@ def lacks_linker(device: cl.Device) -> bool:
     )
 
 
+def ignores_argument_sizes(device: cl.Device) -> bool:
+    """PoCL takes any number of bytes for a typedef or struct, and the kernel then sees garbage."""
+    return device.platform.name == _POCL
+
+
+def broken_image_formats(device: cl.Device) -> set[tuple[int, int]]:
+    """PoCL lists one channel of halves, but its kernels read every such pixel as 234."""
+    broken = cl.channel_order.R, cl.channel_type.HALF_FLOAT
+    return {broken} if device.platform.name == _POCL else set()
+
+
 def source_name(kernel_name: str) -> str:
     """PoCL renames a kernel that is called like a built-in: `mix` becomes `_cl_mix`."""
     return kernel_name.removeprefix("_cl_")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -114,7 +115,10 @@ class Napper:
     def _serve(self) -> None:
         while not self._stopping:
             nap = self._poll()
-            self._bell.acquire(timeout=-1 if nap is None else nap)
+            if nap is not None and sys.platform == "win32":
+                time.sleep(nap)  # A lock's timeout follows a 16 ms tick there.
+            else:
+                self._bell.acquire(timeout=-1 if nap is None else nap)
 
     def _poll(self) -> float | None:
         """Report what is over, and return how long to nap."""

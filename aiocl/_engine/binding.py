@@ -40,7 +40,7 @@ class Binding:
             if over is None:
                 self._images.append((block, storage.image, mode))
             return block.image
-        if lo == 0:
+        if hi - lo == storage.nbytes:
             return block.mem
         possible = block.host is not None or (unit.quirks.sub_buffers and not block.adopted)
         if possible and lo % unit.alignment == 0 and (sub := block.sub_buffer(lo, hi)) is not None:

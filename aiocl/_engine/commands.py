@@ -16,6 +16,7 @@ from aiocl._engine.binding import Binding
 from aiocl._engine.lane import Command
 from aiocl._engine.node import Node, Use
 from aiocl._engine.pace import Pace
+from aiocl._engine.storage import Storage
 
 if TYPE_CHECKING:
     from aiocl._engine.builds import Build
@@ -48,8 +49,15 @@ class LocalBytes(int):
     """As an argument: this much local memory."""
 
 
+class Bounded(int):
+    """As an argument: an index into `uses`, whose memory must end where its view does."""
+
+
 class Launch(Command):
-    """Each of `values` is bytes, an index into `uses`, LocalBytes, a sampler's spec or None."""
+    """Each of `values` is bytes, an index into `uses`, LocalBytes, a sampler's spec or None.
+
+    One that the express launcher has submitted has no `uses`, and its storages as `values`.
+    """
 
     __slots__ = ("binding", "build", "sizes", "values")
 
@@ -82,9 +90,9 @@ class Launch(Command):
         memories: dict[int, api.Memory] = {}
         for index, value in enumerate(self.values):
             kind = type(value)
-            if kind is int:
+            if kind is int or kind is Bounded:
                 storage, lo, _, _ = use = self.uses[value]
-                if lo or storage.image is not None:
+                if lo or kind is Bounded or storage.image is not None:
                     if value not in memories:
                         self.binding = self.binding or Binding(unit)
                         memories[value] = self.binding.memory_for(use)
@@ -137,6 +145,11 @@ class Launch(Command):
         last = events.pop()
         self.earlier_events = events
         return last
+
+    def storages_on(self, unit: Unit) -> list[Storage]:
+        if self.uses or unit is not self.unit:
+            return super().storages_on(unit)
+        return [value for value in self.values if isinstance(value, Storage)]
 
     def status(self) -> int:
         return min(super().status(), self.binding.refusal if self.binding else 0)

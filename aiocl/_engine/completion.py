@@ -33,9 +33,6 @@ class Completion:
         self.scheduled = False
         self._engine = engine
         self._loop = engine.loop
-        # Bound once: looking up the running backend costs more than the check.
-        backend = anyio.lowlevel.current_token().backend_class
-        self._checkpoint_if_cancelled = backend.checkpoint_if_cancelled
         self._spin_until = 0.0
         self._task_is_spinning = False
 
@@ -96,7 +93,7 @@ class Completion:
             yield from loop.checkpoint()  # Among many tasks, one turn is often all it takes.
         else:
             # On asyncio a wake-up that is already on its way would overtake the cancellation.
-            yield from self._checkpoint_if_cancelled().__await__()
+            yield from anyio.lowlevel.checkpoint_if_cancelled().__await__()
         if node.state < FAILED:
             if node.waiters is None:
                 node.waiters = {}

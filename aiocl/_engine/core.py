@@ -85,14 +85,18 @@ class Engine:
         if threading.get_ident() != self.thread:
             self.refuse()
         self._admitted += 1
-        # In a long burst of enqueues the loop does not run, and the devices must not wait.
         if not self._admitted % _POLL_EVERY or self.graph.pending >= self.max_pending:
-            self.completion.poll(demand=True)
+            self.keep_up()
             if self.graph.pending >= self.max_pending:
                 raise OverloadedError(
                     f"{self.max_pending:,} Ops are pending, which is max_pending. Await some, "
                     "or pace the producer with `await rt.throttle()`."
                 )
+
+    def keep_up(self) -> None:
+        """In a long burst of enqueues the loop does not run, and the devices must not wait."""
+        self.mailbox.collect()
+        self.completion.poll(demand=True)
 
     def check_home(self) -> None:
         """For what is still allowed while the runtime closes."""
@@ -104,7 +108,8 @@ class Engine:
         if threading.get_ident() != self.home:
             raise WrongLoopError(
                 "This runtime belongs to the event loop of another thread. Call it there, for "
-                "example through anyio.from_thread or asyncio.run_coroutine_threadsafe."
+                "example through anyio.from_thread or asyncio.run_coroutine_threadsafe. The "
+                "function of a device.call may not use it at all."
             )
 
     def check_loop(self) -> None:

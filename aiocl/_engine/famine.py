@@ -29,7 +29,7 @@ class Famine:
         self._line: dict[Node, int] = {}  # With the driver's code.
         self._in_order = True
         self._first: Node | None = None
-        self._trying = self._worth_a_try = self._last_chance = False
+        self._trying = self._worth_a_try = self._searched = self._last_chance = False
         self._reclaims = self._vacated = 0
         self._deadline = 0.0
         self._awaited: list[Node] = []
@@ -66,7 +66,7 @@ class Famine:
     def _promote(self, node: Node) -> None:
         units = self._unit.engine.units
         self._first, self._reclaims = node, 0
-        self._trying = self._last_chance = False
+        self._trying = self._searched = self._last_chance = False
         self._deadline = perf_counter() + _PATIENCE
         self._awaited = [n for unit in units for lane in unit.lanes for n in lane.inflight]
         self._worth_a_try = True  # Room may have been made while it stood in line.
@@ -84,6 +84,10 @@ class Famine:
             return False
         elif patient and unit.engine.is_busy():
             return False
+        elif not self._searched:
+            self._searched = True
+            self._worth_a_try = memory.reclaim(thorough=True)
+            return not self._worth_a_try
         elif not self._last_chance:
             # The driver's own transient needs are over now, and whoever was promised the
             # room is waiting for something else.

@@ -57,7 +57,6 @@ class Command(Node):
         self.lane.offer(self)
 
 
-FIRST = True
 class _Refill(Node):
     """Submits more uploads after the kernels that the last one has set free, not before."""
 
@@ -235,7 +234,7 @@ class Lane:
         if self._next_queue is not None and not inflight:
             self._change_queue()
         if self.ready:
-            if graph.runnable and self is self.unit.upload and FIRST:
+            if graph.runnable and self is self.unit.upload:
                 graph.runnable.append(_Refill(self))
             else:
                 self.pump()

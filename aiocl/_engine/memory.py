@@ -132,19 +132,30 @@ class Memory:
         self.used = 0
         return found
 
-    def reclaim(self) -> bool:
-        """Give the pool back to the driver, or failing that, the spare replicas."""
+    def reclaim(self, thorough: bool = False) -> bool:
+        """Give the pool back to the driver, or failing that, the spare replicas.
+
+        Only a `thorough` search, which takes time, finds those of buffers in use elsewhere.
+        """
         unit = self._unit
         vacated = self.vacated
         if not self.pool.nbytes:
+            needed = self._needed() if thorough else None
             for tenant, ref in list(self.tenants.items()):
                 storage = ref()
                 block = storage and storage.blocks.get(unit)
-                if storage and block and not block.adopted and storage.drop_spare(unit):
+                if not storage or not block or block.adopted:
+                    continue
+                busy = any(storage.unfinished()) if needed is None else storage in needed
+                if not busy and storage.drop_spare(unit):
                     self.vacate(tenant, storage.nbytes, storage.image, storage.blocks.pop(unit))
         if idle := self.pool.clear():
             self._release(idle, 0.0)
         return bool(idle) or self.vacated != vacated
+
+    def _needed(self) -> set[Storage]:
+        unit = self._unit
+        return {s for node in unit.engine.graph.unfinished() for s in node.storages_on(unit)}
 
     def _release(self, surplus: list[Block], patience: float) -> None:
         for block in surplus:

@@ -80,6 +80,10 @@ class Node:
     def let_go(self) -> None:
         """The node has retired: drop whatever it kept alive."""
 
+    def storages_on(self, unit: Unit) -> list[Storage]:
+        """The buffers whose memory on `unit` it needs."""
+        return [use[0] for use in self.uses] if unit is self.unit else []
+
     def describe(self) -> str:
         return self.name if self.unit is None else f"{self.name} on {self.unit.name}"
 

@@ -88,8 +88,7 @@ def read_behind(storage: Storage, shape: Shape, dtype: np.dtype[Any]) -> Followi
     """Read a small, whole buffer right behind the kernel that writes it, in the same queue.
 
     The read then waits for nothing that it would not wait for anyway. But it cannot be
-    withdrawn, so the kernel must be a quick one. And later kernels wait for it, so no other
-    download may be ahead of it on the bus.
+    withdrawn, so the kernel must be a quick one.
     """
     segment = storage.whole
     if segment is None or len(segment.replicas) != 1 or storage.nbytes > LANDING:
@@ -101,7 +100,7 @@ def read_behind(storage: Storage, shape: Shape, dtype: np.dtype[Any]) -> Followi
     last, unit, graph = lane.inflight[-1], lane.unit, lane.graph
     if last is not source or last.pace.depth < _QUICK_DEPTH or graph.observers:
         return None
-    if unit.download.inflight or unit.hauls or (unit.quirks.stages and not unit.landings):
+    if unit.quirks.stages and not unit.landings:
         return None
     node = FollowingRead(lane, storage, shape, dtype)
     node.sources = (source,)

@@ -217,6 +217,9 @@ class Read(Transfer):
         self.landing = unit.landings.pop()
         return event
 
+    def storages_on(self, unit: Unit) -> list[Storage]:
+        return [self.uses[0][0] for place, _, _ in self.parts if place is unit]
+
     def haul(self) -> Haul:
         storage, start, _, _ = self.uses[0]
         flat, last = self.flat, None
@@ -270,7 +273,9 @@ class Migration(Transfer):
             assert origin.bytes is not None
             by_driver = _suits_driver(unit, unit.upload, storage, origin.bytes[lo:hi])
         else:
-            by_driver = origin.site is unit.site and not origin.lost
+            # A device that is not in place may cache memory that aiocl writes by itself.
+            alike = origin.quirks.in_place == unit.quirks.in_place
+            by_driver = origin.site is unit.site and alike and not origin.lost
             if unit.quirks.in_place:
                 by_driver &= driver_is_free(unit, unit.upload)
             else:  # Two devices may not use one OpenCL buffer at once, even in different rows.
@@ -287,6 +292,9 @@ class Migration(Transfer):
         if isinstance(self.origin, Unit):
             return api.copy(queue, storage.blocks[self.origin].mem, block.mem, hi - lo, lo, lo)
         return api.write(queue, block.mem, self.origin.bytes[lo:hi], lo, None, False)
+
+    def storages_on(self, unit: Unit) -> list[Storage]:
+        return [self.uses[0][0]] if unit in (self.unit, self.origin) else []
 
     def haul(self) -> Haul:
         storage, lo, hi, _ = self.uses[0]

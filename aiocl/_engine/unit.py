@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from aiocl._driver import api
+from aiocl._driver import api, blocks
 from aiocl._driver.images import ImageLimits
 from aiocl._driver.quirks import kind_of, quirks_of
 from aiocl._driver.threads import Workers
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
 _HINTS = {
     -5: "The kernel may need more registers or local memory than the device has.",
     -51: "An argument has the wrong size for its parameter's type.",
-    -54: "The local size must divide the global size, and not exceed kernel.work_group_size().",
+    -54: "The local size must divide the global size, not exceed kernel.work_group_size(), and "
+    "equal the kernel's reqd_work_group_size if it has one.",
     -55: "A dimension of the local size is more than the device allows.",
 }
 
@@ -43,7 +45,10 @@ class Unit:
         self.index = index
         self.name = hardware.name.strip()
         self.kind = kind_of(hardware)
+        self.call_queue = api.make_queue(site.context, hardware, profile=engine.profile)
         self.quirks = quirks_of(hardware)
+        if self.quirks.in_place and not blocks.works_in_place(self.call_queue):
+            self.quirks = replace(self.quirks, in_place=False, images_in_place=False)
         self.alignment = hardware.mem_base_addr_align // 8
         self.max_allocation = hardware.max_mem_alloc_size
         self.local_memory = hardware.local_mem_size
@@ -63,7 +68,6 @@ class Unit:
         self.outbound = Belt(self, 3)
         self.calls = Belt(self, 1)
         self.belts = (self.inbound, self.outbound, self.calls)
-        self.call_queue = api.make_queue(site.context, hardware, profile=engine.profile)
         # The copy threads have queues of their own, and on a CPU take turns at them: PoCL 3.0
         # crashes when two threads enqueue on one queue.
         self.haul_queues = {

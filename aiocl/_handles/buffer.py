@@ -157,7 +157,9 @@ class Data:
         raise TypeError(f"The data is not on the host. Use `await {name}.read()` to get an array.")
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self, "Read it first, with `await buffer.read()`, and pass the array.")
+        checks.refuse_pickling(
+            self, "Read it first, with `await buffer.read()`, and pass the array."
+        )
 
     def __repr__(self) -> str:
         storage = self._storage
@@ -166,14 +168,10 @@ class Data:
         elif places := self.locations:
             where = "on " + ", ".join(device.name for device in places)
         elif self.nbytes and storage.is_written(self._lo, self._hi):
-            where = "on no single device"
+            where = "whole on no device"
         else:
             where = "unwritten"
         return f"<{type(self).__name__} {self._shape} {self._dtype}, {where}>"
-
-
-def refuse_pickling(handle: object, remedy: str) -> NoReturn:
-    raise TypeError(f"An aiocl {type(handle).__name__} cannot leave its process. {remedy}")
 
 
 class Buffer(Data):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -77,6 +77,10 @@ def matching_array(
     if array.dtype != dtype and native(array.dtype) != dtype:
         raise TypeError(
             f"{what} holds {array.dtype}, but the buffer holds {dtype}. "
-            f"Convert it with .astype('{dtype}')."
+            f"Use an array of {dtype}, such as a copy made with .astype('{dtype}')."
         )
     return array
+
+
+def refuse_pickling(handle: object, remedy: str) -> NoReturn:
+    raise TypeError(f"An aiocl {type(handle).__name__} cannot be pickled or copied. {remedy}")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocl._driver import discovery
 from aiocl._engine.commands import Copy, Fill
 from aiocl._engine.foreign import ArrayArgument, Call
 from aiocl._engine.node import Node, Use
@@ -18,7 +19,7 @@ from aiocl._engine.transfers import Write
 from aiocl._engine.unit import Unit
 from aiocl._handles import checks
 from aiocl._handles.access import Access, add_use, check_usable
-from aiocl._handles.buffer import Buffer, Data, Image, refuse_pickling
+from aiocl._handles.buffer import Buffer, Data, Image
 from aiocl._handles.op import Op, WaitFor, prerequisites
 from aiocl._plan.ranges import READ, READ_WRITE, WRITE
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from aiocl._handles.runtime import Runtime
 
 T = TypeVar("T")
+
+Devices: TypeAlias = "Device | Iterable[Device] | str | None"
 
 _PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # What an OpenCL fill takes.
 
@@ -96,6 +99,8 @@ class Device:
             and unit in buffer._storage.blocks
         ):
             check_usable("write", "buffer", buffer, unit)
+            if isinstance(array, Data):
+                raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
             array = checks.matching_array("write: array", array, buffer._shape, buffer._dtype)
         elif wait_for is None and (node := write_at_once(unit, buffer._storage, array)):
             return Op(self._runtime, node)
@@ -185,6 +190,9 @@ class Device:
         op._result = result
         return op
 
+    def _matches(self, selector: str) -> bool:
+        return discovery.matches(self._unit.hardware, self.index, selector)
+
     def _enqueue(self, node: Node, wait_for: WaitFor) -> Op[None]:
         engine = self._unit.engine
         after = () if wait_for is None else prerequisites(node.name, wait_for, engine)
@@ -192,7 +200,7 @@ class Device:
         return Op(self._runtime, node)
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self, "Pass its name instead.")
+        checks.refuse_pickling(self, "Pass its name instead.")
 
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.kind}{', lost' if self.lost else ''})>"

@@ -39,7 +39,7 @@ def launch(global_size, local_size, args, global_offset, wait_for):
         count = len(inflight)
         direct = count < lane.limit and count < entry.depth
         if not direct and count and lane.make_room():
-            graph.advance()
+            engine.keep_up()
             count = len(inflight)
             direct = count < lane.limit and count < entry.depth
         if graph.pending >= max_pending or len(args) != {count}:
@@ -62,6 +62,7 @@ def launch(global_size, local_size, args, global_offset, wait_for):
         if not direct or ready or runnable:
             if {aliased}:
                 break
+            engine.admit()
             node = Launch(build, entry, ({uses}), ({values}), (work, group, None))
             enqueue(node, ())
             return Op(runtime, node)
@@ -75,7 +76,7 @@ def launch(global_size, local_size, args, global_offset, wait_for):
         node.name = name
         node.unit = unit
         node.uses = node.after = ()
-        node.values = args
+        node.values = ({storages})
         node.build = build
         node.state = {submitted}
         node.lane = lane
@@ -221,6 +222,7 @@ def _compile(kinds: tuple[int, ...]) -> CodeType:
             f"{data.index(i)}, " if i in data else f"value{i}, " for i in range(len(kinds))
         ),
         sets=lines(_SET_BUFFER, buffers, 3) + lines(_SET_NUMBER, numbers, 3),
+        storages="".join(f"storage{i}, " for i in data),
         sources="".join(f"source{i}, " for i, kind in enumerate(kinds) if kind & READ),
         records=lines(_RECORD_READ, lambda kind: kind == READ) + lines(_RECORD_WRITE, written),
     )

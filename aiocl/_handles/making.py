@@ -75,13 +75,14 @@ def adopted(rt: Runtime, array: Any) -> Buffer:
         raise ValueError("adopt: the array must be C-contiguous, in native byte order.")
     if not array.size:
         return blank(rt, "adopt", array.shape, array.dtype, None)
-    memory = arrays.memory_of(array)
-    if memory is None:
+    place = arrays.memory_of(array)
+    if place is None:
         raise ValueError("adopt: the array is in shared virtual memory. Use rt.array(array.get()).")
+    memory, offset = place
     home = array.queue and array.queue.device
     unit = next((unit for unit in units if unit.hardware == home), units[0])
     storage = rt._engine.planner.adopt(unit, memory, arrays.pending_events(array))
-    return Buffer(rt, storage, tuple(array.shape), array.dtype, array.offset)
+    return Buffer(rt, storage, tuple(array.shape), array.dtype, offset)
 
 
 def _host_array(rt: Runtime, what: str, host: ArrayLike) -> tuple[NDArray[Any], np.dtype[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from threading import get_ident
@@ -11,6 +12,7 @@ from aiocl._driver import api
 from aiocl._engine.core import Engine
 from aiocl._engine.node import Node
 from aiocl._errors import WithdrawnError
+from aiocl._handles import checks
 from aiocl._plan.ranges import FAILED, HELD, RETIRED
 
 if TYPE_CHECKING:
@@ -92,8 +94,15 @@ class Op(Generic[T_co]):
 
     @property
     def event(self) -> pyopencl.Event | None:
-        """The event of its last device command; `None` while held, or if it needs none."""
-        return self._node.event
+        """The event of its last device command; `None` while held, or if it needs none.
+
+        Other queues may wait for it. But a read's array is ready only once the Op is done.
+        """
+        event = self._node.event
+        if event is not None and self._node.state < FAILED:
+            with contextlib.suppress(api.Error):  # The Op will tell.
+                api.flush_queue_of(event)
+        return event
 
     @property
     def device(self) -> Device | None:
@@ -114,10 +123,7 @@ class Op(Generic[T_co]):
         return Profile(*times) if times else None
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "An aiocl Op cannot leave its process. Await it, or read its buffer first, and "
-            "pass the array."
-        )
+        checks.refuse_pickling(self, "Await it, or read its buffer first, and pass the array.")
 
     def __repr__(self) -> str:
         node = self._node

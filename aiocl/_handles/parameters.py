@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from aiocl._driver import api, images
-from aiocl._driver.compiler import Parameter
-from aiocl._engine.commands import LocalBytes
+from aiocl._driver.compiler import IMAGE_TYPE, Parameter
+from aiocl._engine.commands import Bounded, LocalBytes
 from aiocl._engine.node import Use
 from aiocl._engine.staging import native
 from aiocl._engine.unit import Unit
@@ -58,6 +58,8 @@ class Slot:
 
     def convert(self, arg: Any, unit: Unit, uses: list[Use]) -> Any:
         """This base serves typedefs and structs, whose layout only the caller knows."""
+        if isinstance(arg, Sampler | api.Sampler):
+            return _sampler_spec(arg)
         if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and not arg.dtype.hasobject:
             if (size := self.parameter.size) not in (None, arg.nbytes):
                 remedy = f"Pass a NumPy scalar of {size} bytes, with any padding that C adds."
@@ -91,7 +93,8 @@ class ScalarSlot(Slot):
             return self.pack(arg)
         except (struct.error, OverflowError):
             shown = arg if abs(arg) < 1e300 else "the number"  # str() refuses a huge int.
-            self.complain(f"{shown} does not fit", "Declare a wider type.", ValueError)
+            fix = "signed" if arg < 0 and self.code.isupper() else "wider"
+            self.complain(f"{shown} does not fit", f"Declare a {fix} type.", ValueError)
 
 
 class VectorSlot(ScalarSlot):
@@ -128,11 +131,9 @@ class LocalSlot(Slot):
 
 class SamplerSlot(Slot):
     def convert(self, arg: Any, unit: Unit, uses: list[Use]) -> images.SamplerSpec:
-        if isinstance(arg, api.Sampler):
-            return images.describe_sampler(arg)
-        if not isinstance(arg, Sampler):
+        if not isinstance(arg, Sampler | api.Sampler):
             self.refuse(arg, "Pass an aiocl.Sampler.")
-        return bool(arg.normalized_coords), arg.addressing, arg.filter
+        return _sampler_spec(arg)
 
 
 class DataSlot(Slot):
@@ -149,7 +150,9 @@ class DataSlot(Slot):
         if not self.check(arg):
             return None
         check_usable(self.kernel, self.label, arg, unit)
-        return add_use(self.kernel, uses, arg, mode)
+        index = add_use(self.kernel, uses, arg, mode)
+        # All of a constant argument's memory counts against a small limit.
+        return index if index is None or self.parameter.space != "constant" else Bounded(index)
 
     def check(self, arg: Any) -> bool:
         """Refuse what is plainly wrong. Returns False for a null pointer."""
@@ -184,9 +187,19 @@ class ImageSlot(DataSlot):
         spec = arg._storage.image if isinstance(arg, Data) else None
         if spec is None:
             self.refuse(arg, "Pass an Image, made with rt.image() or rt.empty_image().")
-        if self.parameter.type != f"image{len(spec.region)}d_t":
-            self.complain(f"the image is {len(spec.region)}-D", "Check its shape and channels.")
+        declared = self.parameter.type
+        if IMAGE_TYPE.fullmatch(declared) and declared != f"image{len(spec.region)}d_t":
+            self.complain(
+                f"the image is {len(spec.region)}-D",
+                "aiocl has 2-D and 3-D images. Check the shape and the channels.",
+            )
         return True
+
+
+def _sampler_spec(sampler: Sampler | api.Sampler) -> images.SamplerSpec:
+    if isinstance(sampler, api.Sampler):
+        return images.describe_sampler(sampler)
+    return bool(sampler.normalized_coords), sampler.addressing, sampler.filter
 
 
 def _fits(dtype: np.dtype[Any], element: np.dtype[Any]) -> bool:
@@ -204,7 +217,7 @@ def _fits(dtype: np.dtype[Any], element: np.dtype[Any]) -> bool:
 def takes_data(parameter: Parameter) -> bool:
     if parameter.type.endswith("*"):
         return parameter.space != "local"
-    return parameter.type.startswith("image") or parameter.space in ("global", "constant")
+    return parameter.image or parameter.space in ("global", "constant")
 
 
 def slot_for(kernel: str, position: int, parameter: Parameter, mode: int | None) -> Slot:
@@ -214,8 +227,7 @@ def slot_for(kernel: str, position: int, parameter: Parameter, mode: int | None)
     if parameter.type == "sampler_t":
         return SamplerSlot(*where)
     if takes_data(parameter):
-        is_image = re.fullmatch(r"image\w+_t", parameter.type)
-        return (ImageSlot if is_image else PointerSlot)(*where, mode)
+        return (ImageSlot if parameter.image else PointerSlot)(*where, mode)
     if match := _BUILT_IN.fullmatch(parameter.type):
         code = _FORMATS[match[1]]
         return VectorSlot(*where, code, int(match[2])) if match[2] else ScalarSlot(*where, code)

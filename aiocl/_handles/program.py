@@ -14,7 +14,7 @@ from aiocl._engine.commands import Entry, Launch, Size
 from aiocl._engine.node import Node, Use
 from aiocl._errors import PerformanceWarning
 from aiocl._handles import checks, express
-from aiocl._handles.buffer import Data, refuse_pickling
+from aiocl._handles.buffer import Data
 from aiocl._handles.device import Device
 from aiocl._handles.op import Op, WaitFor, prerequisites
 from aiocl._handles.parameters import DataSlot, Slot, slot_for, takes_data
@@ -31,6 +31,8 @@ class Program:
     """The result of `rt.build`. Its kernels are its attributes, and `program["name"]`."""
 
     def __init__(self, runtime: Runtime, build: Build) -> None:
+        if not isinstance(build, Build):
+            raise TypeError("Make a Program with `await rt.build(source)`.")
         names = dict.fromkeys(name for entries in build.entries.values() for name in entries)
         self.__kernels = {name: Kernel(runtime, build, name, {}) for name in names}
         self.__dict__.update(self.__kernels)
@@ -50,7 +52,9 @@ class Program:
         return f"The program has no kernel {name!r}. It has: {', '.join(self) or 'none'}."
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self, "Build it where it runs, with `await device.runtime.build(...)`.")
+        checks.refuse_pickling(
+            self, "Build it where it runs, with `await device.runtime.build(...)`."
+        )
 
     def __repr__(self) -> str:
         return f"<Program with kernels: {', '.join(self) or 'none'}>"
@@ -267,7 +271,9 @@ class Kernel:
         return call
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self, "Build it where it runs, with `await device.runtime.build(...)`.")
+        checks.refuse_pickling(
+            self, "Build it where it runs, with `await device.runtime.build(...)`."
+        )
 
     def __repr__(self) -> str:
         signature = next(s[self._name] for s in self._build.signatures.values() if self._name in s)

@@ -18,9 +18,9 @@ from aiocl._engine.core import Engine
 from aiocl._engine.storage import ZEROS
 from aiocl._errors import ClosedError, OutOfMemoryError
 from aiocl._handles import building, checks, making, notebook, stats
-from aiocl._handles.buffer import Buffer, Image, refuse_pickling
+from aiocl._handles.buffer import Buffer, Image
 from aiocl._handles.building import StrPath
-from aiocl._handles.device import Device
+from aiocl._handles.device import Device, Devices
 from aiocl._handles.program import Program
 from aiocl._handles.scope import ScopeManager
 from aiocl._jobs import mapping
@@ -116,6 +116,12 @@ class Runtime:
             unseen = engine.graph.ledger.report()
         if unseen is not None and error is None:
             raise unseen
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("A Runtime is asynchronous. Use `async with Runtime() as rt`.")
+
+    def __exit__(self, *_: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
 
     def _open_engine(self) -> Engine:
         if not self._devices:
@@ -217,7 +223,7 @@ class Runtime:
         options: str | Iterable[str] = (),
         defines: Mapping[str, object] | None = None,
         include_dirs: StrPath | Iterable[StrPath] = (),
-        devices: Device | Iterable[Device] | None = None,
+        devices: Devices = None,
     ) -> Program:
         """Compile OpenCL C in a helper thread. Builds with equal contents are shared.
 
@@ -226,7 +232,7 @@ class Runtime:
             options: Compiler options, as one string or a list.
             defines: Macros, by name. Values are written as C text.
             include_dirs: Where to look for headers, after the including file's folder.
-            devices: Build for these only. By default, for all.
+            devices: Build for these only: some of `rt.devices`, `"gpu"`, `"cpu"` or part of a name.
 
         Raises:
             BuildError: It does not compile. The log has your file names and line numbers.
@@ -241,7 +247,7 @@ class Runtime:
         item: T,
         *,
         cost: float = 1.0,
-        devices: Device | Iterable[Device] | None = None,
+        devices: Devices = None,
         idempotent: bool = False,
         max_waiting: int | None = None,
     ) -> R:
@@ -266,7 +272,7 @@ class Runtime:
         fn: Job[T, R],
         items: Iterable[T] | AsyncIterable[T],
         *,
-        devices: Device | Iterable[Device] | None = None,
+        devices: Devices = None,
         per_device: int | None = None,
         idempotent: bool = False,
         progress: Progress = False,
@@ -295,7 +301,7 @@ class Runtime:
         items: Iterable[T] | AsyncIterable[T],
         *,
         ordered: bool = True,
-        devices: Device | Iterable[Device] | None = None,
+        devices: Devices = None,
         per_device: int | None = None,
         idempotent: bool = False,
         progress: Progress = False,
@@ -304,7 +310,8 @@ class Runtime:
 
         Use it as `async with rt.imap(fn, items) as results: async for result in results`.
         Leaving the block cancels the jobs that still run. With `ordered=False`, results come
-        as they finish.
+        as they finish. The block holds a task group, so close an async generator that yields
+        inside it with `contextlib.aclosing`.
         """
         self._open_engine()
         chosen = self._choose("imap", devices)
@@ -335,9 +342,13 @@ class Runtime:
         """Record what the devices do during a `with` block, keeping the last `max_events`."""
         return recording(self._open_engine(), checks.count_of("max_events", max_events))
 
-    def _choose(self, what: str, devices: Device | Iterable[Device] | None) -> tuple[Device, ...]:
+    def _choose(self, what: str, devices: Devices) -> tuple[Device, ...]:
         if devices is None:
             return self._devices
+        if isinstance(devices, str):
+            if found := tuple(device for device in self._devices if device._matches(devices)):
+                return found
+            raise ValueError(f"{what}: devices={devices!r} matches none of {self._devices}.")
         chosen = tuple(devices) if isinstance(devices, Iterable) else (devices,)
         for device in chosen:
             if not isinstance(device, Device):
@@ -349,7 +360,7 @@ class Runtime:
         return tuple(dict.fromkeys(chosen))
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self, "Open one in each process; a job finds it as device.runtime.")
+        checks.refuse_pickling(self, "Open one in each process; a job finds it as device.runtime.")
 
     def __repr__(self) -> str:
         if not self._devices or self._engine.closing:

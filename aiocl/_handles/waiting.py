@@ -53,12 +53,12 @@ class _Arrivals(Generic[T]):
         self._arrived.append(token[1])
         wake_all(self._waiters)
 
-    async def next_index(self) -> int:
+    async def _next_index(self) -> int:
         while not self._arrived:
             await current_loop().wait(self._waiters)
         return self._arrived.popleft()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for index, op in enumerate(self._ops):
             if op._node.waiters:
                 op._node.waiters.pop((self, index), None)
@@ -92,7 +92,7 @@ async def gather(*ops: Op[Any], return_exceptions: bool = False) -> list[Any]:
     try:
         await anyio.lowlevel.checkpoint()
         for _ in ops:
-            index = await arrivals.next_index()
+            index = await arrivals._next_index()
             op = ops[index]
             if op._node.failure is None:
                 results[index] = op._result and op._result[0]
@@ -101,7 +101,7 @@ async def gather(*ops: Op[Any], return_exceptions: bool = False) -> list[Any]:
             else:
                 raise op._error()
     finally:
-        arrivals.close()
+        arrivals._close()
     return results
 
 
@@ -135,10 +135,15 @@ async def wrap(event: pyopencl.Event) -> None:
     except api.Error as error:
         raise event_error(api.code_of(error)) from None
     start = perf_counter()
-    await anyio.lowlevel.checkpoint()
-    while (status := api.status_of(event)) > 0 and perf_counter() < start + SPIN_SECONDS:
-        yield_core()
+    try:
         await anyio.lowlevel.checkpoint()
+        while (status := api.status_of(event)) > 0 and perf_counter() < start + SPIN_SECONDS:
+            yield_core()
+            await anyio.lowlevel.checkpoint()
+    except BaseException:
+        if isinstance(event, api.NannyEvent):  # Dropping an unfinished copy's event blocks.
+            _napper().add(Watch(event, lambda _: None, start))
+        raise
     if status > 0:
         loop, napper = current_loop(), _napper()
         waiters: Waiters = {}

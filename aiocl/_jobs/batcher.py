@@ -18,12 +18,12 @@ from aiocl._handles.checks import count_of
 from aiocl._handles.runtime import Runtime
 from aiocl._handles.scope import leave_all_scopes
 from aiocl._jobs.balancer import Balancer, Line, Slot, kind_of
-from aiocl._jobs.mapping import Signal
-from aiocl._jobs.running import attempt, background, check_job, for_nesting
+from aiocl._jobs.running import attempt, background, check_job, disguised, for_nesting, is_cancelled
+from aiocl._jobs.signal import Signal
 from aiocl._loop import Waiters, wake_all
 
 if TYPE_CHECKING:
-    from aiocl._handles.device import Device
+    from aiocl._handles.device import Device, Devices
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,7 +58,7 @@ class Batcher(Generic[T, R]):
 
     If `fn` raises, the batch is halved and tried again until the bad items stand alone, so
     `fn` must be safe to repeat. A lost device's batch goes to another. A normal exit
-    answers the items that were accepted.
+    answers the items that were accepted. Like a task group, it is left by the task that entered.
 
     Args:
         rt: An open runtime.
@@ -78,7 +78,7 @@ class Batcher(Generic[T, R]):
         max_size: int,
         max_delay: float = 0.0,
         max_waiting: int | None = 10_000,
-        devices: Device | Iterable[Device] | None = None,
+        devices: Devices = None,
     ) -> None:
         if not isinstance(rt, Runtime):
             raise TypeError(f"Batcher: rt must be a Runtime, not {type(rt).__name__}.")
@@ -229,7 +229,7 @@ class Batcher(Generic[T, R]):
             raise _Empty
         try:
             async with self._rt.scope():
-                results = await self._fn(device, [request.item for request in batch])
+                results = await self._call(device, [request.item for request in batch])
         except Exception as error:
             if isinstance(error, DeviceLostError) and device.lost:
                 raise
@@ -243,6 +243,14 @@ class Batcher(Generic[T, R]):
         for half in (batch[:middle], batch[middle:]):
             with contextlib.suppress(_Empty):
                 await self._answer(device, half)
+
+    async def _call(self, device: Device, items: list[T]) -> Any:
+        try:
+            return await self._fn(device, items)
+        except anyio.get_cancelled_exc_class() as stray:
+            if is_cancelled():
+                raise
+            raise disguised(stray) from stray
 
 
 def _deliver(batch: list[_Request[T, R]], results: Any) -> None:

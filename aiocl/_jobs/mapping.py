@@ -12,11 +12,20 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from aiocl._errors import ClosedError
 from aiocl._handles.checks import count_of
 from aiocl._jobs.balancer import Balancer, Line, kind_of
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
-from aiocl._jobs.running import Crew, Job, background, check_job, disguised, for_nesting
-from aiocl._jobs.signal import Signal as Signal
+from aiocl._jobs.running import (
+    Crew,
+    Job,
+    background,
+    check_job,
+    disguised,
+    for_nesting,
+    is_cancelled,
+)
+from aiocl._jobs.signal import Signal
 
 if TYPE_CHECKING:
     from aiocl._handles.device import Device
@@ -76,12 +85,13 @@ class _Results(Generic[T, R]):
         self._room = Signal()
         tasks.start_soon(self._feed, plan.items)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._crew.dismiss()
         self._exhausted = True
         self._results.clear()
-        self._error = None  # Its traceback holds the job's buffers, and would make a cycle.
-        self._drawn = self._taken
+        # The old error's traceback holds the job's buffers, and would make a cycle.
+        self._error = ClosedError("imap: read the results inside the `async with` block.")
+        self._arrived.notify()
         self._balancer.dispatch()
 
     def _outstanding(self) -> int:
@@ -112,7 +122,7 @@ class _Results(Generic[T, R]):
                         self._balancer.dispatch()
                         await self._wait_for_room()
         except anyio.get_cancelled_exc_class() as stray:
-            if self._exhausted or anyio.current_effective_deadline() == -math.inf:
+            if self._exhausted or is_cancelled():
                 raise
             self._crew.dismiss()
             self._fail(disguised(stray))
@@ -152,7 +162,7 @@ class _Results(Generic[T, R]):
             self._error = disguised(error) if isinstance(error, _ENDINGS) else error
         self._arrived.notify()
 
-    async def everything(self) -> list[R]:
+    async def _everything(self) -> list[R]:
         while self._error is None and not (self._exhausted and self._done == self._drawn):
             await self._arrived.wait()
         if self._error is not None:
@@ -193,9 +203,9 @@ async def stream(
             try:
                 yield results
             finally:
-                results.close()
+                results._close()
 
 
 async def collect(plan: Plan[T, R]) -> list[R]:
     async with stream(plan, ordered=True, bounded=False) as results:
-        return await results.everything()
+        return await results._everything()

@@ -40,6 +40,14 @@ def disguised(signal: BaseException) -> RuntimeError:
     return error
 
 
+def is_cancelled() -> bool:
+    """If not, a cancellation that a job raises is only that of an asyncio task it awaited.
+
+    Passed on, that would end the job's whole task group without a word.
+    """
+    return anyio.current_effective_deadline() == -math.inf
+
+
 def for_nesting(balancer: Balancer, devices: Sequence[Device]) -> tuple[Balancer, Sequence[Device]]:
     """Jobs inside a job must not queue for slots, which their parents may all hold."""
     parent = current_slot.get()
@@ -167,9 +175,8 @@ class Crew(Generic[T, R]):
                             rival.cancel()
                     self._on_result(index, result)
         except anyio.get_cancelled_exc_class() as stray:
-            if ticket.settled or anyio.current_effective_deadline() == -math.inf:
+            if ticket.settled or is_cancelled():
                 raise
-            # It awaited a cancelled asyncio task. Passed on, that would end the map silently.
             self._fail(disguised(stray))
         except Exception as error:
             if ticket.settled:

@@ -58,8 +58,10 @@ class Loop(ABC):
             while not done():
                 try:
                     await self.wait(waiters)
-                except anyio.get_cancelled_exc_class() as error:
-                    cancelled = error  # Task.cancel() passes through anyio's shield.
+                except (anyio.get_cancelled_exc_class(), KeyboardInterrupt) as error:
+                    # Task.cancel() passes through the shield, and on trio so does Ctrl-C.
+                    if not isinstance(cancelled, KeyboardInterrupt):
+                        cancelled = error
         if cancelled is not None:
             raise cancelled
 

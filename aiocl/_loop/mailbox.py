@@ -33,12 +33,16 @@ class Mailbox:
     def close(self) -> None:
         self._closed = True
 
+    def collect(self) -> None:
+        """Loop thread. Run what has been posted so far, without waiting for the loop's turn."""
+        for _ in range(len(self._letters)):
+            callback, args = self._letters.popleft()
+            callback(*args)
+
     def _deliver(self) -> None:
         self._rung = False
         if self._closed:
             self._letters.clear()
             return
-        for _ in range(len(self._letters)):
-            callback, args = self._letters.popleft()
-            callback(*args)
+        self.collect()
         self._after_batch()

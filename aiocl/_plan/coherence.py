@@ -49,9 +49,7 @@ class Segment(Generic[P, S]):
             return False
         for place, step in self.replicas.items():
             theirs = other.replicas[place]
-            if step is not theirs and not (
-                step.state == theirs.state == RETIRED and step.failure is theirs.failure is None
-            ):
+            if step is not theirs and not (_is_sound(step) and _is_sound(theirs)):
                 return False
         return self.readers == other.readers or (self._unread() and other._unread())
 
@@ -82,6 +80,10 @@ class Run(Generic[P, S]):
     hi: int
     sources: list[S]
     segments: list[Segment[P, S]]
+
+
+def _is_sound(step: Step) -> bool:
+    return step.state == RETIRED and step.failure is None
 
 
 def _runs(segments: list[Segment[P, S]]) -> list[Run[P, S]]:
@@ -192,13 +194,14 @@ class Coherence(RangeMap[Segment[P, S]]):
                     yield step
 
     def drop_spare(self, place: P) -> bool:
-        """Forget the replicas at `place`, unless they are in use or the only sound ones."""
-        if next(self.unfinished(), None) is not None:
-            return False
+        """Forget the replicas at `place`, unless they are the only sound and finished ones.
+
+        No pending step may be using them.
+        """
         for segment in self.segments:
             mine = segment.replicas.get(place)
             if (mine is not None and mine.failure is None) and not any(
-                other is not place and not other.lost and step.failure is None
+                other is not place and not other.lost and _is_sound(step)
                 for other, step in segment.replicas.items()
             ):
                 return False
