@@ -44,6 +44,13 @@ def like_a_gpu(monkeypatch):
     imitate_gpu(monkeypatch)
 
 
+@pytest.fixture(params=["native", "like_a_gpu"])
+def either_driver(request, monkeypatch):
+    """Run once on the devices as they are, and once driven as a discrete GPU is."""
+    if request.param == "like_a_gpu":
+        imitate_gpu(monkeypatch)
+
+
 @pytest.fixture
 async def rt(anyio_backend, gates):
     """A runtime on two devices. A stray exception in the loop fails the test."""

@@ -128,12 +128,12 @@ class Faults:
         monkeypatch.setattr(api, "launch", launching)
 
     @contextlib.contextmanager
-    def latch(self, device=None):
+    def latch(self, device=None, events=()):
         """Kernels launched in this block, on `device` or on any, seem to run until it ends."""
         queue = device and device._unit.compute.queue
         self._latching = lambda used: queue is None or used is queue
         self._unlatched.clear()
-        self._latched = set()
+        self._latched = set(events)
         try:
             yield
         finally:

@@ -260,3 +260,17 @@ async def test_closing_the_runtime_fails_waiting_items(rt, adder):
 async def test_a_bad_option_is_named(rt, adder, option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         aiocl.Batcher(rt, adder, **{"max_size": 1, **option})
+
+
+@pytest.mark.asyncio
+async def test_a_cancelled_task_awaited_by_the_function_fails_only_its_item():
+    async def fn(device, items):
+        if 0 in items:
+            future = asyncio.get_running_loop().create_future()
+            future.cancel()
+            await future
+        return items
+
+    async with aiocl.Runtime(two_devices()) as rt, aiocl.Batcher(rt, fn, max_size=4) as batcher:
+        bad, good = await asyncio.gather(batcher(0), batcher(1), return_exceptions=True)
+    assert ("CancelledError" in str(bad), type(bad), good) == (True, RuntimeError, 1)

@@ -219,3 +219,13 @@ async def test_images_and_buffers_are_not_taken_for_each_other(rt, program):
         device.call(print, flat)
     with pytest.raises(ValueError, match="normalized_coords"):
         aiocl.Sampler(addressing="repeat")
+
+
+async def test_a_struct_named_like_an_image_is_not_taken_for_one(rt):
+    program = await rt.build("""
+        typedef struct { float gain; } image_options_t;
+        kernel void peek(image_options_t o, global float *out) { *out = o.gain; }
+    """)
+    out = rt.empty(1, "float32")
+    program.peek(rt.devices[0], (1,), (1,), np.float32(3), out)
+    assert await out.read() == [3]

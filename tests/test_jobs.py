@@ -509,3 +509,23 @@ async def test_bad_arguments_are_named(rt):
         with pytest.raises(error, match=name):
             await call()
     await assert_every_slot_is_free(rt)
+
+
+@everywhere
+async def test_devices_may_be_chosen_by_a_selector(rt):
+    async def where(device, _):
+        return device
+
+    last = rt.devices[-1]
+    assert {d.kind for d in await rt.map(where, range(9), devices=last.kind)} == {last.kind}
+    assert await rt.run(where, None, devices="1") is last
+    with pytest.raises(ValueError, match="'abacus' matches none"):
+        await rt.run(where, None, devices="abacus")
+
+
+@everywhere
+async def test_a_stream_read_after_its_block_says_so(rt):
+    async with rt.imap(plus_one, range(3)) as results:
+        pass
+    with pytest.raises(aiocl.ClosedError, match="async with"):
+        await anext(results)

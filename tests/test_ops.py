@@ -1,5 +1,6 @@
 """Ops, and the ways to wait for them."""
 
+import sys
 import threading
 
 import anyio
@@ -118,3 +119,23 @@ async def test_wrap_can_be_cancelled_and_reports_failure(gates):
     assert (caught.value.code, caught.value.device) == (-5, None)
     with pytest.raises(TypeError, match="pyopencl.Event"):
         await aiocl.wrap(None)
+
+
+async def test_a_wrap_cancelled_at_once_keeps_an_unfinished_copys_event(faults):
+    queue = cl.CommandQueue(context := cl.Context(two_devices()[:1]), two_devices()[0])
+    memory = cl.Buffer(context, cl.mem_flags.READ_WRITE, 16)
+    event = cl.enqueue_copy(queue, memory, ints(4), is_blocking=False)
+    with faults.latch(events=[event]):
+        before = sys.getrefcount(event)
+        with anyio.move_on_after(0):
+            await aiocl.wrap(event)
+        assert sys.getrefcount(event) > before
+    await aiocl.wrap(event)
+
+
+async def test_wrap_leaves_a_finished_events_queue_alone(rt, faults):
+    """Oclgrind frees a queue that only an event refers to."""
+    op = rt.devices[0].fill(rt.empty(4, "int32"), 1)
+    await op
+    faults.refuse("flush", -36)
+    assert await aiocl.wrap(op.event) is None

@@ -134,6 +134,30 @@ def test_ctrl_c_ends_a_busy_program(backend, waiting):
     assert "Traceback" not in errors
 
 
+@posix_only
+def test_ctrl_c_on_trio_while_closing_frees_nothing_under_a_running_kernel():
+    child = run_python("""
+        import anyio, os, signal, threading, time, aiocl
+        from tests.support import SOURCE, spins_for, two_devices
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        async def main():
+            async with aiocl.Runtime(two_devices()[-1:]) as rt:
+                device, program = rt.devices[0], await rt.build(SOURCE)
+                n, x = await spins_for(program, device, 1), rt.zeros(1 << 20, "int32")
+                await device.prefetch(x)
+                ops.append(program.spin(device, (1,), None, x, n))
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                raise KeyError
+        ops = []
+        try:
+            anyio.run(main, backend="trio")
+        except KeyboardInterrupt:
+            print(ops[0].event.command_execution_status)
+    """)
+    assert (child.returncode, child.stdout) == (0, "0\n"), child.stderr
+
+
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(0)"])
 def test_exit_with_an_open_runtime_and_work_in_flight_is_clean(ending):
     code = BUSY + textwrap.dedent(f"""

@@ -80,6 +80,14 @@ async def test_a_call_on_a_view_changes_only_its_rows(rt, rows):
 
 
 @anyio_test
+async def test_a_calls_memory_ends_where_a_view_of_the_first_rows_does(rt):
+    for device in rt.devices:
+        x, y = rt.zeros(1024, "int32"), rt.array(ints(1024, 1))
+        device.call(lambda q, a, b: cl.enqueue_copy(q, a.data, b.data), x[:4], aiocl.In(y[:4]))
+        assert np.count_nonzero(await x.read()) == 4
+
+
+@anyio_test
 async def test_in_and_out_spare_needless_copies(rt):
     a, b = rt.devices
     x = rt.empty(8, "int32")
@@ -250,6 +258,19 @@ async def test_adopted_slices_of_one_array_stay_in_program_order(adopter, queue)
         device.call(double, part)
         expected[rows] = (expected[rows] + 1) * 2
     equal(await adopter.adopt(array).read(), expected)
+
+
+@anyio_test
+async def test_an_adopted_sub_buffer_is_ordered_with_its_parent(adopter, queue, gates):
+    array = cla.to_device(queue, ints(2048))
+    part = cla.Array(queue, (4,), "int32", data=array.data.get_sub_region(4096, 16))
+    whole, part = adopter.adopt(array), adopter.adopt(part)
+    equal(await part.read(), ints(4, 1024))
+    adopter.devices[0].fill(whole, 5, wait_for=gates.new())
+    read = part.read()
+    await settle()
+    gates.open()
+    equal(await read, 5)
 
 
 @anyio_test

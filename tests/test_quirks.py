@@ -293,3 +293,32 @@ async def test_nothing_empty_reaches_the_driver(rt, program, faults):
     a.copy(x, rt.zeros(0, "int32"))
     program.add(a, x.shape, None, x, 1)
     assert (await x.read()).shape == (0,)
+
+
+async def test_a_failed_unmap_does_not_abort_the_process(monkeypatch):
+    class Mapping:
+        def release(self):
+            tries.append(on_the_loop())
+            raise driver_error(-9999)
+
+    tries = []
+    async with aiocl.Runtime(two_devices()[:1]) as rt:
+        (landings,) = rt._engine.pinned._own
+        landings._mapping = Mapping()
+    assert tries == [False]
+
+
+async def test_a_kernel_is_submitted_before_the_uploads_it_would_wait_for(rt, program, monkeypatch):
+    a, calls, query = rt.devices[0], [], api.query
+    host, xs = await rt.pinned(1 << 19, "int32"), [rt.empty(1 << 19, "int32") for _ in range(3)]
+    host[:] = 0
+    for name in ("write", "launch"):
+        real = getattr(api, name)
+        monkeypatch.setattr(api, name, lambda *v, n=name, f=real: calls.append(n) or f(*v))
+    with monkeypatch.context() as patch:
+        patch.setattr(api, "query", lambda *args: query(*args) or 1)
+        for x in xs:
+            a.write(x, host)
+            program.add(a, (1,), None, x, 1)
+    await rt.finish()
+    assert calls[:3] == ["write", "write", "launch"]

@@ -21,7 +21,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 import aiocl
 from aiocl._driver import api
-from aiocl._engine import staging, transfers
+from aiocl._engine import shortcuts, staging, transfers
 from tests.support import SOURCE, Gates, ints, two_devices
 
 ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (32).
@@ -190,6 +190,13 @@ class Program(RuleBasedStateMachine):
         x, place = self.view(b, span)
         self.enqueue(lambda w: x.read(), [place], "result", None)
 
+    @rule(d=devices, b=buffers, h=hosts, k=st.sampled_from([1, 2, REFUSED, FAILS]))
+    def request(self, d, b, h, k):
+        """The pattern that has short cuts."""
+        self.transfer(d, b, h, (0, ROWS), step=1, up=True, gate=False)
+        self.add(d, b, (0, ROWS), k, gate=False, times=1)
+        self.read(b, (0, ROWS))
+
     @rule(back=st.integers(1, 4))
     def withdraw(self, back):
         def step():
@@ -284,6 +291,8 @@ def test_random_programs_match_numpy(
         monkeypatch.setattr(transfers, "ON_THE_SPOT", 0)
         monkeypatch.setattr(transfers, "STAGE_FROM", 64)
         monkeypatch.setattr(staging, "SLAB", 512)
+    else:
+        monkeypatch.setattr(shortcuts, "_QUICK_DEPTH", 0)
     if routes == "platforms":
         chosen = list({device.platform: device for device in aiocl.find_devices()}.values())[:2]
         if len(chosen) < 2:

@@ -5,6 +5,7 @@ import pytest
 
 import aiocl
 from aiocl import In, Out
+from aiocl._driver import api
 from tests.support import SOURCE, ints, settle, two_devices
 
 pytestmark = pytest.mark.anyio
@@ -225,3 +226,19 @@ async def test_overlapping_views_are_refused_if_one_is_written(rt, program):
     await program.mix_in(device, (0,), None, x[:4], In(x[3:7]))
     program.mix_in(device, (4,), (1,), x[1:5], x[1:5])
     equal(await x.read(), [0, 4, 8, 12, 16, 5, 6, 7])
+
+
+async def test_the_first_rows_of_a_large_table_fit_in_constant_memory(rt, monkeypatch):
+    sizes, set_object = [], api.set_object
+
+    def noting(kernel, index, memory):
+        sizes.append(memory.size)
+        set_object(kernel, index, memory)
+
+    program = await rt.build("kernel void k(constant int *t, global int *x) { *x = t[3]; }")
+    table, x = rt.array(ints(1 << 16)), rt.empty(1, "int32")
+    monkeypatch.setattr(api, "set_object", noting)
+    for device in rt.devices:
+        program.k(device, (1,), None, table[:16], x)
+        assert await x.read() == [3]
+    assert max(sizes) < 1 << 16

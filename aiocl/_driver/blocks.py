@@ -107,7 +107,7 @@ def allocate(context: api.Context, size: int, in_place: bool) -> Block:
 
 def works_in_place(queue: api.Queue) -> bool:
     """Whether commands really act on the host's memory. A remote CPU's act on a copy."""
-    block = allocate(queue.context, _PAGE, in_place=True)
+    block = allocate(queue.context, _PAGE, True)
     assert block.host is not None
     block.host[:] = 0
     cl.enqueue_fill_buffer(queue, block.mem, np.ones(1, np.uint8), 0, _PAGE).wait()

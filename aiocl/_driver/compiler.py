@@ -27,7 +27,8 @@ PYOPENCL_HEADERS = Path(cl.__file__).parent / "cl"
 # turn the compiler's remarks into warnings in our thread.
 _Program: Any = _cl._Program
 
-IMAGE_TYPE = re.compile(r"image[123]d\w*_t")
+# By name, since PoCL 3.1 gives wrong pixels for a typedef of an image or sampler.
+_IMAGE = re.compile(r"image[123]d\w*_t")
 _BUILT_IN = re.compile(r"(u?(char|short|int|long)|half|float|double)\d*|sampler_t")
 _QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_only", "read_write"}
 _PROBE = "aiocl_sizeof_"
@@ -209,11 +210,9 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     spelling = " ".join(kept).replace(" *", "*").replace("unsigned ", "u")
     qualifier = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
     space = api.constant_name(cl.kernel_arg_address_qualifier, qualifier).lower()
-    access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
-    image = bool(IMAGE_TYPE.fullmatch(spelling)) or (  # Or a typedef of one.
-        space == "global" and "*" not in spelling and access != cl.kernel_arg_access_qualifier.NONE
-    )
+    image = bool(_IMAGE.fullmatch(spelling))
     if image:
+        access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
         read_only = access == cl.kernel_arg_access_qualifier.READ_ONLY
     else:
         const = kernel.get_arg_info(index, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST

@@ -77,6 +77,7 @@ class Watch:
     report: Callable[[int], None]  # Gets the status, in the napper's thread.
     since: float
     due: float = math.inf  # Report at this time even if the event is still running.
+    sure: bool = False  # Of `due`.
 
 
 class Napper:
@@ -134,6 +135,8 @@ class Napper:
                 # With an end in sight, look only often enough to survive a wrong forecast.
                 if watch.due == math.inf:
                     nap = min(nap, nap_after(elapsed))
+                elif watch.sure:
+                    nap = min(nap, _LONGEST_NAP, watch.due - start)
                 else:
                     nap = min(nap, max(4 * elapsed, _FIRST_LOOK), _LONGEST_NAP, watch.due - start)
         if nap == math.inf:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 # Less for copies: on NVIDIA a kernel waits for every copy that was submitted before it.
 _WINDOW_SECONDS = {"upload": 0.001, "compute": 0.004, "download": 0.001}
 _SHORT_COPY = 1.5e-3
+_SURE = 8  # Steady runs in a row, after which a forecast is not checked midway.
+_FORECAST_UP_TO = 0.02  # Beyond this, two wake-ups are lost in the wait.
 _TINY = 30e-6
 _LEADS = 80e-6, 500e-6  # The least and most that the loop is woken ahead of a foreseen end.
 
@@ -214,7 +216,7 @@ class Lane:
             )
 
         pace = inflight[0].pace
-        pace.steady = abs(each - pace.seconds) < 0.25 * each
+        pace.steady = pace.steady + 1 if abs(each - pace.seconds) < 0.25 * each else 0
         pace.seconds = each
         windows = elapsed / self._window_seconds
         if count > 1:
@@ -293,20 +295,21 @@ class Lane:
         def report(status: int) -> None:
             engine.mailbox.post(self._woken, event, status, perf_counter())
 
-        if self.waiter is not None:
-            self.waiter.submit(lambda: report(wait_quietly(event, spins=False)))
-            return
         # Waking two sleeping threads in turn takes a tenth of a 2 ms kernel. So if the end
         # can be foreseen, the loop is woken just before it, and polls.
-        due = self.since + node.pace.seconds - self._lead
-        if not node.pace.steady or due < perf_counter():
+        pace = node.pace
+        due = self.since + pace.seconds - self._lead
+        if not pace.steady or due < perf_counter() or pace.seconds > _FORECAST_UP_TO:
             due = math.inf
-        engine.napper.add(Watch(event, report, self.since, due))
+        if self.waiter is not None and due == math.inf:
+            self.waiter.submit(lambda: report(wait_quietly(event, spins=False)))
+        else:
+            engine.napper.add(Watch(event, report, self.since, due, pace.steady >= _SURE))
 
     def _woken(self, event: api.Event, status: int, when: float) -> None:
         if self._watched is event:
             self._watched = None
-        if self.waiter is not None or not self.inflight or self.inflight[0].event is not event:
+        if not self.inflight or self.inflight[0].event is not event:
             return
         pace, since = self.inflight[0].pace, self.since
         late = self.poll()
@@ -329,7 +332,7 @@ class Lane:
     def is_slow(self, now: float) -> bool:
         """Whether polling for the oldest command would be in vain."""
         pace = self.inflight[0].pace
-        return pace.steady and self.since + pace.seconds - now > 2 * _LEADS[1]
+        return pace.steady > 0 and self.since + pace.seconds - now > 2 * _LEADS[1]
 
     def _change_queue(self) -> None:
         assert self._next_queue is not None

@@ -14,7 +14,7 @@ class Pace:
     def __init__(self, depth: int = MIN_WINDOW) -> None:
         self.depth = depth  # Submit one only if fewer than this many are in flight.
         self.seconds = 0.0
-        self.steady = False  # The last two took about the same time.
+        self.steady = 0  # How many in a row have taken about as long as the one before.
 
     def resize(self, finished: int, windows: float, starved: bool) -> None:
         """`finished` of this kind ended in `windows` times the time that a window may take.

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from aiocl._driver import api, images
-from aiocl._driver.compiler import IMAGE_TYPE, Parameter
+from aiocl._driver.compiler import Parameter
 from aiocl._engine.commands import Bounded, LocalBytes
 from aiocl._engine.node import Use
 from aiocl._engine.staging import native
@@ -58,8 +58,6 @@ class Slot:
 
     def convert(self, arg: Any, unit: Unit, uses: list[Use]) -> Any:
         """This base serves typedefs and structs, whose layout only the caller knows."""
-        if isinstance(arg, Sampler | api.Sampler):
-            return _sampler_spec(arg)
         if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and not arg.dtype.hasobject:
             if (size := self.parameter.size) not in (None, arg.nbytes):
                 remedy = f"Pass a NumPy scalar of {size} bytes, with any padding that C adds."
@@ -131,9 +129,11 @@ class LocalSlot(Slot):
 
 class SamplerSlot(Slot):
     def convert(self, arg: Any, unit: Unit, uses: list[Use]) -> images.SamplerSpec:
-        if not isinstance(arg, Sampler | api.Sampler):
+        if isinstance(arg, api.Sampler):
+            return images.describe_sampler(arg)
+        if not isinstance(arg, Sampler):
             self.refuse(arg, "Pass an aiocl.Sampler.")
-        return _sampler_spec(arg)
+        return bool(arg.normalized_coords), arg.addressing, arg.filter
 
 
 class DataSlot(Slot):
@@ -187,19 +187,12 @@ class ImageSlot(DataSlot):
         spec = arg._storage.image if isinstance(arg, Data) else None
         if spec is None:
             self.refuse(arg, "Pass an Image, made with rt.image() or rt.empty_image().")
-        declared = self.parameter.type
-        if IMAGE_TYPE.fullmatch(declared) and declared != f"image{len(spec.region)}d_t":
+        if self.parameter.type != f"image{len(spec.region)}d_t":
             self.complain(
                 f"the image is {len(spec.region)}-D",
                 "aiocl has 2-D and 3-D images. Check the shape and the channels.",
             )
         return True
-
-
-def _sampler_spec(sampler: Sampler | api.Sampler) -> images.SamplerSpec:
-    if isinstance(sampler, api.Sampler):
-        return images.describe_sampler(sampler)
-    return bool(sampler.normalized_coords), sampler.addressing, sampler.filter
 
 
 def _fits(dtype: np.dtype[Any], element: np.dtype[Any]) -> bool:

@@ -4,17 +4,11 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import SOURCE, imitate_gpu, ints, settle, two_devices
+from tests.support import SOURCE, ints, settle, two_devices
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_driver")]
 
 N = 1 << 14
-
-
-@pytest.fixture(params=["native", "like_a_gpu"], autouse=True)
-def either_driver(request, monkeypatch):
-    if request.param == "like_a_gpu":
-        imitate_gpu(monkeypatch)
 
 
 @pytest.fixture
@@ -65,6 +59,29 @@ async def test_the_device_works_again_once_a_buffer_is_released(rt, small):
     x.release()
     small.write(y, ints(N))
     assert np.array_equal(await y.read(), ints(N))
+
+
+async def test_a_stale_replica_makes_room_while_its_buffer_is_busy_elsewhere(
+    rt, program, small, gates
+):
+    b, x, y = rt.devices[1], rt.zeros(2 * N, "int32"), rt.empty(N, "int32")
+    for device in (small, b):
+        await program.add(device, (4,), None, x, 1)
+    program.add(b, (4,), None, x, 1, wait_for=gates.new())
+    await small.fill(y, 2)
+    gates.open()
+    assert (await x.read())[0] == 3
+
+
+async def test_a_replica_that_a_held_op_needs_is_kept(rt, program, small, gates):
+    x, y = rt.array(ints(2 * N)), rt.empty(N, "int32")
+    await small.fill(x, 1)
+    held = x.read(wait_for=gates.new())
+    await rt.devices[1].prefetch(x)
+    with pytest.raises(aiocl.OutOfMemoryError):
+        await small.fill(y, 2)
+    gates.open()
+    assert (await held == 1).all()
 
 
 async def test_a_lost_device_fails_its_ops_and_the_other_goes_on(faults, gates):

@@ -201,7 +201,7 @@ async def test_bad_arguments_name_their_cause(rt, tmp_path):
         (ValueError, "macro name", SOURCE, {"defines": {"A B": 1}}),
         (ValueError, "one line", SOURCE, {"defines": {"A": "1\n2"}}),
         (TypeError, "include_dirs", SOURCE, {"include_dirs": [1]}),
-        (TypeError, "devices", SOURCE, {"devices": "gpu"}),
+        (TypeError, "devices", SOURCE, {"devices": ["gpu"]}),
         (ValueError, "devices", SOURCE, {"devices": []}),
     ]:
         with pytest.raises(kind, match=message):

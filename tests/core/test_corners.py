@@ -6,7 +6,7 @@ import pyopencl.array
 import pytest
 
 import aiocl
-from aiocl._driver import discovery
+from aiocl._driver import blocks, discovery
 from tests.support import SOURCE, ints, settle, two_devices
 
 pytestmark = pytest.mark.anyio
@@ -100,3 +100,18 @@ async def test_a_cpu_beside_a_gpu_leaves_half_its_cores_free(monkeypatch):
     assert aiocl.find_devices()[1].max_compute_units == cpu.max_compute_units // 2
     assert aiocl.find_devices("cpu") == [cpu]
     assert aiocl.find_devices([gpu, cpu]) == [gpu, cpu]
+
+
+async def test_a_cpu_whose_memory_is_elsewhere_is_not_used_in_place(monkeypatch):
+    allocate = blocks.allocate
+
+    def remote(context, size, in_place):
+        block = allocate(context, size, False)
+        block.host = blocks.host_memory(size) if in_place else None
+        return block
+
+    monkeypatch.setattr(blocks, "allocate", remote)
+    async with aiocl.Runtime(two_devices()) as rt:
+        x = rt.empty(4, "int32")
+        rt.devices[-1].fill(x, 7)
+        assert (await x.read(out=np.zeros(8, "int32")[::2]) == 7).all()

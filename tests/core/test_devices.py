@@ -45,6 +45,22 @@ def test_the_environment_narrows_only_the_default(everything, monkeypatch):
     assert everything[0] in aiocl.find_devices()
 
 
+def test_a_small_number_selects_by_position(everything):
+    for index, device in enumerate(everything):
+        assert [d.name for d in aiocl.find_devices(str(index))] == [device.name]
+
+
+def test_a_device_that_is_too_old_is_left_out_or_refused(everything, monkeypatch, caplog):
+    old, version = everything[0], cl.Device.version
+    told = property(lambda d: "OpenCL 1.1 Mesa" if d == old else version.fget(d))
+    monkeypatch.setattr(cl.Device, "version", told)
+    with pytest.raises(aiocl.NoDeviceError, match="needs OpenCL 1.2"):
+        aiocl.find_devices([old])
+    if len(everything) > 1:
+        assert len(aiocl.find_devices()) == len(everything) - 1
+        assert "Leaving out" in caplog.text
+
+
 def test_a_cpu_is_split_only_if_that_is_needed(everything):
     assert aiocl.find_devices(at_least=len(everything)) == everything
     cpu = aiocl.find_devices(kind_of(everything[-1]))[-1]

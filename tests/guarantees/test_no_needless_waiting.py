@@ -67,3 +67,17 @@ async def test_kernels_on_one_device_run_one_at_a_time():
         await rt.finish()
     spans = sorted((op.profile.start, op.profile.end) for op in ops)
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+
+@pytest.mark.parametrize("n", SIZES)
+async def test_a_tight_loop_of_launches_keeps_the_device_fed_after_a_write(n):
+    async with aiocl.Runtime(two_devices()[:1], max_pending=1 << 30) as rt:
+        a, program, x = rt.devices[0], await rt.build(SOURCE), rt.empty(n, "int32")
+        await program.add(a, (1,), None, rt.zeros(1, "int32"), 1)
+        a.write(x, ints(n))
+        first, launches = program.add(a, (1,), None, x, 1), 1
+        while first.event is None:  # No await, so the loop never runs.
+            program.add(a, (1,), None, x, 1)
+            launches += 1
+            assert launches < 500_000
+        assert (await x[:1].read())[0] == launches
