@@ -17,13 +17,12 @@ from aiocl._driver import api
 _log = logging.getLogger("aiocl")
 
 _SHORTEST_NAP = 20e-6
-_LONGEST_NAP = 4e-3
-_FIRST_LOOK = 0.5e-3
+LONGEST_NAP = 4e-3
 
 
 def nap_after(elapsed: float) -> float:
     """How long to sleep between polls: lateness stays a few percent of the wait so far."""
-    return min(max(elapsed / 16, _SHORTEST_NAP), _LONGEST_NAP)
+    return min(max(elapsed / 16, _SHORTEST_NAP), LONGEST_NAP)
 
 
 def wait_quietly(event: api.Event, spins: bool) -> int:
@@ -76,8 +75,6 @@ class Watch:
     event: api.Event
     report: Callable[[int], None]  # Gets the status, in the napper's thread.
     since: float
-    due: float = math.inf  # Report at this time even if the event is still running.
-    sure: bool = False  # Of `due`.
 
 
 class Napper:
@@ -127,18 +124,11 @@ class Napper:
         nap = math.inf
         for watch in list(self._watches):
             status = api.status_of(watch.event)
-            if status <= 0 or watch.due - start < _SHORTEST_NAP:
+            if status <= 0:
                 self._watches.pop(watch, None)
                 watch.report(status)
             else:
-                elapsed = start - watch.since
-                # With an end in sight, look only often enough to survive a wrong forecast.
-                if watch.due == math.inf:
-                    nap = min(nap, nap_after(elapsed))
-                elif watch.sure:
-                    nap = min(nap, _LONGEST_NAP, watch.due - start)
-                else:
-                    nap = min(nap, max(4 * elapsed, _FIRST_LOOK), _LONGEST_NAP, watch.due - start)
+                nap = min(nap, nap_after(start - watch.since))
         if nap == math.inf:
             return None
         # With thousands of events, leave most of the GIL to the loop.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
+from aiocl._engine.forecast import Forecast
 from aiocl._plan.ranges import FAILED, SUBMITTED
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Completion:
         self.scheduled = False
         self._engine = engine
         self._loop = engine.loop
+        self.forecast = Forecast(self._loop, self)
         self._spin_until = 0.0
         self._task_is_spinning = False
 
@@ -63,7 +65,8 @@ class Completion:
             engine.housekeep()
         return progress
 
-    def after_mail(self) -> None:
+    def look(self) -> None:
+        """A thread or the alarm has woken the loop."""
         self.poll()
         self._carry_on(False)
 
@@ -111,8 +114,7 @@ class Completion:
             if self._task_is_spinning or not any(map(_in_flight, self.lanes)):
                 return
             if not self._is_worth_polling(progress):
-                for lane in filter(_in_flight, self.lanes):
-                    lane.hand_over()
+                self.forecast.hand_over(filter(_in_flight, self.lanes))
                 return
             yield_core()
         self.scheduled = True

@@ -70,7 +70,7 @@ class Engine:
         self.dropped: deque[tuple[int, int, ImageSpec | None, dict[Unit, Block]]] = deque()
         self.chores: dict[Site | Famine | Drain, None] = {}
         self.completion = Completion(self)
-        self.mailbox = Mailbox(loop, self.completion.after_mail)
+        self.mailbox = Mailbox(loop, self.completion.look)
         self.graph = Graph(self.completion.wake)
         self.planner = Planner(self)
         self.builds = Builds(self)

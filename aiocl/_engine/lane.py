@@ -10,7 +10,6 @@ and only a few milliseconds of it are submitted. The window works like TCP's:
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from itertools import islice
 from time import perf_counter, perf_counter_ns
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING
 from aiocl._driver import api
 from aiocl._driver.threads import Watch, Workers, wait_quietly
 from aiocl._engine.completion import SPIN_SECONDS, yield_core
+from aiocl._engine.forecast import MAX_LEAD
 from aiocl._engine.node import Node
 from aiocl._engine.pace import MAX_WINDOW, MIN_WINDOW, Pace
 from aiocl._plan.ranges import HELD, SUBMITTED
@@ -31,10 +31,7 @@ if TYPE_CHECKING:
 # Less for copies: on NVIDIA a kernel waits for every copy that was submitted before it.
 _WINDOW_SECONDS = {"upload": 0.001, "compute": 0.004, "download": 0.001}
 _SHORT_COPY = 1.5e-3
-_SURE = 8  # Steady runs in a row, after which a forecast is not checked midway.
-_FORECAST_UP_TO = 0.02  # Beyond this, two wake-ups are lost in the wait.
 _TINY = 30e-6
-_LEADS = 80e-6, 500e-6  # The least and most that the loop is woken ahead of a foreseen end.
 
 
 class Command(Node):
@@ -89,7 +86,6 @@ class Lane:
         self.unflushed = False
         self.waiter = None if unit.quirks.wait_spins else Workers(f"wait-{name}")
         self._window_seconds = _WINDOW_SECONDS[name]
-        self._lead = 200e-6
         self._holds = 0
         self._next_queue: api.Queue | None = None
         self._watched: api.Event | None = None
@@ -283,42 +279,29 @@ class Lane:
                     self.graph.fail(node, failure)
 
     def hand_over(self) -> None:
-        """The loop stops polling: have a thread wake it when the oldest command ends."""
-        node = self.inflight[0]
-        event = node.event
+        """Have a thread wake the loop when the oldest command ends."""
+        event = self.inflight[0].event
         if event is self._watched:
             return
         assert event is not None
         self._watched = event
         engine = self.unit.engine
 
-        def report(status: int) -> None:
-            engine.mailbox.post(self._woken, event, status, perf_counter())
+        def report(_: int) -> None:
+            engine.mailbox.post(self._woken, event, perf_counter())
 
-        # Waking two sleeping threads in turn takes a tenth of a 2 ms kernel. So if the end
-        # can be foreseen, the loop is woken just before it, and polls.
-        pace = node.pace
-        due = self.since + pace.seconds - self._lead
-        if not pace.steady or due < perf_counter() or pace.seconds > _FORECAST_UP_TO:
-            due = math.inf
-        if self.waiter is not None and due == math.inf:
-            self.waiter.submit(lambda: report(wait_quietly(event, spins=False)))
+        if self.waiter is None:
+            engine.napper.add(Watch(event, report, self.since))
         else:
-            engine.napper.add(Watch(event, report, self.since, due, pace.steady >= _SURE))
+            self.waiter.submit(lambda: report(wait_quietly(event, spins=False)))
 
-    def _woken(self, event: api.Event, status: int, when: float) -> None:
+    def _woken(self, event: api.Event, when: float) -> None:
         if self._watched is event:
             self._watched = None
-        if not self.inflight or self.inflight[0].event is not event:
-            return
-        pace, since = self.inflight[0].pace, self.since
-        late = self.poll()
-        if status <= 0:
+        if self.inflight and self.inflight[0].event is event:
+            pace, since = self.inflight[0].pace, self.since
+            self.poll()
             pace.seconds = when - since  # Without the loop's own lateness, or it would drift.
-            return
-        # These steps settle where one wake-up in three is a little late.
-        self._lead = min(max(self._lead + (20e-6 if late else -10e-6), _LEADS[0]), _LEADS[1])
-        self.completion.spin_for(self._lead)
 
     def is_urgent(self, now: float) -> bool:
         """Whether a stream waits for a short copy, which takes no longer than two wake-ups."""
@@ -332,7 +315,7 @@ class Lane:
     def is_slow(self, now: float) -> bool:
         """Whether polling for the oldest command would be in vain."""
         pace = self.inflight[0].pace
-        return pace.steady > 0 and self.since + pace.seconds - now > 2 * _LEADS[1]
+        return pace.steady > 0 and self.since + pace.seconds - now > 2 * MAX_LEAD
 
     def _change_queue(self) -> None:
         assert self._next_queue is not None

@@ -36,6 +36,8 @@ async def open_engine(
     except BaseException:
         if engine in _open:
             await close_engine(engine, finish=False)
+        else:
+            engine.completion.forecast.close()
         raise
     return engine
 
@@ -154,6 +156,7 @@ def _detach(engine: Engine) -> list[Binary]:
     engine.mailbox.close()
     engine.chores.clear()
     engine.completion.lanes = []
+    engine.completion.forecast.close()
     return engine.builds.close()
 
 

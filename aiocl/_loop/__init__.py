@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import sys
 
+from aiocl._loop.alarm import Alarm
 from aiocl._loop.base import Loop, Waiters, wake_all
 from aiocl._loop.mailbox import Mailbox
 from aiocl._loop.on_asyncio import AsyncioLoop
 
-__all__ = ["Loop", "Mailbox", "Waiters", "current_loop", "wake_all"]
+__all__ = ["Alarm", "Loop", "Mailbox", "Waiters", "current_loop", "wake_all"]
 
 
 def current_loop() -> Loop:

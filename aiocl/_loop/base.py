@@ -44,6 +44,10 @@ class Loop(ABC):
         """Sleep until `wake_all(waiters)`. A cancellation leaves `waiters` as it was."""
 
     @abstractmethod
+    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], object]:
+        """Call back whenever `fd` is readable, until the function returned is called."""
+
+    @abstractmethod
     def is_current(self) -> bool:
         """Whether this loop is the one that runs the caller."""
 

@@ -42,6 +42,10 @@ class AsyncioLoop(Loop):
             waiters.pop(future, None)
             raise
 
+    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], object]:
+        contextvars.Context().run(self._loop.add_reader, fd, callback)
+        return lambda: self._loop.remove_reader(fd)
+
     def is_current(self) -> bool:
         try:
             return asyncio.get_running_loop() is self._loop

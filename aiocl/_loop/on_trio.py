@@ -43,5 +43,22 @@ class TrioLoop(Loop):
 
         yield from trio.lowlevel.wait_task_rescheduled(abort).__await__()
 
+    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], object]:
+        scope = trio.CancelScope()
+
+        async def serve() -> None:
+            with scope:
+                while not scope.cancel_called:
+                    await trio.lowlevel.wait_readable(fd)
+                    if not scope.cancel_called:
+                        callback()
+
+        def stop() -> None:
+            scope.cancel()
+            trio.lowlevel.notify_closing(fd)
+
+        trio.lowlevel.spawn_system_task(serve, name="aiocl alarm")
+        return stop
+
     def is_current(self) -> bool:
         return in_trio_task() and trio.lowlevel.current_trio_token() is self._token
