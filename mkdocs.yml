@@ -17,8 +17,7 @@ plugins:
             heading_level: 3
             members_order: source
             inherited_members: true
-            merge_init_into_class: true
-            filters: ["!^_", "^__(call|getitem|init)__$"]
+            filters: ["!^_", "^__(call|getitem)__$"]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

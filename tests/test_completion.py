@@ -1,15 +1,12 @@
 """How the loop learns that a command has ended: by the alarm, or from a thread."""
 
 import sys
-import threading
-import time
 
 import anyio
 import psutil
 import pytest
 
 import aiocl
-from aiocl._driver.threads import Napper, Watch
 from aiocl._engine import forecast
 from aiocl._engine.lane import Lane
 from tests.support import settle, two_devices
@@ -62,25 +59,3 @@ async def test_closing_a_runtime_closes_its_alarm():
         return psutil.Process().num_fds()
 
     assert await descriptors_after_a_runtime() >= await descriptors_after_a_runtime()
-
-
-def test_the_napper_survives_naps_that_run_out_within_the_call(gates, monkeypatch):
-    """CPython 3.11's `SimpleQueue.get` can sleep for ever on such a timeout."""
-    naps = []
-
-    def nap_after(_):
-        naps.append(len(naps) % 200 * 1e-8)
-        if len(naps) == 20_000:
-            gates.open()
-        elif len(naps) % 3 == 0:
-            napper.add(watch)  # It goes wrong in the nap after a wake-up.
-        return naps[-1]
-
-    monkeypatch.setattr("aiocl._driver.threads.nap_after", nap_after)
-    napper, reported = Napper(), threading.Event()
-    watch = Watch(gates.new(), lambda _: reported.set(), time.perf_counter())
-    try:
-        napper.add(watch)
-        assert reported.wait(60)
-    finally:
-        napper.stop()

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocl._driver import api
-from aiocl._driver.blocks import Block
 from aiocl._engine.completion import yield_core
 from aiocl._engine.lane import Command, Lane
 from aiocl._engine.node import Node
@@ -51,13 +50,16 @@ def write_at_once(unit: Unit, storage: Storage, array: NDArray[Any]) -> Node | N
         lane = unit.upload
         if lane.inflight or lane.ready or not lane.limit or graph.runnable:
             return None
-        attempt, over = _try_write(lane.queue, block, array)
-        if not over:
+        try:
+            event = api.write(lane.queue, block.mem, array, 0, None, False)
+        except api.Error:
+            return None  # The usual route asks again, and knows what to do with a refusal.
+        if not _succeeds_soon(lane.queue, event):
             write = Write(unit, (storage, 0, storage.nbytes, WRITE), array)
-            write.attempt = attempt
+            write.started = event
             engine.planner.enqueue(write, ())
             return write
-        node.event = attempt
+        node.event = event
     block.image_is_current = False
     unit.bytes_in += storage.nbytes
     node.state = RETIRED
@@ -66,12 +68,7 @@ def write_at_once(unit: Unit, storage: Storage, array: NDArray[Any]) -> Node | N
     return node
 
 
-def _try_write(queue: api.Queue, block: Block, array: NDArray[Any]) -> tuple[Any, bool]:
-    """The event or the refusal, and whether the write has succeeded already."""
-    try:
-        event = api.write(queue, block.mem, array, 0, None, False)
-    except api.Error as error:
-        return error, False
+def _succeeds_soon(queue: api.Queue, event: api.Event) -> bool:
     try:
         api.flush(queue)
         deadline = perf_counter() + _PATIENCE
@@ -80,8 +77,8 @@ def _try_write(queue: api.Queue, block: Block, array: NDArray[Any]) -> tuple[Any
         if not status:
             api.wait(event)
     except api.Error:  # The lane's poll meets it again, and handles it.
-        return event, False
-    return event, not status
+        return False
+    return not status
 
 
 def read_behind(storage: Storage, shape: Shape, dtype: np.dtype[Any]) -> FollowingRead | None:

@@ -8,6 +8,8 @@ NVIDIA copies a small host array at the enqueue, whatever the queue order says. 
 - A copy on the spot, if it is small and both ends are host memory. That includes a busy
   CPU device, whose driver would not get round to the command until its kernel ends.
 - Otherwise the copy threads, piece by piece.
+
+`shortcuts` takes the commonest small ones before they get here.
 """
 
 from __future__ import annotations
@@ -119,7 +121,7 @@ def _end_on(place: Unit | HostSource, storage: Storage, lane: str) -> End:
 
 
 class Write(Transfer):
-    __slots__ = ("array", "attempt", "flat")
+    __slots__ = ("array", "flat", "started")
 
     kind = "write"
     unit: Unit
@@ -129,8 +131,7 @@ class Write(Transfer):
         self.engine = unit.engine
         self.array: Any = array
         self.flat = staging.as_bytes(array)
-        # What came of `write_at_once`, if the driver has been asked already.
-        self.attempt: api.Event | api.Error | None = None
+        self.started: api.Event | None = None  # By `write_at_once`, which it outlasted.
 
     def dispatch(self, graph: Graph) -> None:
         unit = self.unit
@@ -151,10 +152,7 @@ class Write(Transfer):
         storage, lo, _, _ = self.uses[0]
         block = self.unit.memory.block_of(storage)
         block.image_is_current = False
-        attempt, self.attempt = self.attempt, None
-        if isinstance(attempt, api.Error):
-            raise attempt
-        return attempt or api.write(queue, block.mem, self.flat, lo, None, False)
+        return self.started or api.write(queue, block.mem, self.flat, lo, None, False)
 
     def haul(self) -> Haul:
         storage, lo, hi, _ = self.uses[0]

@@ -63,7 +63,7 @@ async def test_a_small_write_that_takes_long_is_tracked_and_made_once(rt, progra
 
 @pytest.mark.parametrize("how", ["refuse", "fail"])
 async def test_a_small_writes_failure_arrives_through_its_op(rt, x, faults, how):
-    getattr(faults, how)("write", -5)
+    getattr(faults, how)("write", -5, times=-1)
     for op in (rt.devices[0].write(x, ints(4)), x.read()):
         with pytest.raises(aiocl.DeviceError, match="write failed"):
             await op
