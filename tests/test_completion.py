@@ -9,7 +9,7 @@ import pytest
 import aiocl
 from aiocl._engine import forecast
 from aiocl._engine.lane import Lane
-from tests.support import settle, two_devices
+from tests.support import run_python, settle, two_devices
 
 pytestmark = pytest.mark.anyio
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the alarm is a timerfd")
@@ -59,3 +59,34 @@ async def test_closing_a_runtime_closes_its_alarm():
         return psutil.Process().num_fds()
 
     assert await descriptors_after_a_runtime() >= await descriptors_after_a_runtime()
+
+
+def test_a_runtime_left_in_an_async_generator_closes_after_trio_has_ended_the_alarm():
+    child = run_python(
+        """
+        import pytest, trio, aiocl
+        from aiocl._engine import forecast
+        from tests.support import SOURCE, imitate_gpu, spins_for, two_devices
+        imitate_gpu(pytest.MonkeyPatch())
+        forecast._LONGEST = 1e9
+
+        async def results():
+            async with aiocl.Runtime(two_devices()[:1]) as rt:
+                a, program, x = rt.devices[0], await rt.build(SOURCE), rt.zeros(1, "int32")
+                n = await spins_for(program, a, 0.2)
+                await a.prefetch(x)
+                ops.append(program.spin(a, (1,), None, x, n))
+                ops[0]._node.pace.seconds, ops[0]._node.pace.steady = 3600, 100
+                yield
+
+        async def main():
+            kept.append(results())
+            await anext(kept[0])
+
+        ops, kept = [], []
+        trio.run(main)
+        print(ops[0].done())
+        """,
+        timeout=60,
+    )
+    assert child.stdout == "True\n", child.stderr

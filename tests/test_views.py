@@ -242,3 +242,11 @@ async def test_the_first_rows_of_a_large_table_fit_in_constant_memory(rt, monkey
         program.k(device, (1,), None, table[:16], x)
         assert await x.read() == [3]
     assert max(sizes) < 1 << 16
+
+
+async def test_one_view_may_be_a_constant_and_a_written_argument(like_a_gpu, rt):
+    program = await rt.build("kernel void k(constant int *t, global int *x) { x[0] = t[1]; }")
+    for device in rt.devices:
+        x = rt.array(ints(64))
+        program.k(device, (1,), None, x[:4], x[:4])
+        assert (await x.read())[0] == 1

@@ -17,6 +17,7 @@ from aiocl._engine.lane import Command
 from aiocl._engine.node import Node, Use
 from aiocl._engine.pace import Pace
 from aiocl._engine.storage import Storage
+from aiocl._plan.ranges import READ
 
 if TYPE_CHECKING:
     from aiocl._engine.builds import Build
@@ -91,8 +92,9 @@ class Launch(Command):
         for index, value in enumerate(self.values):
             kind = type(value)
             if kind is int or kind is Bounded:
-                storage, lo, _, _ = use = self.uses[value]
-                if lo or kind is Bounded or storage.image is not None:
+                storage, lo, _, mode = use = self.uses[value]
+                # If another argument writes the same view, both must get the same memory.
+                if lo or (kind is Bounded and mode == READ) or storage.image is not None:
                     if value not in memories:
                         self.binding = self.binding or Binding(unit)
                         memories[value] = self.binding.memory_for(use)

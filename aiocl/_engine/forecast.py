@@ -34,7 +34,7 @@ class Forecast:
         self._ending: tuple[Lane, float] | None = None  # With its `since`, which names a command.
         self._alarm: Alarm | None = None
         with contextlib.suppress(OSError):
-            self._alarm = Alarm(loop, self._ring)
+            self._alarm = Alarm(loop, self._ring, self._leave_to_threads)
 
     def hand_over(self, lanes: Iterable[Lane]) -> None:
         """The loop stops polling: have the alarm or a thread wake it for each of these lanes."""
@@ -51,6 +51,9 @@ class Forecast:
             due = min(end, now + nap, now + LONGEST_NAP)
             if due < soonest:
                 soonest, ending = due, (lane, lane.since) if due == end else None
+        # An alarm that is overdue is set anew, in case its ring was interrupted.
+        if self._due < now:
+            self._due = math.inf
         if self._alarm is not None and soonest < self._due:
             self._due, self._ending = soonest, ending
             self._alarm.set(soonest - now)
@@ -59,6 +62,10 @@ class Forecast:
         if self._alarm is not None:
             self._alarm.close()
             self._alarm = None
+
+    def _leave_to_threads(self) -> None:
+        self.close()
+        self._completion.wake()
 
     def _ring(self) -> None:
         ending, self._ending, self._due = self._ending, None, math.inf

@@ -139,12 +139,13 @@ class Memory:
         """
         unit = self._unit
         vacated = self.vacated
-        if not self.pool.nbytes:
+        if thorough or not self.pool.nbytes:
             needed = self._needed() if thorough else None
             for tenant, ref in list(self.tenants.items()):
                 storage = ref()
                 block = storage and storage.blocks.get(unit)
-                if not storage or not block or block.adopted:
+                # A released buffer's map no longer shows the work that is pending on it.
+                if not storage or not block or block.adopted or storage.released:
                     continue
                 busy = any(storage.unfinished()) if needed is None else storage in needed
                 if not busy and storage.drop_spare(unit):

@@ -134,7 +134,8 @@ class Data:
     def release(self) -> None:
         """Give the memory back once enqueued work is done, and refuse any further use.
 
-        Dropping the last reference does the same. Views of the buffer are released with it.
+        Dropping the last reference does the same. Views of the buffer are released with it,
+        and so are buffers adopted from the same OpenCL buffer.
         """
         storage = self._storage
         if storage.released or storage.engine.closing:

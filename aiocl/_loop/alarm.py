@@ -15,8 +15,10 @@ from aiocl._loop.base import Loop
 class Alarm:
     """A timerfd that the loop watches. Python has its own wrapper only from 3.13."""
 
-    def __init__(self, loop: Loop, callback: Callable[[], None]) -> None:
-        """Raises OSError where there is no such timer."""
+    def __init__(
+        self, loop: Loop, callback: Callable[[], None], on_end: Callable[[], None]
+    ) -> None:
+        """Raises OSError where there is no such timer. `on_end` is as for `Loop.watch`."""
         if sys.platform != "linux":
             raise OSError("timerfd is Linux's.")
         libc = ctypes.PyDLL(None)
@@ -26,7 +28,11 @@ class Alarm:
         self._settime: Any = libc.timerfd_settime
         self._times = (ctypes.c_long * 4)()  # Seconds and nanoseconds: the period, then the wait.
         self._callback = callback
-        self._unwatch = loop.watch(self._fd, self._ring)
+        try:
+            self._unwatch = loop.watch(self._fd, self._ring, on_end)
+        except (OSError, NotImplementedError) as error:
+            os.close(self._fd)
+            raise OSError("This loop cannot watch a timer.") from error
 
     def set(self, seconds: float) -> None:
         """Ring once, less than a second from now, instead of at any time set before."""

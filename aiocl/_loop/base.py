@@ -44,8 +44,13 @@ class Loop(ABC):
         """Sleep until `wake_all(waiters)`. A cancellation leaves `waiters` as it was."""
 
     @abstractmethod
-    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], object]:
-        """Call back whenever `fd` is readable, until the function returned is called."""
+    def watch(
+        self, fd: int, callback: Callable[[], None], on_end: Callable[[], None]
+    ) -> Callable[[], object]:
+        """Call back whenever `fd` is readable, until the function returned is called.
+
+        `on_end` is called if the loop stops watching by itself, and may still run other tasks.
+        """
 
     @abstractmethod
     def is_current(self) -> bool:

@@ -36,6 +36,8 @@ class Mailbox:
     def collect(self) -> None:
         """Loop thread. Run what has been posted so far, without waiting for the loop's turn."""
         for _ in range(len(self._letters)):
+            if not self._letters:  # A finaliser that enqueues has collected the rest.
+                return
             callback, args = self._letters.popleft()
             callback(*args)
 

@@ -42,7 +42,9 @@ class AsyncioLoop(Loop):
             waiters.pop(future, None)
             raise
 
-    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], object]:
+    def watch(
+        self, fd: int, callback: Callable[[], None], on_end: Callable[[], None]
+    ) -> Callable[[], object]:
         contextvars.Context().run(self._loop.add_reader, fd, callback)
         return lambda: self._loop.remove_reader(fd)
 

@@ -43,15 +43,22 @@ class TrioLoop(Loop):
 
         yield from trio.lowlevel.wait_task_rescheduled(abort).__await__()
 
-    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], object]:
+    def watch(
+        self, fd: int, callback: Callable[[], None], on_end: Callable[[], None]
+    ) -> Callable[[], object]:
         scope = trio.CancelScope()
 
         async def serve() -> None:
-            with scope:
-                while not scope.cancel_called:
-                    await trio.lowlevel.wait_readable(fd)
-                    if not scope.cancel_called:
-                        callback()
+            try:
+                with scope:
+                    while not scope.cancel_called:
+                        await trio.lowlevel.wait_readable(fd)
+                        if not scope.cancel_called:
+                            callback()
+            finally:
+                # trio ends its system tasks before it closes leftover async generators.
+                if not scope.cancel_called:
+                    on_end()
 
         def stop() -> None:
             scope.cancel()

@@ -84,6 +84,17 @@ async def test_a_replica_that_a_held_op_needs_is_kept(rt, program, small, gates)
     assert (await held == 1).all()
 
 
+async def test_a_released_buffer_keeps_its_memory_for_its_pending_ops(rt, program, small, gates):
+    x, y, z = rt.empty(N, "int32"), rt.empty(N, "int32"), rt.empty(N, "int32")
+    await aiocl.gather(small.fill(x, 7), small.fill(y, 0))
+    program.assign(small, (4,), None, x, y, wait_for=gates.new())
+    x.release()
+    with pytest.raises(aiocl.OutOfMemoryError):
+        await small.fill(z, 99)
+    gates.open()
+    assert (await y[:4].read() == 7).all()
+
+
 async def test_a_lost_device_fails_its_ops_and_the_other_goes_on(faults, gates):
     rt = await aiocl.Runtime(two_devices()).open()
     a, b = rt.devices
