@@ -182,7 +182,9 @@ def imitate_gpu(monkeypatch):
 
     def quirks_of(device):
         real = real_quirks(device)
-        return dataclasses.replace(Quirks(), sub_buffers=real.sub_buffers)
+        return dataclasses.replace(
+            Quirks(), sub_buffers=real.sub_buffers, builds_apart=real.builds_apart
+        )
 
     def eager_write(queue, memory, host, *rest):
         return write(queue, memory, host.copy() if host.nbytes <= 1 << 16 else host, *rest)

@@ -1,11 +1,14 @@
-"""NVIDIA's compiler, imitated in a thin wrapper round the real one."""
+"""NVIDIA's and PoCL 5's compilers, imitated in a thin wrapper round the real one."""
 
 import re
 
+import anyio
+import pyopencl as cl
 import pytest
 
 import aiocl
 from aiocl._driver import compiler
+from tests.support import SOURCE, spins_for
 
 pytestmark = pytest.mark.anyio
 
@@ -40,3 +43,28 @@ async def test_a_kernel_without_parameters_runs_where_the_compiler_chokes_on_it(
     for device in rt.devices:
         await program.idle(device, (1,), None)
     assert [device.kernels for device in rt.stats().devices] == [1, 1]
+
+
+@pytest.mark.parametrize("shared_context", [False, True])
+async def test_one_kernel_runs_at_two_sizes_on_two_halves_of_pocl_5(monkeypatch, shared_context):
+    """The real one aborts unless the builds differ. An older one shows that they do."""
+    pocl = [d for d in aiocl.find_devices("cpu") if "Portable" in d.platform.name]
+    if not pocl or pocl[0].max_compute_units < 2:
+        pytest.skip("no PoCL with two cores")
+    flags, init = set(), compiler.Binary.__init__
+
+    def noting(binary, program, devices, options):
+        flags.add(options)
+        init(binary, program, devices, options)
+
+    monkeypatch.setattr(compiler.Binary, "__init__", noting)
+    monkeypatch.setattr(cl.Device, "driver_version", "5.0+debian")
+    halves = aiocl.find_devices(pocl[:1], at_least=2)
+    async with aiocl.Runtime(halves, shared_context=shared_context) as rt:
+        (a, b), program = rt.devices, await rt.build(SOURCE)
+        n, x, y = await spins_for(program, a, 0.1), rt.zeros(1, "int32"), rt.zeros(1, "int32")
+        program.spin(a, (1,), (1,), x, n)
+        await anyio.sleep(0.02)
+        program.spin(b, (2,), (1,), y, n)
+        assert await x.read() == [1]
+    assert len(flags) == 2

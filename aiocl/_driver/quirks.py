@@ -31,6 +31,9 @@ class Quirks:
     # The specification does not promise it; without it, views are passed as copies.
     # PoCL's have crashed on release; its views are in-place buffers of their own instead.
     sub_buffers: bool = False
+    # PoCL 5 miscounts the users of a compiled kernel, and aborts, when one device launches it
+    # at a new size while another runs it. So no two devices may get equal builds.
+    builds_apart: bool = False
 
 
 def quirks_of(device: cl.Device) -> Quirks:
@@ -46,6 +49,7 @@ def quirks_of(device: cl.Device) -> Quirks:
             in_place=known,
             images_in_place=platform == _POCL,
             sub_buffers="Intel" in platform or platform == "Oclgrind",
+            builds_apart=platform == _POCL and device.driver_version.startswith(("4.", "5.")),
         )
     return Quirks(stages=not _shares_host_memory(device))
 

@@ -34,14 +34,18 @@ class Build:
         self.waiters: Waiters = {}
         self.handle: weakref.ref[Any] | None = None
         self._engine = engine
-        sites = {unit.site: [u for u in units if u.site is unit.site] for unit in units}
-        self.unfinished = len(sites)
-        for site, members in sites.items():
-            engine.builders.submit(functools.partial(self._compile, site, members, source, options))
+        groups: dict[Unit | Site, list[Unit]] = {}
+        for unit in units:
+            groups.setdefault(unit if unit.quirks.builds_apart else unit.site, []).append(unit)
+        self.unfinished = len(groups)
+        for members in groups.values():
+            engine.builders.submit(functools.partial(self._compile, members, source, options))
 
-    def _compile(self, site: Site, units: list[Unit], source: str, options: list[str]) -> None:
+    def _compile(self, units: list[Unit], source: str, options: list[str]) -> None:
         """Builder thread."""
-        devices = [unit.hardware for unit in units]
+        site, devices = units[0].site, [unit.hardware for unit in units]
+        if units[0].quirks.builds_apart:
+            options = [*options, f"-DAIOCL_DEVICE={units[0].index}"]
 
         def compile_here() -> None:
             binary = Binary.from_source(site.context, devices, source, options)
