@@ -55,6 +55,9 @@ class Held:
         finally:
             self.running[device] -= 1
 
+    async def only_the_first(self, device, item):
+        return await (self if item == 0 else echo)(device, item)
+
 
 async def assert_every_slot_is_free(rt):
     held = Held()
@@ -103,11 +106,7 @@ async def test_devices_and_per_device_are_obeyed(rt):
 @everywhere
 async def test_an_unordered_imap_does_not_wait_for_the_first_item(rt):
     held = Held()
-
-    async def job(device, item):
-        return await (held if item == 0 else echo)(device, item)
-
-    async with rt.imap(job, range(200), ordered=False) as results:
+    async with rt.imap(held.only_the_first, range(200), ordered=False) as results:
         assert sorted([await anext(results) for _ in range(199)]) == list(range(1, 200))
         held.go.set()
         assert [result async for result in results] == [0]
@@ -464,11 +463,7 @@ async def test_a_straggler_is_redone_and_its_result_counted_once(rt, program, fa
 @everywhere
 async def test_a_job_never_runs_twice_unless_idempotent(rt):
     held = Held()
-
-    async def job(device, item):
-        return await (held if item == 0 else echo)(device, item)
-
-    async with rt.imap(job, range(10), ordered=False) as results:
+    async with rt.imap(held.only_the_first, range(10), ordered=False) as results:
         for _ in range(9):
             await anext(results)
         for _ in range(3):

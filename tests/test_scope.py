@@ -215,10 +215,7 @@ async def test_a_scope_cannot_be_entered_twice_at_once(rt):
 
 
 @anyio_test
-@pytest.mark.parametrize("driver", ["as it is", "like a gpu"])
-async def test_cancelling_ten_seconds_of_requests_frees_the_device_at_once(request, driver):
-    if driver == "like a gpu":
-        request.getfixturevalue("like_a_gpu")
+async def test_cancelling_ten_seconds_of_requests_frees_the_device_at_once(either_driver):
     async with aiocl.Runtime(two_devices()[:1]) as rt:
         (device,), program = rt.devices, await rt.build(SOURCE)
         shared, queued, slow = rt.array(ints(4)), [], []
@@ -302,10 +299,7 @@ async def test_closing_the_runtime_wakes_the_throttled(gates):
 
 
 @anyio_test
-@pytest.mark.parametrize("driver", ["as it is", "like a gpu"])
-async def test_a_build_and_a_release_complete_under_constant_load(request, driver):
-    if driver == "like a gpu":
-        request.getfixturevalue("like_a_gpu")
+async def test_a_build_and_a_release_complete_under_constant_load(either_driver):
     async with aiocl.Runtime(two_devices()[:1]) as rt:
         (device,), program = rt.devices, await rt.build(SOURCE)
         # With a floor: on a GPU that others use too, the calibration comes out far too low.

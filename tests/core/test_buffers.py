@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
-from tests.support import imitate_gpu, ints, two_devices
+from tests.support import ints, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -92,10 +92,7 @@ async def test_release_frees_the_memory_and_every_view(rt):
         view.read()
 
 
-@pytest.mark.parametrize("gpu", [False, True])
-async def test_a_pinned_array_transfers_and_outlives_its_runtime(monkeypatch, gpu):
-    if gpu:
-        imitate_gpu(monkeypatch)
+async def test_a_pinned_array_transfers_and_outlives_its_runtime(either_driver):
     async with aiocl.Runtime(two_devices()) as rt:
         source, target = [await rt.pinned((600, 1000), "int32") for _ in range(2)]
         source[...] = expected = ints(600_000).reshape(600, 1000)
