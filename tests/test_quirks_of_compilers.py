@@ -8,7 +8,7 @@ import pytest
 
 import aiocl
 from aiocl._driver import compiler
-from tests.support import SOURCE, spins_for
+from tests.support import SOURCE, spins_for, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -68,3 +68,18 @@ async def test_one_kernel_runs_at_two_sizes_on_two_halves_of_pocl_5(monkeypatch,
         program.spin(b, (2,), (1,), y, n)
         assert await x.read() == [1]
     assert len(flags) == 2
+
+
+async def test_rows_of_a_new_buffer_survive_a_driver_whose_sub_buffers_lose_them(monkeypatch):
+    def detached(memory, origin, size):
+        return cl.Buffer(memory.context, cl.mem_flags.READ_WRITE, size)
+
+    devices = two_devices()[:1]
+    monkeypatch.setattr(cl.Platform, "name", "NVIDIA CUDA")
+    monkeypatch.setattr(cl.Buffer, "get_sub_region", detached)
+    async with aiocl.Runtime(devices) as rt:
+        (device,), program, x = rt.devices, await rt.build(SOURCE), rt.zeros((8, 1024), "int32")
+        program.set(device, (4096,), (1,), aiocl.Out(x[2:6]), 7)
+        program.add(device, (1024,), (1,), x[4], 1)
+        device.call(lambda queue, row: row.set(row.get() + 2), x[5])
+        assert (await x.read())[:, 0].tolist() == [0, 0, 7, 7, 8, 9, 0, 0]

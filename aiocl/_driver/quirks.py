@@ -39,7 +39,7 @@ class Quirks:
 def quirks_of(device: cl.Device) -> Quirks:
     platform = device.platform.name
     if "NVIDIA" in platform:
-        return Quirks(sub_buffers=True)
+        return Quirks()  # Its sub-buffers lose writes, and crash when they are released.
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
         return Quirks(
