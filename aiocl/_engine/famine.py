@@ -99,6 +99,7 @@ class Famine:
             return True
         self._vacated = memory.vacated
         self._trying = True
-        node.dispatch(unit.engine.graph)
+        if not unit.engine.graph.inherits_failure(node):
+            node.dispatch(unit.engine.graph)
         unit.engine.completion.wake()
         return True

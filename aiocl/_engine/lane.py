@@ -227,6 +227,10 @@ class Lane:
             while count and inflight:  # It is emptied if the device is lost along the way.
                 count -= 1
                 self._retire_suspect(inflight.popleft())
+            for node in inflight:  # Marked now, so that nothing is submitted behind them.
+                node.failure = next((s.failure for s in node.sources if s.failure), None)
+                if node.failure is not None:
+                    self._suspects = MAX_WINDOW + len(inflight)
         else:
             graph.retire_first(inflight, count)
         if self._next_queue is not None and not inflight:

@@ -161,3 +161,31 @@ async def test_a_failure_runs_down_a_long_chain(rt, program, gates):
     with pytest.raises(aiocl.WithdrawnError, match="fill"):
         await tail
     assert rt.stats().pending == 0
+
+
+async def test_a_failed_event_stops_a_chain_longer_than_any_window(rt, program, faults):
+    a, x = rt.devices[0], rt.zeros(8, "int32")
+    await a.prefetch(x)
+    faults.fail("launch", -5)
+    with faults.latch():
+        ops = [program.add(a, (8,), None, x, 1) for _ in range(400)]
+        submitted = rt.stats().devices[0].kernels
+    ends = await aiocl.gather(*ops, x.read(), return_exceptions=True)
+    assert {type(end) for end in ends} == {aiocl.DeviceError}
+    assert rt.stats().devices[0].kernels == submitted
+
+
+async def test_a_launch_that_waited_for_memory_is_not_submitted_behind_a_failure(
+    rt, program, faults
+):
+    a, x, y = rt.devices[0], rt.zeros(8, "int32"), rt.zeros(8, "int32")
+    await aiocl.gather(a.prefetch(x), a.prefetch(y), program.mix_in(a, (8,), None, x, y))
+    faults.fail("launch", -5)
+    with faults.latch():
+        first = program.add(a, (8,), None, x, 1)
+        faults.refuse("launch", -4, times=-1, when=lambda *_: "submitted" in repr(first))
+        starved = program.mix_in(a, (8,), None, x, y)
+        await settle()
+    with pytest.raises(aiocl.DeviceError, match="depends on add"):
+        await starved
+    assert starved.event is None
