@@ -22,7 +22,7 @@ class Failure:
         self.serial = next(ledger.serials)
         self.withdrawal = isinstance(error, WithdrawnError)
         self.owed = not self.withdrawal  # The ledger still has to tell somebody.
-        self.first_id = 0  # Tells the node that failed first without keeping it alive.
+        self.first: weakref.ref[object] | None = None  # The node that failed first.
         self._traceback = error.__traceback__
         self._ledger = ledger
         if self.owed:

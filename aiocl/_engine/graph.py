@@ -11,6 +11,7 @@ Work that these rules set off is queued and done in slices by `advance`, never b
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -178,7 +179,7 @@ class Graph:
     def fail_with(self, node: Node, error: BaseException) -> Failure:
         """`node` is the first to fail."""
         failure = Failure(error, node.describe(), self.ledger)
-        failure.first_id = id(node)
+        failure.first = weakref.ref(node)
         self.fail(node, failure)
         return failure
 

@@ -28,6 +28,7 @@ class Node:
     """
 
     __slots__ = (
+        "__weakref__",
         "after",
         "blockers",
         "epoch",

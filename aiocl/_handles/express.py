@@ -47,10 +47,7 @@ def launch(global_size, local_size, args, global_offset, wait_for):
         {unpack}
         {checks}
         work, group = launcher.sizes
-        if not (
-            (global_size is work or (type(global_size) is tuple and global_size == work))
-            and (local_size is group or (type(local_size) is tuple and local_size == group))
-        ):
+        if global_size is not work or local_size is not group:
             launcher.check_sizes(global_size, local_size)
             work, group = launcher.sizes
         if 0 in work:

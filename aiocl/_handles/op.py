@@ -71,7 +71,8 @@ class Op(Generic[T_co]):
     def _error(self) -> BaseException:
         node = self._node
         assert node.failure is not None
-        return node.failure.see(None if node.failure.first_id == id(node) else node.describe())
+        first = node.failure.first and node.failure.first()
+        return node.failure.see(None if first is node else node.describe())
 
     def done(self) -> bool:
         """Whether the Op has succeeded, failed or been withdrawn."""

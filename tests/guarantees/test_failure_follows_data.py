@@ -189,3 +189,13 @@ async def test_a_launch_that_waited_for_memory_is_not_submitted_behind_a_failure
     with pytest.raises(aiocl.DeviceError, match="depends on add"):
         await starved
     assert starved.event is None
+
+
+async def test_only_the_op_that_failed_first_is_blamed_even_after_it_is_gone(rt, program, faults):
+    a, x = rt.devices[0], rt.zeros(4, "int32")
+    faults.refuse("launch", -54)
+    with pytest.raises(aiocl.DeviceError, match="^add failed"):
+        await program.add(a, (4,), None, x, 1)
+    for _ in range(50):
+        with pytest.raises(aiocl.DeviceError, match="did not run"):
+            await program.add(a, (4,), None, x, 1)

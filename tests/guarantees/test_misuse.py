@@ -111,3 +111,11 @@ async def test_a_local_size_that_the_real_driver_refuses_comes_through_the_op(rt
         with pytest.raises(aiocl.DeviceError, match="local size") as caught:
             await op
         assert caught.value.device is device
+
+
+async def test_a_size_is_checked_even_if_it_equals_the_last_one(rt, program):
+    a, x = rt.devices[0], rt.zeros(4, "int32")
+    await program.add(a, (4,), (1,), x, 1)
+    for sizes in [((4.0,), (1,)), ((4,), (1.0,))]:
+        with pytest.raises(TypeError, match="_size"):
+            program.add(a, *sizes, x, 1)
