@@ -250,3 +250,19 @@ async def test_one_view_may_be_a_constant_and_a_written_argument(like_a_gpu, rt)
         x = rt.array(ints(64))
         program.k(device, (1,), None, x[:4], x[:4])
         assert (await x.read())[0] == 1
+
+
+async def test_a_failure_does_not_spread_to_the_rows_that_migrate_with_it(rt, gates):
+    a, b = rt.devices
+    x, y = rt.empty((3, 128), "int32"), rt.empty((2, 128), "int32")
+    await a.fill(x, 5)
+    doomed, gate = a.fill(x[0], 6, wait_for=gates.new()), gates.new()
+    a.fill(x[1], 7, wait_for=gate)
+    whole, healthy = b.prefetch(x), b.copy(y, x[1:])
+    assert doomed.withdraw()
+    gates.open()
+    await healthy
+    with pytest.raises(aiocl.WithdrawnError):
+        await whole
+    equal((await y.read())[:, 0], [7, 5])
+    assert rt.stats().migrations == 1

@@ -157,7 +157,9 @@ class Planner:
     def _nodes(self, wait_for: Prerequisites) -> list[Node]:
         return [p if isinstance(p, Node) else Gate(self._engine, p) for p in wait_for]
 
-    def _migrate(self, storage: Storage, run: Run[Unit | HostSource, Node], cause: Node) -> Node:
+    def _migrate(
+        self, storage: Storage, run: Run[Unit | HostSource, Node], cause: Node
+    ) -> list[Node]:
         unit, origin = cause.unit, run.place
         assert unit is not None
         use = storage, run.lo, run.hi, READ
@@ -168,8 +170,18 @@ class Planner:
             storage.moved = True
         elif origin.lent and origin.bytes is not None:
             node.loan = self._graph.loans.read(node, origin.bytes[run.lo : run.hi], after, [])
-        self._graph.add(node, after, run.sources)
-        return node
+        sources = dict.fromkeys(s for s in run.sources if s.state < FAILED)
+        if not sources or len(set(run.sources)) == 1:
+            self._graph.add(node, after, run.sources)
+            return [node] * len(run.sources)
+        # The rows have several writers, and the failure of one must not spoil the others' rows.
+        self._graph.add(node, [*after, *sources], [])
+        arrivals = {}
+        for source in sources:
+            arrival = arrivals[source] = Node("arrival", None)
+            arrival.internal = True
+            self._graph.add(arrival, [node], [source, node])
+        return [arrivals.get(source, node) for source in run.sources]
 
 
 class _Release(Node):

@@ -117,7 +117,7 @@ class Coherence(RangeMap[Segment[P, S]]):
         mode: int,
         after: list[S],
         sources: list[S],
-        migrate: Callable[[Self, Run[P, S], S], S],
+        migrate: Callable[[Self, Run[P, S], S], list[S]],
     ) -> None:
         """Record that `step` uses `lo:hi` at `place`.
 
@@ -140,10 +140,11 @@ class Coherence(RangeMap[Segment[P, S]]):
                         sources.append(source)
             if missing:
                 for run in _runs(missing):
-                    migration = migrate(self, run, step)
-                    sources.append(migration)
-                    for segment in run.segments:
-                        segment.replicas[place] = migration
+                    for segment, arrival in zip(
+                        run.segments, migrate(self, run, step), strict=True
+                    ):
+                        sources.append(arrival)
+                        segment.replicas[place] = arrival
         if mode & WRITE:
             for segment in segments:
                 after += segment.replicas.values()
