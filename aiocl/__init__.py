@@ -3,6 +3,16 @@
 import importlib as _importlib
 import typing as _typing
 
+from aiocl._api.access import In, InOut, Out
+from aiocl._api.batcher import Batcher
+from aiocl._api.buffer import Buffer, Image
+from aiocl._api.device import Device
+from aiocl._api.op import Op, Profile
+from aiocl._api.parameters import Sampler
+from aiocl._api.program import Kernel, Program
+from aiocl._api.runtime import Runtime
+from aiocl._api.stats import DeviceStats, Stats
+from aiocl._api.waiting import as_completed, gather, wrap
 from aiocl._driver.api import LocalMemory
 from aiocl._driver.discovery import find_devices
 from aiocl._errors import (
@@ -18,16 +28,6 @@ from aiocl._errors import (
     WithdrawnError,
     WrongLoopError,
 )
-from aiocl._handles.access import In, InOut, Out
-from aiocl._handles.buffer import Buffer, Image
-from aiocl._handles.device import Device
-from aiocl._handles.op import Op, Profile
-from aiocl._handles.parameters import Sampler
-from aiocl._handles.program import Kernel, Program
-from aiocl._handles.runtime import Runtime
-from aiocl._handles.stats import DeviceStats, Stats
-from aiocl._handles.waiting import as_completed, gather, wrap
-from aiocl._jobs.batcher import Batcher
 from aiocl._trace.recorder import Trace
 
 __version__ = "0.1.0"

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from aiocl._handles.device import Device
+from typing import Any
 
 
 class Error(Exception):
@@ -33,11 +30,11 @@ class DeviceError(Error):
     """The driver refused a command, or the command failed on the device.
 
     Attributes:
-        device: Where it happened. `None` for a foreign event, and after pickling.
+        device: The `Device` where it happened. `None` for a foreign event, and after pickling.
         code: The OpenCL status code.
     """
 
-    def __init__(self, message: str, device: Device | None = None, code: int | None = None) -> None:
+    def __init__(self, message: str, device: Any = None, code: int | None = None) -> None:
         super().__init__(message)
         self.device = device
         self.code = code
@@ -67,7 +64,7 @@ class ClosedError(Error):
 
 
 class WrongLoopError(Error, RuntimeError):
-    """A runtime was used from another thread, event loop or process than its own."""
+    """A runtime was used from another thread or process than its own."""
 
 
 class PerformanceWarning(UserWarning):

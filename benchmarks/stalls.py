@@ -76,7 +76,7 @@ async def run(report: Report) -> None:
             for _ in range(ROUNDS):
                 if case is release:
                     # With no room in the pool, the memory really goes back to the driver.
-                    device._unit.memory.pool.cap = 0
+                    device._state.memory.pool.cap = 0
                     doomed.append(rt.empty(BIG, "float32"))
                     await device.fill(doomed[0], 1.0)
                 stalls.append(await worst_stall(beside_a_kernel) * 1e3)

@@ -1,7 +1,6 @@
 """Kernels, devices and thin wrappers round the real driver, shared by the tests."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import subprocess
@@ -14,11 +13,14 @@ from pathlib import Path
 import anyio
 import numpy as np
 import pyopencl as cl
+import pytest
 
 import aiocl
-from aiocl._driver import api, blocks
+from aiocl._driver import api, blocks, compiler, gil, offsets, threads
 from aiocl._driver.quirks import Quirks, kind_of
-from aiocl._engine import unit
+from aiocl._exec import device as device_state
+from aiocl._exec import forecast, progress, routes, staging, waiting
+from aiocl._memory import bounce
 
 ROOT = Path(__file__).parent.parent
 
@@ -77,6 +79,81 @@ def run_python(code, *, env=None, timeout=120):
     )
 
 
+def compute_queue(device):
+    return device._state.compute.queue
+
+
+def memory_of(device):
+    """To shrink its `capacity`, its `max_allocation` or its `pool.cap`."""
+    return device._state.memory
+
+
+def all_kernels_are_brief(monkeypatch):
+    """A transfer then rides behind any kernel that it waits for."""
+    monkeypatch.setattr(routes, "_BRIEF", 60.0)
+    monkeypatch.setattr(routes, "_BRIEF_AWAY", 60.0)
+
+
+def small_buffers_take_large_routes(monkeypatch):
+    for name, nbytes in [("INLINE", 0), ("SMALL", 32), ("BOUNCE", 64)]:
+        monkeypatch.setattr(routes, name, nbytes)
+    monkeypatch.setattr(staging, "SLAB", 512)
+
+
+def no_bounce_buffers(monkeypatch):
+    monkeypatch.setattr(bounce, "_SMALLEST", 1 << 40)
+
+
+def stay_attentive(monkeypatch):
+    """However late the progress thread wakes, the loop does not count as away."""
+    monkeypatch.setattr(progress, "_LATE", 1e9)
+
+
+def refuse_entry_points(monkeypatch):
+    """The compiler does not let one kernel call another."""
+    real = compiler._Program
+
+    def refusing(context, source, *binaries):
+        if not binaries and offsets.PREFIX in source:
+            source += "\n#error a kernel calls a kernel"
+        return real(context, source, *binaries)
+
+    monkeypatch.setattr(compiler, "_Program", refusing)
+
+
+def no_alarm(monkeypatch):
+    def missing(*_):
+        raise OSError
+
+    monkeypatch.setattr(forecast, "Alarm", missing)
+
+
+def expect_steady(kernel, device, seconds):
+    """Make the runtime believe that the kernel always takes this long."""
+    entry = kernel._entry(device)
+    entry.seconds, entry.steady = seconds, 100
+
+
+@contextlib.contextmanager
+def naps_taken():
+    """Lists each time that one of the runtime's threads goes to sleep between polls."""
+    naps, sleep = [], threads.Bell.sleep
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threads.Bell, "sleep", lambda *args: naps.append(1) or sleep(*args))
+        yield naps
+
+
+def replace_yield(monkeypatch, replacement):
+    monkeypatch.setattr(waiting, "yield_core", replacement)
+
+
+def wrap_driver(monkeypatch, call, wrapper):
+    """Replace a driver call, and its twin that keeps the GIL, with `wrapper(real, *args)`."""
+    for module in (blocks,) if call == "allocate" else (api, gil):
+        if real := getattr(module, call, None):
+            monkeypatch.setattr(module, call, functools.partial(wrapper, real))
+
+
 def driver_error(code):
     return cl.RuntimeError(cl._cl._ErrorRecord(msg="injected", code=code, routine="test"))
 
@@ -130,7 +207,7 @@ class Faults:
     @contextlib.contextmanager
     def latch(self, device=None, events=()):
         """Kernels launched in this block, on `device` or on any, seem to run until it ends."""
-        queue = device and device._unit.compute.queue
+        queue = device and compute_queue(device)
         self._latching = lambda used: queue is None or used is queue
         self._unlatched.clear()
         self._latched = set(events)
@@ -142,23 +219,20 @@ class Faults:
 
     def refuse(self, call, code, *, times=1, when=lambda *args: True):
         """The driver refuses "launch", "write", "read", "copy", "fill" or "allocate"."""
-        module = blocks if call == "allocate" else api
-        real = getattr(module, call)
 
-        def refusing(*args):
+        def refusing(real, *args):
             nonlocal times
             if times and when(*args):
                 times -= 1
                 raise driver_error(code)
             return real(*args)
 
-        self._monkeypatch.setattr(module, call, refusing)
+        wrap_driver(self._monkeypatch, call, refusing)
 
     def fail(self, call, code, *, times=1, when=lambda *args: True):
         """The driver accepts the command, and its event ends with a negative status."""
-        real = getattr(api, call)
 
-        def failing(*args):
+        def failing(real, *args):
             nonlocal times
             event = real(*args)
             if times and when(*args):
@@ -166,30 +240,28 @@ class Faults:
                 self._statuses[event] = code
             return event
 
-        self._monkeypatch.setattr(api, call, failing)
+        wrap_driver(self._monkeypatch, call, failing)
 
     def lose(self, device):
         """From now on the device refuses every command, as NVIDIA's do after a fault."""
-        queues = [lane.queue for lane in device._unit.lanes]
-        queues += device._unit.haul_queues.values()
+        queues = [stream.queue for stream in device._state.streams]
+        queues += device._state.staging_queues.values()
         for call in ("launch", "write", "read", "copy", "fill"):
             self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))
 
 
 def imitate_gpu(monkeypatch):
     """Give CPU devices a GPU's quirks, and make small writes copy the array at the enqueue."""
-    real_quirks, write = unit.quirks_of, api.write
+    real_quirks, write = device_state.quirks_of, api.write
 
     def quirks_of(device):
         real = real_quirks(device)
-        return dataclasses.replace(
-            Quirks(), sub_buffers=real.sub_buffers, builds_apart=real.builds_apart
-        )
+        return Quirks(prompt_copies=real.prompt_copies, builds_apart=real.builds_apart)
 
     def eager_write(queue, memory, host, *rest):
         return write(queue, memory, host.copy() if host.nbytes <= 1 << 16 else host, *rest)
 
-    monkeypatch.setattr(unit, "quirks_of", quirks_of)
+    monkeypatch.setattr(device_state, "quirks_of", quirks_of)
     monkeypatch.setattr(api, "write", eager_write)
 
 

@@ -64,7 +64,7 @@ def pixels(shape, dtype="float32"):
 
 
 def lacks(device, image):
-    return device._unit.image_refusal(image._storage.image)
+    return device._state.image_refusal(image._storage.image)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -195,7 +195,7 @@ async def test_an_image_that_cannot_exist_is_refused_with_the_reason(rt):
 
 async def test_a_format_that_one_device_lacks_is_refused_on_that_device(rt, program):
     a, b = rt.devices
-    limits = b._unit._image_limits = ImageLimits(b.context, b.cl)
+    limits = b._state._image_limits = ImageLimits(b.context, b.cl)
     limits._formats[2].remove((cl.channel_order.R, cl.channel_type.FLOAT))
     image, result = rt.image(pixels((2, 2))), rt.empty_image((2, 2), "float32")
     with pytest.raises(ValueError, match="lacks the format R FLOAT"):

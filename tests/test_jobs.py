@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextvars
 import functools
 import gc
 import itertools
@@ -11,7 +12,7 @@ import anyio
 import pytest
 
 import aiocl
-from tests.support import SOURCE, ints, settle, two_devices, until
+from tests.support import SOURCE, compute_queue, ints, settle, two_devices, until
 
 everywhere = pytest.mark.anyio
 
@@ -397,7 +398,7 @@ async def test_a_loss_reaches_every_job_that_left_its_ops_to_the_scope(rt, progr
         program.add(device, (1,), None, x, item + 1)
         x.read(out=out[item : item + 1])
 
-    faults.fail("launch", -9999, when=lambda queue, *_: queue is victim._unit.compute.queue)
+    faults.fail("launch", -9999, when=lambda queue, *_: queue is compute_queue(victim))
     async with anyio.create_task_group() as tasks:
         with faults.latch():
             start = functools.partial(rt.map, job, range(12), idempotent=True, per_device=3)
@@ -524,3 +525,24 @@ async def test_a_stream_read_after_its_block_says_so(rt):
         pass
     with pytest.raises(aiocl.ClosedError, match="async with"):
         await anext(results)
+
+
+async def test_each_job_has_context_variables_of_its_own(rt):
+    variable = contextvars.ContextVar("variable", default="caller's")
+
+    async def job(device, item):
+        found = variable.get()
+        variable.set(item)
+        await anyio.lowlevel.checkpoint()
+        return found, variable.get()
+
+    assert await rt.map(job, range(50)) == [("caller's", item) for item in range(50)]
+
+
+async def test_jobs_that_never_await_still_let_the_loop_run(rt):
+    async def job(device, item):
+        return item
+
+    with anyio.move_on_after(0.01) as scope:
+        await rt.map(job, itertools.count())
+    assert scope.cancelled_caught

@@ -1,5 +1,6 @@
 """Opening and closing a runtime, and using it from the wrong place."""
 
+import asyncio
 import gc
 import threading
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import SOURCE, ints, settle, two_devices, until
+from tests.support import SOURCE, ints, settle, two_devices, until, wrap_driver
 
 pytestmark = pytest.mark.anyio
 
@@ -158,3 +159,64 @@ async def test_a_call_from_another_thread_raises(rt, program):
         with pytest.raises(aiocl.Error, match="another thread"):
             await anyio.to_thread.run_sync(use)
     assert (await x.read() == 1).all()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("other", ["asyncio", "trio"])
+def test_another_loop_of_the_same_thread_may_use_it(anyio_backend, other, gates):
+    async def job(device, k):
+        x = rt.zeros(1, "int32")
+        program.add(device, (1,), None, x, k)
+        return (await x.read())[0]
+
+    async def use():
+        device, x = rt.devices[0], rt.zeros(1, "int32")
+        await rt.throttle()
+        fresh = await rt.build(SOURCE + " ")
+        async with rt.scope():
+            op = fresh.add(device, (1,), None, x, 1, wait_for=gates.new())
+            threading.Timer(0.02, gates.open).start()
+            await aiocl.gather(op)
+        await rt.pinned(4, "int32")
+        await rt.finish()
+        return [*await x.read(), *await rt.map(job, [2, 3])]
+
+    home = asyncio.new_event_loop()
+    rt = home.run_until_complete(aiocl.Runtime(two_devices()).open())
+    try:
+        program = home.run_until_complete(rt.build(SOURCE))
+        home.run_until_complete(rt.throttle())
+        assert anyio.run(use, backend=other) == [1, 2, 3]
+    finally:
+        home.run_until_complete(rt.aclose())
+        home.close()
+
+
+def test_a_runtime_that_is_dropped_as_its_loop_ends_stops_its_threads():
+    async def main():
+        rt = await aiocl.Runtime(two_devices()).open()
+        rt.devices[0].fill(rt.empty(4, "int32"), 1)
+
+    before = set(threading.enumerate())
+    asyncio.run(main())
+    threads = [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+    gc.collect()
+    for thread in threads:
+        thread.join()
+    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+
+
+async def test_a_finaliser_inside_an_enqueue_may_release_but_not_enqueue(rt, program, monkeypatch):
+    a, x, y = rt.devices[0], rt.zeros(4, "int32"), rt.zeros(4, "int32")
+    await aiocl.gather(a.prefetch(x), a.prefetch(y))
+
+    def with_a_finaliser(real, *args):
+        y.release()
+        with pytest.raises(aiocl.Error, match="finaliser"):
+            a.fill(x, 9)
+        return real(*args)
+
+    wrap_driver(monkeypatch, "launch", with_a_finaliser)
+    program.add(a, (4,), None, x, 1)
+    assert (await x.read() == 1).all()
+    assert rt.stats().devices[0].memory_used == x.nbytes

@@ -15,7 +15,7 @@ from pyopencl.scan import InclusiveScanKernel
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import aiocl
-from tests.support import ROOT, SOURCE, ints, settle, two_devices, until
+from tests.support import ROOT, SOURCE, ints, memory_of, settle, two_devices, until
 
 # pyopencl reports whatever a compiler prints for its own kernels.
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
@@ -336,3 +336,35 @@ def test_the_unported_program_finds_a_plausible_walk(original_output):
 @pytest.mark.parametrize("step", ["step2_mixed", "step3_aiocl"])
 def test_each_step_of_the_port_gives_the_original_result(step, original_output):
     assert port(step)[0] == original_output[0]
+
+
+@anyio_test
+@pytest.mark.parametrize("rows", [slice(0, 1024), slice(512, 1024), slice(1, 513)])
+async def test_an_array_that_a_call_hands_out_never_shows_another_buffer(either_driver, rt, rows):
+    device, x = rt.devices[0], rt.array(np.ones(1024, "int32"))
+    kept = await device.call(lambda queue, array: array[:8], x[rows])
+    x.release()
+    others = [rt.empty(n, "int32") for n in (1024, 512)]
+    await aiocl.gather(*(device.fill(other, -7) for other in others))
+    equal(kept.get(), 1)
+
+
+@anyio_test
+async def test_the_memory_of_a_dropped_result_is_reused(rt):
+    device = rt.devices[0]
+    memory_of(device).capacity = 3 * 4096
+    for _ in range(20):
+        await device.call(lambda queue, array: array, aiocl.Out(rt.empty(1024, "int32")))
+    assert rt.stats().devices[0].memory_used == 0
+
+
+@anyio_test
+async def test_the_error_of_a_call_keeps_no_device_memory(rt):
+    def broken(queue, array):
+        raise KeyError
+
+    device = rt.devices[0]
+    with pytest.raises(KeyError) as caught:
+        await device.call(broken, rt.zeros(1024, "int32"))
+    await until(lambda: rt.stats().devices[0].memory_pooled == 4096)
+    assert caught.traceback[-1].name == "broken"

@@ -10,8 +10,18 @@ import pytest
 
 import aiocl
 from aiocl._driver import api, blocks, compiler
-from aiocl._engine.pinned import SLAB
-from tests.support import SOURCE, driver_error, ints, settle, two_devices, until
+from aiocl._memory.pinned import SLAB
+from tests.support import (
+    SOURCE,
+    driver_error,
+    ints,
+    memory_of,
+    settle,
+    stay_attentive,
+    two_devices,
+    until,
+    wrap_driver,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("like_a_gpu")]
 
@@ -21,18 +31,28 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(autouse=True)
+def attentive(monkeypatch):
+    """The wrappers here are round pyopencl's calls, and not round those that keep the GIL."""
+    stay_attentive(monkeypatch)
+
+
 @pytest.fixture
 def spy(monkeypatch):
     """`spy(owner, name, note)` lists `note(*args)` for each call, made just before it."""
 
     def spy(owner, name, note):
-        real, notes = getattr(owner, name), []
+        notes = []
 
-        def spying(*args):
+        def spying(real, *args):
             notes.append(note(*args))
             return real(*args)
 
-        monkeypatch.setattr(owner, name, spying)
+        if owner is api:
+            wrap_driver(monkeypatch, name, spying)
+        else:
+            real = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda *args: spying(real, *args))
         return notes
 
     return spy
@@ -113,7 +133,7 @@ async def test_a_queue_never_gets_the_1020_copies_that_block_it(rt, monkeypatch,
 async def test_memory_is_not_released_beside_a_running_kernel(rt, program, faults, spy):
     a, x, garbage = rt.devices[0], rt.zeros(4, "int32"), rt.zeros(1024, "int32")
     await aiocl.gather(a.prefetch(x), a.prefetch(garbage))
-    a._unit.memory.pool.cap = 0
+    memory_of(a).pool.cap = 0
     releases = spy(blocks.Block, "release", lambda _: on_the_loop())
     with faults.latch():
         program.add(a, (4,), None, x, 1)
@@ -303,8 +323,7 @@ async def test_a_failed_unmap_does_not_abort_the_process(monkeypatch):
 
     tries = []
     async with aiocl.Runtime(two_devices()[:1]) as rt:
-        (landings,) = rt._engine.pinned._own
-        landings._mapping = Mapping()
+        next(iter(rt._engine.pinned._own))._mapping = Mapping()
     assert tries == [False]
 
 
@@ -313,8 +332,7 @@ async def test_a_kernel_is_submitted_before_the_uploads_it_would_wait_for(rt, pr
     host, xs = await rt.pinned(1 << 19, "int32"), [rt.empty(1 << 19, "int32") for _ in range(3)]
     host[:] = 0
     for name in ("write", "launch"):
-        real = getattr(api, name)
-        monkeypatch.setattr(api, name, lambda *v, n=name, f=real: calls.append(n) or f(*v))
+        wrap_driver(monkeypatch, name, lambda real, *v, n=name: calls.append(n) or real(*v))
     with monkeypatch.context() as patch:
         patch.setattr(api, "query", lambda *args: query(*args) or 1)
         for x in xs:

@@ -7,6 +7,7 @@ only later, so each step is logged, and the log is replayed whenever the runtime
 import contextlib
 import logging
 import os
+import time
 import warnings
 import zlib
 
@@ -21,8 +22,14 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 import aiocl
 from aiocl._driver import api
-from aiocl._engine import shortcuts, staging, transfers
-from tests.support import SOURCE, Gates, ints, two_devices
+from tests.support import (
+    SOURCE,
+    Gates,
+    all_kernels_are_brief,
+    ints,
+    small_buffers_take_large_routes,
+    two_devices,
+)
 
 ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (32).
 BUFFERS, HOSTS = 3, 2
@@ -192,10 +199,62 @@ class Program(RuleBasedStateMachine):
 
     @rule(d=devices, b=buffers, h=hosts, k=st.sampled_from([1, 2, REFUSED, FAILS]))
     def request(self, d, b, h, k):
-        """The pattern that has short cuts."""
+        """The pattern whose transfers ride in the compute stream."""
         self.transfer(d, b, h, (0, ROWS), step=1, up=True, gate=False)
         self.add(d, b, (0, ROWS), k, gate=False, times=1)
         self.read(b, (0, ROWS))
+
+    @rule(d=devices, b=buffers, span=spans, k=st.integers(0, 9), release=st.booleans())
+    def renew(self, d, b, span, k, release):
+        """Drop or release a buffer that is in use, and write rows of a new one through `Out`."""
+        self.flush()
+        if release:
+            self.call(self.buffers[b].release)
+        self.buffers[b] = self.call(self.rt.zeros, ROWS, "int32")
+        self.models[b] = Model(np.zeros(ROWS, np.int32))
+        self.overwrite(d, b, span, k, "kernel", gate=False)
+
+    @rule(d=devices, b=buffers, span=spans, gate=gated)
+    def failing_call(self, d, b, span, gate):
+        x, place = self.view(b, span)
+        device = self.rt.devices[d]
+        self.enqueue(lambda w: device.call(broken, x, wait_for=w), [place], place, None, gate, True)
+
+    @rule(d=devices, b=buffers, k=st.sampled_from([REFUSED, FAILS]), at=st.integers(0, 70))
+    def long_chain_that_fails(self, d, b, k, at):
+        for value, times in [(1, at), (k, 1), (1, 80)]:
+            self.add(d, b, (0, ROWS), value, gate=False, times=times)
+
+    @rule(d=devices, a=buffers, b=buffers, share=st.booleans(), gate=gated)
+    def scope(self, d, a, b, share, gate):
+        """Work on a private buffer, which a scope that is left early may withdraw, unless its
+        result is shared."""
+        self.flush()
+        (x, source), (y, target) = self.view(a, (0, ROWS)), self.view(b, (0, ROWS))
+        device, mine = self.rt.devices[d], (Model(np.zeros(ROWS, np.int32)), slice(None))
+
+        async def request():
+            with contextlib.suppress(LookupError):
+                async with self.rt.scope():
+                    own = self.rt.empty(ROWS, "int32")
+                    op = device.copy(own, x, wait_for=self.gates.new() if gate else None)
+                    self.log.append([op, [source], mine, lambda u: u, False])
+                    if share:
+                        self.log.append([device.copy(y, own), [mine], target, lambda u: u, False])
+                    raise LookupError
+            if not share and "withdrawn" in repr(op):
+                self.log[-1][4] = True
+
+        self.call(request)
+
+    @rule(computing=st.booleans())
+    def block_the_loop(self, computing):
+        def step():
+            end = time.perf_counter() + 0.007
+            while time.perf_counter() < end:
+                computing or time.sleep(0.001)
+
+        self.queued.append(step)
 
     @rule(back=st.integers(1, 4))
     def withdraw(self, back):
@@ -260,6 +319,10 @@ class Program(RuleBasedStateMachine):
         assert self.call(self.rt.stats).pending == 0
 
 
+def broken(queue, x):
+    raise aiocl.Error("on purpose")
+
+
 def assign(queue, x, y):
     if x.size:
         cl.enqueue_copy(queue, y.data, x.data, byte_count=x.nbytes)
@@ -271,7 +334,8 @@ def sabotage(faults, monkeypatch):
     set_bytes = api.set_bytes
 
     def noting(kernel, index, value):
-        values[kernel.int_ptr] = np.frombuffer(value, np.int32)[0]
+        if len(value) == 4:  # Not the offset of a view.
+            values[kernel.int_ptr] = np.frombuffer(value, np.int32)[0]
         set_bytes(kernel, index, value)
 
     monkeypatch.setattr(api, "set_bytes", noting)
@@ -288,11 +352,9 @@ def test_random_programs_match_numpy(
     if "gpu" in routes:
         request.getfixturevalue("like_a_gpu")
     if "threads" in routes:  # Small buffers then take the routes of large ones.
-        monkeypatch.setattr(transfers, "ON_THE_SPOT", 0)
-        monkeypatch.setattr(transfers, "STAGE_FROM", 64)
-        monkeypatch.setattr(staging, "SLAB", 512)
+        small_buffers_take_large_routes(monkeypatch)
     else:
-        monkeypatch.setattr(shortcuts, "_QUICK_DEPTH", 0)
+        all_kernels_are_brief(monkeypatch)
     if routes == "platforms":
         chosen = list({device.platform: device for device in aiocl.find_devices()}.values())[:2]
         if len(chosen) < 2:

@@ -6,7 +6,7 @@ import pytest
 import aiocl
 from aiocl import In, Out
 from aiocl._driver import api
-from tests.support import SOURCE, ints, settle, two_devices
+from tests.support import SOURCE, ints, refuse_entry_points, settle, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -266,3 +266,40 @@ async def test_a_failure_does_not_spread_to_the_rows_that_migrate_with_it(rt, ga
         await whole
     equal((await y.read())[:, 0], [7, 5])
     assert rt.stats().migrations == 1
+
+
+ALL_KINDS = """
+typedef struct { int gain; float unused; } options;
+kernel __attribute__((reqd_work_group_size(4, 1, 1)))
+void blend(global const int *a, options o, local int *scratch, global const int4 *b,
+           global int *null, global int *restrict out) {
+    local int own[4];
+    size_t i = get_local_id(0);
+    scratch[i] = a[i];
+    own[i] = b[i].x;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    out[i] = o.gain * scratch[3 - i] + own[3 - i] + (null != 0);
+}
+"""
+
+
+@pytest.mark.parametrize("compiler", ["willing", "refusing"])
+async def test_aligned_views_that_overlap_cost_no_copy(like_a_gpu, rt, monkeypatch, compiler):
+    if compiler == "refusing":
+        refuse_entry_points(monkeypatch)
+    program, host = await rt.build(ALL_KINDS), grid(4, 32)
+    options = np.array((10, 0), [("gain", "i4"), ("unused", "f4")])
+    for device in rt.devices:
+        x = rt.array(host)
+        program.blend(device, 4, 4, x[1:3], options, aiocl.LocalMemory(16), x[2:3], None, x[3])
+        equal((await x.read())[3, :4], (10 * host[1, :4] + host[2, :16:4])[::-1])
+    assert rt.stats().view_copies == (0 if compiler == "willing" else 6)
+
+
+async def test_a_view_that_would_misalign_a_vector_is_copied(either_driver, rt):
+    program = await rt.build("kernel void k(global int *x) { *(global int16 *)x += 1; }")
+    for device in rt.devices:
+        x = rt.zeros(64, "int32")
+        program.k(device, 1, 1, x[4:20])
+        equal(np.flatnonzero(await x.read()), range(4, 20))
+    assert rt.stats().view_copies == 2

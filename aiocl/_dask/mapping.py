@@ -15,13 +15,14 @@ import anyio
 import anyio.lowlevel
 from distributed import Client, Future
 
+from aiocl._checks import count_of
 from aiocl._dask.link import Link
 from aiocl._dask.parcels import Parcel, pack, unpack_outcome
 from aiocl._dask.worker import default_plugin, run_job
-from aiocl._handles.checks import count_of
 from aiocl._jobs.mapping import check_items, total_of
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
-from aiocl._jobs.running import Job, background, check_job
+from aiocl._jobs.protocols import Job
+from aiocl._jobs.running import background, check_job
 from aiocl._jobs.signal import Signal
 
 T = TypeVar("T")

@@ -60,7 +60,9 @@ DEVICE_NOT_AVAILABLE: Final = -2
 LOST: Final = frozenset({DEVICE_NOT_AVAILABLE, -36, -9999})
 
 
-def code_of(error: Error) -> int:
+def code_of(error: Error | MemoryError) -> int:
+    if not isinstance(error, Error):
+        return ALLOCATION_FAILURE
     try:
         return int(error.code)
     except AttributeError:  # Raised by pyopencl's Python layer, with a bare message.

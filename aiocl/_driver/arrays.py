@@ -10,13 +10,18 @@ from pyopencl.array import Array
 
 from aiocl._driver import api
 
-__all__ = ["Array", "as_array", "memory_of", "pending_events"]
+__all__ = ["Array", "as_array", "detach", "memory_of", "pending_events"]
 
 
 def as_array(
     queue: api.Queue, mem: api.Memory, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Array:
     return Array(queue, shape, dtype, data=mem)
+
+
+def detach(array: Array) -> None:
+    """Make an array let go of its memory. Any use of it raises from then on."""
+    del array.base_data
 
 
 def memory_of(array: Array) -> tuple[api.Memory, int] | None:

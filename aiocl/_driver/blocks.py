@@ -1,13 +1,11 @@
-"""Device memory, pinned host memory, and a pool for either."""
+"""Device memory and pinned host memory."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import mmap
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+import sys
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -17,17 +15,16 @@ from aiocl._driver import api
 from aiocl._driver.release import last_release, leak
 
 Bytes = NDArray[np.uint8]
-T = TypeVar("T")
 
 _PAGE = 4096
 _MAP_FROM = 1 << 20
-_MAX_SUB_BUFFERS = 32
+_MAX_ALIASES = 64
 _IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 
 
 def size_class(nbytes: int) -> int:
     """Round up by at most an eighth, so that similar sizes share pooled blocks."""
-    step = 1 << max(nbytes.bit_length() - 4, 8)
+    step = 256 if nbytes < 4096 else 1 << (nbytes.bit_length() - 4)
     return -(-nbytes // step) * step
 
 
@@ -48,47 +45,56 @@ def host_memory(nbytes: int) -> Bytes:
 
 
 class Block:
-    """One OpenCL buffer. Only a Block refers to it for long, so `release` is the last."""
+    """One OpenCL buffer. Only a Block refers to it for long, so `release` is the last.
 
-    __slots__ = ("adopted", "host", "image", "image_is_current", "in_use", "mem", "size", "subs")
+    aiocl makes no sub-buffers: NVIDIA's lose writes, and both its and PoCL's crash on release.
+    """
 
-    def __init__(self, mem: api.Memory, size: int, host: Bytes | None = None) -> None:
+    __slots__ = ("_aliases", "_lent", "adopted", "host", "image", "image_is_current", "mem", "size")
+
+    def __init__(
+        self, mem: api.Memory, size: int, host: Bytes | None = None, adopted: bool = False
+    ) -> None:
         self.mem = mem
         self.size = size
         self.host = host  # The memory itself, where the driver uses it in place.
-        self.adopted = False
-        self.subs: dict[tuple[int, int], api.Memory] = {}
-        self.in_use: dict[tuple[int, int], int] = {}
+        self.adopted = adopted
         self.image: api.Memory = None
         self.image_is_current = False
+        self._aliases: dict[tuple[int, int], api.Memory] = {}
+        self._lent: list[api.Memory] = []
 
-    def sub_buffer(self, lo: int, hi: int) -> api.Memory | None:
-        """A buffer over `lo:hi`, or `None` if there cannot be one now. End its use with `done`."""
-        if (lo, hi) not in self.subs:
-            # NVIDIA crashes on releasing sub-buffers that overlap each other.
-            doomed = (
-                [] if self.host is not None else [s for s in self.subs if s[0] < hi and lo < s[1]]
-            )
-            if any(span in self.in_use for span in doomed):
-                return None
-            if len(self.subs) >= _MAX_SUB_BUFFERS:
-                doomed += itertools.islice((s for s in self.subs if s not in self.in_use), 1)
-            for span in doomed:
-                self.subs.pop(span, None)  # Cheap: the parent keeps the memory.
-            if self.host is None:
-                self.subs[lo, hi] = self.mem.get_sub_region(lo, hi - lo)
-            else:  # A second buffer over the same memory does the job, without PoCL's bugs.
-                self.subs[lo, hi] = cl.Buffer(self.mem.context, _IN_PLACE, hostbuf=self.host[lo:hi])
-        self.in_use[lo, hi] = self.in_use.get((lo, hi), 0) + 1
-        return self.subs[lo, hi]
+    def alias(self, lo: int, hi: int) -> api.Memory:
+        """A second buffer over `lo:hi` of memory that is used in place."""
+        alias = self._aliases.get((lo, hi))
+        if alias is None:
+            if len(self._aliases) >= _MAX_ALIASES:  # A command keeps its own reference.
+                del self._aliases[next(iter(self._aliases))]
+            assert self.host is not None
+            alias = cl.Buffer(self.mem.context, _IN_PLACE, hostbuf=self.host[lo:hi])
+            self._aliases[lo, hi] = alias
+        return alias
 
-    def done(self, lo: int, hi: int) -> None:
-        if (users := self.in_use.pop((lo, hi))) > 1:
-            self.in_use[lo, hi] = users - 1
+    def lend(self, mem: api.Memory) -> None:
+        """Foreign code gets this buffer or an alias of it, and may keep it."""
+        self._aliases = {span: alias for span, alias in self._aliases.items() if alias is not mem}
+        if not any(lent is mem for lent in self._lent):
+            self.has_escaped()
+            self._lent.append(mem)
+
+    def has_escaped(self) -> bool:
+        """Whether foreign code still refers to this memory."""
+        if self._lent:
+            # A new object at the end shows how many references the counting itself adds.
+            self._lent.append(object())
+            *counts, own = [sys.getrefcount(mem) - (mem is self.mem) for mem in self._lent]
+            self._lent = [m for m, count in zip(self._lent, counts, strict=False) if count > own]
+        return bool(self._lent)
 
     def release(self) -> None:
         """Helper thread."""
-        self.subs.clear()
+        self._aliases.clear()
+        self._lent.clear()
         if self.image is not None:
             with last_release("MemObject", self.image.int_ptr):
                 self.image = None
@@ -149,49 +155,3 @@ class Pinned:
             leak(mapping)
 
     __del__ = _unmap  # For an array that outlives its runtime.
-
-
-class Pool(Generic[T]):
-    """Idle memory by size class. Past the cap, whatever has been idle longest goes."""
-
-    _MAX_COUNT = 4096
-
-    def __init__(self, cap: int) -> None:
-        self.cap = cap
-        self.nbytes = 0
-        self._by_key: dict[Hashable, dict[T, None]] = {}
-        self._by_age: OrderedDict[T, tuple[Hashable, int]] = OrderedDict()
-
-    def take(self, key: Hashable) -> T | None:
-        shelf = self._by_key.get(key)
-        if shelf is None:
-            return None
-        item, _ = shelf.popitem()  # The newest is the likeliest to be in a cache.
-        if not shelf:
-            del self._by_key[key]
-        self.nbytes -= self._by_age.pop(item)[1]
-        return item
-
-    def give(self, key: Hashable, item: T, size: int) -> list[T]:
-        """Keep `item`, and return what no longer fits."""
-        if size > self.cap:
-            return [item]
-        self._by_key.setdefault(key, {})[item] = None
-        self._by_age[item] = key, size
-        self.nbytes += size
-        surplus = []
-        while self.nbytes > self.cap or len(self._by_age) > self._MAX_COUNT:
-            oldest, (key, size) = self._by_age.popitem(last=False)
-            del self._by_key[key][oldest]
-            if not self._by_key[key]:
-                del self._by_key[key]
-            self.nbytes -= size
-            surplus.append(oldest)
-        return surplus
-
-    def clear(self) -> list[T]:
-        items = list(self._by_age)
-        self._by_key.clear()
-        self._by_age.clear()
-        self.nbytes = 0
-        return items

@@ -27,10 +27,9 @@ class Quirks:
     in_place: bool = False
     # The same for an image. PoCL needs it: it aborts at any image copy on a sub-device.
     images_in_place: bool = False
-    # A sub-buffer is a plain offset, and may be used while other ranges of its parent are.
-    # The specification does not promise it; without it, views are passed as copies.
-    # PoCL's have crashed on release; its views are in-place buffers of their own instead.
-    sub_buffers: bool = False
+    # A non-blocking copy of memory that the driver takes as it is (pinned, where it stages)
+    # really returns at once, so the call may keep the GIL.
+    prompt_copies: bool = False
     # PoCL 5 miscounts the users of a compiled kernel, and aborts, when one device launches it
     # at a new size while another runs it. So no two devices may get equal builds.
     builds_apart: bool = False
@@ -39,7 +38,7 @@ class Quirks:
 def quirks_of(device: cl.Device) -> Quirks:
     platform = device.platform.name
     if "NVIDIA" in platform:
-        return Quirks()  # Its sub-buffers lose writes, and crash when they are released.
+        return Quirks(prompt_copies=True)
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
         return Quirks(
@@ -48,7 +47,8 @@ def quirks_of(device: cl.Device) -> Quirks:
             needs_idle=False,
             in_place=known,
             images_in_place=platform == _POCL,
-            sub_buffers="Intel" in platform or platform == "Oclgrind",
+            # PoCL's minimal device runs each command inside its enqueue.
+            prompt_copies=platform == _POCL and not device.name.startswith(("basic", "cpu-min")),
             builds_apart=platform == _POCL and device.driver_version.startswith(("4.", "5.")),
         )
     return Quirks(stages=not _shares_host_memory(device))

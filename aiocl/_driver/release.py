@@ -16,12 +16,14 @@ from typing import Any
 
 from pyopencl import _cl
 
+# Through pyopencl's extension module, a look-up finds the OpenCL loader that it links.
+LOADER = "OpenCL.dll" if sys.platform == "win32" else _cl.__file__
+
 
 @functools.cache
 def _function(name: str) -> Any:
     try:
-        # Through pyopencl's extension module, the look-up finds the loader that it links.
-        function = ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else _cl.__file__)[name]
+        function = ctypes.CDLL(LOADER)[name]
     except (OSError, AttributeError):
         return None
     function.argtypes = [ctypes.c_void_p]

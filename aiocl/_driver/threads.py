@@ -1,4 +1,4 @@
-"""Helper threads: workers that may block, and a napper that watches events."""
+"""Helper threads: workers that may block, and a poller that watches events."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from aiocl._driver import api
 
 _log = logging.getLogger("aiocl")
 
-_SHORTEST_NAP = 20e-6
+SHORTEST_NAP = 20e-6
 LONGEST_NAP = 4e-3
 
 
 def nap_after(elapsed: float) -> float:
     """How long to sleep between polls: lateness stays a few percent of the wait so far."""
-    return min(max(elapsed / 16, _SHORTEST_NAP), LONGEST_NAP)
+    return min(max(elapsed / 16, SHORTEST_NAP), LONGEST_NAP)
 
 
 def wait_quietly(event: api.Event, spins: bool) -> int:
@@ -34,6 +34,30 @@ def wait_quietly(event: api.Event, spins: bool) -> int:
     while (status := api.status_of(event)) > 0:
         time.sleep(nap_after(time.perf_counter() - start))
     return status
+
+
+class Bell:
+    """Lets one thread sleep until it is rung, or for a time as short as a nap.
+
+    It is not a SimpleQueue: in CPython 3.11, `get` can sleep for ever if a timeout this short
+    runs out within the call.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def ring(self) -> None:
+        """Any thread, also in a finaliser."""
+        try:  # noqa: SIM105, since suppress() takes several times as long
+            self._lock.release()
+        except RuntimeError:  # It is ringing already.
+            pass
+
+    def sleep(self, seconds: float | None) -> None:
+        if seconds is not None and sys.platform == "win32":
+            time.sleep(seconds)  # A lock's timeout follows a 16 ms tick there.
+        else:
+            self._lock.acquire(timeout=-1 if seconds is None else seconds)
 
 
 class Workers:
@@ -73,28 +97,26 @@ class Workers:
 @dataclass(eq=False, slots=True)
 class Watch:
     event: api.Event
-    report: Callable[[int], None]  # Gets the status, in the napper's thread.
+    report: Callable[[int], None]  # Gets the status, in the poller's thread.
     since: float
 
 
-class Napper:
+class Poller:
     """One thread that polls any number of events and never blocks in the driver.
 
-    It serves drivers whose `wait()` spins, and foreign events, which may never complete.
+    It serves foreign events, which may never complete.
     """
 
     def __init__(self) -> None:
         self._watches: dict[Watch, None] = {}
-        # Rung by releasing. Not a SimpleQueue: in CPython 3.11, its `get` can sleep for ever
-        # if a timeout this short runs out within the call.
-        self._bell = threading.Lock()
+        self._bell = Bell()
         self._stopping = False
-        self._thread = threading.Thread(target=self._serve, name="aiocl-napper", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="aiocl-poller", daemon=True)
         self._thread.start()
 
     def add(self, watch: Watch) -> None:
         self._watches[watch] = None
-        self._ring()
+        self._bell.ring()
 
     def forget(self, watch: Watch) -> None:
         # Dropping the event of an unfinished copy blocks, so such a watch runs its course.
@@ -103,20 +125,12 @@ class Napper:
 
     def stop(self) -> None:
         self._stopping = True
-        self._ring()
+        self._bell.ring()
         self._thread.join()
-
-    def _ring(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It is ringing already.
-            self._bell.release()
 
     def _serve(self) -> None:
         while not self._stopping:
-            nap = self._poll()
-            if nap is not None and sys.platform == "win32":
-                time.sleep(nap)  # A lock's timeout follows a 16 ms tick there.
-            else:
-                self._bell.acquire(timeout=-1 if nap is None else nap)
+            self._bell.sleep(self._poll())
 
     def _poll(self) -> float | None:
         """Report what is over, and return how long to nap."""

@@ -1,5 +1,1 @@
-"""Runs the plan on the drivers: call -> plan -> driver -> completion -> loop.
-
-The loop thread owns all state here. Helper threads get plain jobs, and answer through the
-mailbox. A method that runs on another thread says so.
-"""
+"""Wires the parts together, opens and closes them, and plans every command."""

@@ -1,4 +1,8 @@
-"""Opening and closing an engine, and surviving a fork or the interpreter's exit."""
+"""Opening and closing an engine, and surviving a fork or the interpreter's exit.
+
+The progress thread does the closing, so that it ends whatever becomes of the task that asked
+for it, or of the whole loop.
+"""
 
 from __future__ import annotations
 
@@ -6,222 +10,206 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 
-import anyio
+import anyio.lowlevel
 
 from aiocl._driver import api, discovery
-from aiocl._driver.compiler import Binary
 from aiocl._driver.discovery import Selector
 from aiocl._driver.release import last_release, leak
-from aiocl._driver.threads import Napper, Workers
-from aiocl._engine.core import Drain, Engine
-from aiocl._engine.pace import MAX_WINDOW
-from aiocl._engine.site import Site
-from aiocl._engine.unit import Unit
-from aiocl._errors import DeviceError
-from aiocl._loop import current_loop, wake_all
-from aiocl._plan.ranges import HELD
+from aiocl._engine.engine import Engine
+from aiocl._loop import Waiters, current_loop, signals, wake_all
+from aiocl._plan.graph import Barrier
 
-_open: dict[Engine, None] = {}
+_open: dict[Lifecycle, None] = {}
 
 
 async def open_engine(
     selector: Selector, shared_context: bool, profile: bool, max_pending: int
-) -> Engine:
-    engine = Engine(current_loop(), profile, max_pending)
+) -> Lifecycle:
+    loop, home, on_main_thread = current_loop(), threading.get_ident(), signals.on_main_thread()
+    made: list[Lifecycle] = []
+
+    def set_up() -> None:
+        devices = discovery.find_devices(selector)
+        engine = Engine(loop, home, on_main_thread, len(devices), profile, max_pending)
+        made.append(Lifecycle(engine))
+        engine.add_devices(devices, selector, shared_context)
+
     try:
-        await engine.loop.run_in_thread(lambda: _set_up(engine, selector, shared_context))
-        await engine.checkpoint()
+        await loop.run_in_thread(set_up)
+        if on_main_thread:
+            made[0].protect_from_signals()
+        await anyio.lowlevel.checkpoint()
     except BaseException:
-        if engine in _open:
-            await close_engine(engine, finish=False)
-        else:
-            engine.completion.forecast.close()
+        if made:
+            await made[0].close(finish=False)
         raise
-    return engine
+    return made[0]
 
 
-def _set_up(engine: Engine, selector: Selector, shared_context: bool) -> None:
-    """Set-up thread."""
-    devices = discovery.find_devices(selector)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    engine.copiers = Workers("copy", min(max((cores or 1) * 3 // 4, 2), 12))
-    engine.builders = Workers("build", 2)
-    engine.janitor = Workers("janitor")
-    engine.napper = Napper()
-    _open[engine] = None
-    groups: dict[object, list[int]] = {}
-    for index, device in enumerate(devices):
-        together = shared_context or isinstance(selector, api.Context)
-        groups.setdefault(device.platform if together else index, []).append(index)
-    try:
-        for indices in groups.values():
-            members = [devices[index] for index in indices]
-            context = selector if isinstance(selector, api.Context) else api.make_context(members)
-            site = Site(engine, context)
-            engine.sites.append(site)
-            for index in indices:
-                site.units.append(Unit(engine, site, devices[index], index))
-                engine.units.append(site.units[-1])
-            if any(unit.quirks.needs_idle for unit in site.units):
-                site.scratch = api.make_context(members)
-            for unit in site.units:
-                if unit.quirks.stages and engine.pinned.queue is None:
-                    scratch = site.scratch or api.make_context([unit.hardware])
-                    engine.pinned.queue = api.make_queue(scratch, unit.hardware)
-                if unit.quirks.stages:
-                    unit.landings = engine.pinned.landings(MAX_WINDOW)
-    except api.Error as error:
-        code = api.code_of(error)
-        message = f"Could not open {members[0].name.strip()}: {api.code_name(code)}."
-        raise DeviceError(message, None, code) from error
-    engine.units.sort(key=lambda unit: unit.index)
-    engine.completion.lanes = [lane for unit in engine.units for lane in unit.lanes]
-    engine.graph.short_backlog = max(min(32 * len(devices), engine.max_pending // 2), 1)
+class Lifecycle:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.closed = False
+        self._waiters: Waiters = {}
+        self._barrier: Barrier | None = None
+        self._withdrawn = False
+        self._abandoned = False
+        self._cancel_hook: Callable[[], None] = lambda: None
+        _open[self] = None
 
+    def protect_from_signals(self) -> None:
+        signals.protect(self.engine.lock.is_held)
+        # A loop removes its own handler as it ends, but only if it finds that one in place.
+        self._cancel_hook = current_loop().call_at_end(self._unprotect)
 
-async def close_engine(engine: Engine, *, finish: bool) -> None:
-    """Finish all work, or only what the drivers have. Cancelling turns one into the other."""
-    if engine.closing:
-        await engine.loop.wait_shielded(engine.close_waiters, lambda: engine.closed)
-        return
-    _stop_admitting(engine)
-    try:
-        if finish and (barrier := engine.graph.barrier()) is not None:
-            await engine.loop.wait(barrier)
-    finally:
-        with anyio.CancelScope(shield=True):
-            _withdraw_all(engine)
-            drain = Drain(engine)
+    def _unprotect(self) -> None:
+        signals.unprotect(self.engine.lock.is_held)
+
+    async def close(self, *, finish: bool) -> None:
+        """Finish all work, or only what the drivers have. Cancelling turns one into the other."""
+        engine = self.engine
+        first = not engine.admission.closing
+        loop = engine.waiting.loop()
+        try:
+            with engine.lock:
+                self._begin()
+            if first and finish and (barrier := self._barrier) is not None:
+                await loop.wait(barrier.waiters, lambda: barrier.passed)
+        finally:
+            with engine.lock:
+                if first:
+                    self._begin()
+                    self._withdraw()
             try:
-                await engine.loop.wait_shielded(drain.waiters, lambda: drain.done)
+                await loop.wait_shielded(self._waiters, lambda: self.closed)
             finally:
-                await _shut_down(engine)
+                if self.closed:
+                    engine.progress.thread.join()
+                    self._unprotect()
 
+    def abandon(self) -> None:
+        """Any thread. Nothing refers to the runtime any more: let its work end, then free it."""
+        self._abandoned = True
+        self.engine.progress.post(self._begin)
 
-def abandon(engine: Engine) -> None:
-    """Any thread. Nothing refers to the runtime any more: let its work end, then free it."""
+    def _begin(self) -> None:
+        engine = self.engine
+        if not engine.admission.closing:
+            engine.admission.close()
+            engine.lock.wake(engine.graph.throttled)
+            self._barrier = engine.graph.barrier()
+            engine.progress.chores[self] = None
+            engine.progress.hand_over()
 
-    def drain() -> None:
-        if not engine.closing:
-            _stop_admitting(engine)
-            if (barrier := engine.graph.barrier()) is None:
-                free(None)
-            else:
-                barrier[engine] = free
+    def _withdraw(self) -> None:
+        if not self._withdrawn:
+            self._withdrawn = True
+            for device in self.engine.devices:
+                device.stop_starting()
+            self.engine.graph.withdraw_all(", because the runtime was closed")
+            self.engine.progress.hand_over()
 
-    def free(_: object) -> None:
-        Drain(engine).waiters[engine] = lambda _: threading.Thread(
-            target=_tear_down, args=(engine, _detach(engine)), name="aiocl-setup"
-        ).start()
+    def tend(self) -> bool:
+        """Stop the progress thread once no driver and no helper thread has any work."""
+        engine = self.engine
+        if self._barrier is None or self._barrier.passed:
+            self._withdraw()
+        if not self._withdrawn or engine.progress.is_busy():
+            return True
+        if any(context.running for context in engine.contexts):
+            return True
+        engine.progress.stop(self._tear_down)
+        return False
 
-    engine.mailbox.post(drain)
+    def _stop_threads(self) -> None:
+        engine = self.engine
+        engine.builds.stop_compiling()
+        engine.poller.stop()
+        for workers in (engine.builders, engine.copiers, engine.janitor):
+            workers.stop()
+        for device in engine.devices:
+            device.caller.stop()
+        engine.progress.join_waiters()
 
+    def _tear_down(self) -> None:
+        """The progress thread. Handles may outlive the runtime, but keep no OpenCL object."""
+        try:
+            self._stop_threads()
+            self._release_everything()
+            if self._abandoned:
+                self.engine.unseen()
+        finally:
+            _open.pop(self, None)
+            self.engine.waiting.close()
+            self._cancel_hook()
+            self._unprotect()
+            self.closed = True
+            wake_all(self._waiters)
 
-def _stop_admitting(engine: Engine) -> None:
-    engine.closing = True
-    engine.thread = engine.express_thread = None
-    wake_all(engine.graph.throttled)
+    def _release_everything(self) -> None:
+        engine = self.engine
+        with engine.lock:
+            calls = [call for context in engine.contexts for call in context.take_deferred()]
+            binaries = engine.builds.close()
+            blocks = {device: device.memory.close() for device in engine.devices}
+            engine.bounces.close()
+        for call in calls:
+            call()
+        for binary in binaries:
+            binary.release()
+        for device in engine.devices:
+            if device.lost:
+                leak([[stream.lost_events for stream in device.streams], blocks.pop(device)])
+            for block in blocks.get(device, ()):
+                block.release()
+        engine.pinned.close()
+        for context in engine.contexts:
+            with last_release("Context", context.raw.int_ptr):
+                for device in engine.devices:
+                    if device.context is context:
+                        device.close()
+                del context.raw
+            if context.scratch is not None:
+                with last_release("Context", context.scratch.int_ptr):
+                    context.scratch = None
 
+    def at_exit(self) -> None:
+        """The runtime was left open. Its held work is dropped; what a driver has must end first."""
+        engine = self.engine
+        with engine.lock:
+            engine.admission.close()
+            engine.progress.stop(None)
+        engine.progress.thread.join()
+        if self.closed:  # The thread was tearing it down already.
+            return
+        self._stop_threads()
+        for device in engine.devices:
+            for stream in device.streams:
+                if stream.inflight and not device.lost:
+                    with contextlib.suppress(api.Error):
+                        stream.queue.finish()
+        engine.unseen()
+        leak(engine)
 
-def _withdraw_all(engine: Engine) -> None:
-    graph = engine.graph
-    engine.withdrawing = True
-    for unit in engine.units:
-        for gate in (*unit.lanes, *unit.belts):
-            gate.hold()
-
-    def in_slices() -> Iterator[None]:
-        for node in graph.unfinished():
-            if node.state == HELD:
-                graph.withdraw(node, ", because the runtime was closed")
-            yield
-
-    graph.cascades.append(in_slices())
-
-
-async def _shut_down(engine: Engine) -> None:
-    binaries = _detach(engine)
-    try:
-        await engine.loop.run_in_thread(lambda: _tear_down(engine, binaries))
-    finally:
-        engine.closed = True
-        wake_all(engine.close_waiters)
-
-
-def _detach(engine: Engine) -> list[Binary]:
-    """The loop thread's last act."""
-    engine.collect_dropped()
-    engine.mailbox.close()
-    engine.chores.clear()
-    engine.completion.lanes = []
-    engine.completion.forecast.close()
-    return engine.builds.close()
-
-
-def _stop_threads(engine: Engine) -> None:
-    engine.napper.stop()
-    for workers in (engine.builders, engine.copiers, engine.janitor):
-        workers.stop()
-    for unit in engine.units:
-        unit.caller.stop()
-        for lane in unit.lanes:
-            if lane.waiter is not None:
-                lane.waiter.stop()
-
-
-def _tear_down(engine: Engine, binaries: list[Binary]) -> None:
-    """Helper thread. Handles may outlive the runtime, but keep nothing of the drivers' alive."""
-    _stop_threads(engine)
-    for site in engine.sites:
-        for chore in site.take_chores():
-            chore()
-    for binary in binaries:
-        binary.release()
-    for unit in engine.units:
-        unit.landings.clear()
-        if unit.lost:
-            leak((unit.graveyard, unit.memory.everything()))
-        for block in unit.memory.everything():
-            block.release()
-    engine.pinned.release()
-    for site in engine.sites:
-        queues = [lane for unit in site.units for lane in unit.lanes]
-        with last_release("Context", site.context.int_ptr):
-            for lane in queues:
-                del lane.queue
-            for unit in site.units:
-                del unit.call_queue
-                unit.haul_queues.clear()
-                unit.samplers.clear()
-            del site.context
-        if site.scratch is not None:
-            with last_release("Context", site.scratch.int_ptr):
-                site.scratch = None
-    _open.pop(engine, None)
+    def after_fork(self) -> None:
+        self.engine.admission.note_fork()
+        self.engine.lock.reset_after_fork()
+        self.engine.progress.stop(None)
+        self._unprotect()
+        leak(self.engine)
 
 
 @atexit.register
 def _at_exit() -> None:
-    """A runtime was left open. Its held work is dropped; what a driver has must end first."""
-    for engine in list(_open):
-        engine.closing = True
-        engine.mailbox.close()
-        _stop_threads(engine)
-        for lane in engine.completion.lanes:
-            if lane.inflight and not lane.unit.lost:
-                with contextlib.suppress(api.Error):
-                    lane.queue.finish()
-        engine.graph.ledger.report()
-        leak(engine)
+    for lifecycle in list(_open):
+        lifecycle.at_exit()
 
 
 def _after_fork() -> None:
-    for engine in _open:
-        engine.thread = engine.express_thread = None
-        engine.mailbox.close()
-        leak(engine)
+    for lifecycle in _open:
+        lifecycle.after_fork()
     _open.clear()
 
 

@@ -1,200 +1,326 @@
-"""From a checked call to nodes in the graph."""
+"""The one entry for every command: from a checked call to nodes in the graph.
+
+The loop's thread calls the public methods, without the lock.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
 
 from numpy.typing import NDArray
 
-from aiocl._driver import api
-from aiocl._driver.blocks import Block
-from aiocl._engine import staging
-from aiocl._engine.commands import Fill
-from aiocl._engine.foreign import Gate
-from aiocl._engine.node import GIVEN, Node
-from aiocl._engine.storage import ZEROS, HostSource, Storage
-from aiocl._engine.transfers import Migration, Pack, Read, Write
-from aiocl._engine.unit import Unit
-from aiocl._plan.coherence import Run
+from aiocl._driver import api, layout
+from aiocl._driver.blocks import Block, Bytes
+from aiocl._engine.admission import Admission
+from aiocl._errors import OverloadedError
+from aiocl._exec import routes
+from aiocl._exec.compute import Fill
+from aiocl._exec.device import DeviceState
+from aiocl._exec.foreign import ForeignEvents
+from aiocl._exec.progress import Progress
+from aiocl._exec.transfers import Means, Migration, Pack, Read, Write
+from aiocl._loop.signals import deferred
+from aiocl._memory.storage import HostSource, Storage
+from aiocl._plan.coherence import Run, is_sound, record, record_read
 from aiocl._plan.loans import Footprint
-from aiocl._plan.ranges import FAILED, READ, READ_WRITE, WRITE
-
-if TYPE_CHECKING:
-    from aiocl._engine.core import Engine
-    from aiocl._engine.graph import Graph
+from aiocl._plan.node import (
+    FAILED,
+    GIVEN,
+    HELD,
+    READ,
+    READ_WRITE,
+    RETIRED,
+    WRITE,
+    Command,
+    Node,
+    Use,
+)
 
 Prerequisites = Sequence[Node | api.Event]
 
+# In a long burst of enqueues the caller polls this often, or four times as often if they are held.
+_POLL_EVERY = 32
+
 
 class Planner:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._graph = engine.graph
+    def __init__(
+        self,
+        admission: Admission,
+        means: Means,
+        progress: Progress,
+        events: ForeignEvents,
+        max_pending: int,
+        guard_signals: Callable[[], None],
+    ) -> None:
+        self.means = means
+        self.moves = 0  # Migrations planned so far.
+        self._admission = admission
+        self._graph = means.graph
+        self._lock = means.lock
+        self._progress = progress
+        self._events = events
+        self._max_pending = max_pending
+        self._guard_signals = guard_signals
+        self._countdown = 0  # Enqueues until the next poll, or until `max_pending` may be reached.
+        self._migrate = self._plan_migration
         # The arrays of `rt.array(copy=False)`, for as long as a buffer may still read them.
         self._lent: weakref.WeakKeyDictionary[HostSource, Footprint] = weakref.WeakKeyDictionary()
-        self.adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self._has_lent = False
+        self._adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
-    def enqueue(self, node: Node, wait_for: Prerequisites) -> None:
-        """Plan a node whose uses are all on its own device."""
-        graph = self._graph
-        after: list[Node] = []
-        sources = self._nodes(wait_for) if wait_for else []
-        unit: Any = node.unit
-        for storage, lo, hi, mode in node.uses:
-            storage.access(node, unit, lo, hi, mode, after, sources, self._migrate)
-            if unit not in storage.blocks and node.kind != "join":
-                unit.memory.promise(storage, node)
-        if type(node) is Write:
-            node.loan = graph.loans.read(node, node.array, after, sources)
-        graph.add(node, after, sources)
-        if graph.runnable or graph.cascades:
-            graph.advance()
+    def enqueue(
+        self, command: Command, wait_for: Prerequisites, array: NDArray[Any] | None = None
+    ) -> Node:
+        """Plan a command whose uses are all on its own device. It reads the host's `array`."""
+        lock, graph = self._lock, self._graph
+        if get_ident() != self._admission.thread or lock.is_held():
+            self._admission.refuse()
+        lock.acquire()
+        try:
+            self._countdown -= 1
+            if self._countdown < 0 or self._progress.dozing:
+                self._keep_up()
+            node = Node(command)
+            after: list[Node] = []
+            sources = self._nodes(wait_for) if wait_for else []
+            record(node, command.uses, after, sources, self._migrate)
+            if array is not None:
+                self._borrow(node, array, sources)
+            graph.add(node, after, sources, True)
+            if graph.runnable or graph.cascades:
+                graph.advance()
+            if node.state == HELD:
+                self._hold(node)
+            return node
+        finally:
+            lock.release()
+            if lock.afterwards or deferred:
+                lock.released()
 
-    def read(self, node: Read, lent: bool, wait_for: Prerequisites) -> None:
+    def read(
+        self, use: Use, array: NDArray[Any], flat: Bytes | None, lent: bool, wait_for: Prerequisites
+    ) -> Node:
+        """Plan a read, which takes each range from wherever it is. `array` may be `lent`."""
+        self._admission.check()
         graph = self._graph
+        storage: Storage = use[0]
+        with self._lock:
+            self._countdown -= 1
+            if self._countdown < 0 or self._progress.dozing:
+                self._keep_up()
+            runs = storage.locate(use[1], use[2])
+            if not runs:
+                raise ValueError(
+                    "read: nothing has been written to this buffer. Write it first, or make it "
+                    "with rt.zeros()."
+                )
+            node = Node(Read(self.means, use, runs, array, flat))
+            after: list[Node] = []
+            sources = self._nodes(wait_for) if wait_for else []
+            record_read(node, runs, sources)
+            if lent:
+                node.loan = graph.loans.write(node, array, after)
+            graph.add(node, after, sources, True)
+            if self._has_lent and node.state != RETIRED:
+                self._keep_lent_arrays(node, runs)
+            if graph.runnable or graph.cascades:
+                graph.advance()
+            return node
+
+    def _keep_lent_arrays(self, read: Node, runs: list[Run]) -> None:
+        """A lent array may be handed back to its owner before this read from it has run."""
+        for run in runs:
+            place = run.place
+            if type(place) is HostSource and place.lent_to and place.bytes is not None:
+                keeper = Node(Command("loan"), internal=True)
+                keeper.loan = self._graph.loans.read(keeper, place.bytes[run.lo : run.hi], [], [])
+                self._graph.add(keeper, [read], [])
+
+    def _keep_up(self) -> None:
+        """While the caller enqueues, the loop does not run, and the devices must not wait."""
+        graph = self._graph
+        if self._countdown < 0:
+            self._guard_signals()
+            self._progress.advance(demand=True)
+            room = self._max_pending - graph.pending
+            self._countdown = min(room, _POLL_EVERY) - 1
+        self._progress.attend()
+        if self._countdown < 0:
+            raise OverloadedError(
+                f"{self._max_pending:,} Ops are pending, which is max_pending. Await some, "
+                "or pace the producer with `await rt.throttle()`."
+            )
+
+    def _hold(self, node: Node) -> None:
+        self._countdown -= 3
+        if node.command.kind != "join":
+            memory = node.device.memory
+            for storage, _, _, _ in node.command.uses:
+                if memory not in storage.blocks:
+                    memory.reserve(storage, node)
+
+    def drop(self, node: Node) -> None:
+        """Under the lock. A node has failed without starting, so it waits for nothing now."""
+        for source in node.sources:
+            self._events.forget(source)
+        for storage, _, _, _ in node.command.uses if node.device is not None else ():
+            node.device.memory.cancel_reservation(storage, node)
+
+    def _nodes(self, wait_for: Prerequisites) -> list[Node]:
+        return [p if isinstance(p, Node) else self._events.node_for(p) for p in wait_for]
+
+    def _borrow(self, node: Node, array: NDArray[Any], sources: list[Node]) -> None:
+        """`node` reads a host array. It may do so as early as its enqueue, whatever the queue
+        order, so a join stands between it and whatever fills the array."""
         after: list[Node] = []
-        sources = self._nodes(wait_for) if wait_for else []
-        storage, lo, hi, _ = node.uses[0]
-        whole = storage.whole
-        if whole and len(whole.replicas) == 1 and hi - lo == storage.nbytes:  # As is usual.
-            ((place, source),) = whole.replicas.items()
-            whole.readers[node] = node
-            node.parts = ((place, lo, hi),)
-            sources.append(source)
+        writers: list[Node] = []
+        node.loan = self._graph.loans.read(node, array, after, writers)
+        if after or writers:
+            join = Node(Command("array"), internal=True)
+            self._graph.add(join, after, writers)
+            sources.append(join)
+
+    def _plan_migration(self, storage: Storage, run: Run, cause: Node) -> Sequence[Node]:
+        graph, device, origin = self._graph, cause.device, run.place
+        use = storage, run.lo, run.hi, READ
+        after: list[Node] = []
+        for segment in run.segments:
+            if device in segment.replicas:  # A copy that is doomed may still be writing there.
+                after.append(segment.replicas[device])
+        sources = run.sources if len(run.sources) == 1 else list(dict.fromkeys(run.sources))
+        if type(origin) is DeviceState:
+            storage.moved = True
+            self.moves += 1
+            node = Node(Migration(self.means, device, use, origin, cause.name), internal=True)
+        elif origin.bytes is None:
+            node = Node(Fill(device, use, b"\0"), internal=True)
         else:
-            runs = storage.collect(node, lo, hi)
-            node.parts = [(run.place, run.lo, run.hi) for run in runs]
-            sources += [source for run in runs for source in run.sources]
-        for place, _, _ in node.parts:
-            if type(place) is Unit:
-                node.unit = place
-                break
-        if lent:
-            node.loan = graph.loans.write(node, node.array, after)
-        graph.add(node, after, sources)
-        for place, lo, hi in node.parts if self._lent else ():
-            if type(place) is HostSource and place.lent and place.bytes is not None:
-                # The array may be handed back to its owner before this read has run.
-                keeper = Node("loan", None)
-                keeper.internal = True
-                keeper.loan = graph.loans.read(keeper, place.bytes[lo:hi], [], [])
-                graph.add(keeper, [node], [])
-        if graph.runnable or graph.cascades:
-            graph.advance()
+            flat = origin.bytes[run.lo : run.hi]
+            upload = Write("upload", self.means, device, use, flat, flat, cause.name)
+            node = Node(upload, internal=True)
+            if origin.lent_to is not None:
+                node.loan = graph.loans.read(node, flat, after, [])
+        if len(sources) == 1 or all(map(is_sound, sources)):
+            # It may start now, so that its cause can follow it at once.
+            graph.add(node, after, sources, True)
+            return [node] * len(run.sources)
+        # The rows have several writers, and the failure of one must not spoil the others' rows.
+        # So the copy only waits for them, and each one's rows arrive through a join of their own.
+        graph.add(node, after + sources, [])
+        arrivals = {}
+        for source in sources:
+            arrivals[source] = arrival = Node(Command("arrival"), internal=True)
+            graph.add(arrival, [node], [source, node])
+        return [arrivals[source] for source in run.sources]
 
     def snapshot(self, array: NDArray[Any], copy: bool) -> Storage:
         """A buffer whose first replica is on the host."""
-        engine, graph = self._engine, self._graph
-        step = GIVEN
-        for writer in graph.loans.writers(array):
-            if writer.state < FAILED:
-                raise ValueError(
-                    "rt.array: a pending read is still writing this array. Await that Op "
-                    "first, or use device.write(), which waits for it."
-                )
-            step = writer  # The array is spoiled, and so is the buffer.
-        flat = None if copy else staging.as_bytes(array)
+        graph, node, flat = self._graph, GIVEN, layout.as_bytes(array)
+        if graph.loans.writes:
+            with self._lock:
+                for node in graph.loans.writers(array):  # One that has failed spoils the buffer.
+                    if node.state < FAILED:
+                        raise ValueError(
+                            "rt.array: a pending read is still writing this array. Await that "
+                            "Op first, or use device.write(), which waits for it."
+                        )
+        if flat is not None and copy:
+            return Storage(self, flat.size, HostSource(self._copy_of(flat)), node)
         if flat is not None:
-            source = HostSource(flat, lent=True)
+            source = HostSource(flat)
+            storage = Storage(self, flat.size, source, node)
+            source.lent_to = weakref.ref(storage)
             if flat.size:
-                self._lent[source] = Footprint(flat)
-            storage = Storage(engine, array.nbytes, source, step)
-            source.storage = weakref.ref(storage)
+                self._lent[source], self._has_lent = Footprint(flat), True
             return storage
-        packed, flat = staging.packed_like(array)
-        if copy or step is not GIVEN or not array.size:
+        packed, flat = layout.packed_like(array)
+        if copy or node is not GIVEN or not array.size:
             packed[...] = array
         else:
-            step = Pack(engine, packed, array)
-            after: list[Node] = []
-            step.loan = graph.loans.read(step, array, after, [])
-            graph.add(step, after, [])
-            graph.advance()
-        return Storage(engine, array.nbytes, HostSource(flat), step)
+            node = Node(Pack(self.means, packed, array), internal=True)
+            with self._lock:
+                after: list[Node] = []
+                node.loan = graph.loans.read(node, array, after, [])
+                self._add(node, after, [])
+        return Storage(self, flat.size, HostSource(flat), node)
+
+    def _copy_of(self, flat: Bytes) -> Bytes:
+        if flat.size <= routes.INLINE:
+            return flat.copy()
+        with self._lock:
+            memory = self.means.bounces.take_for_snapshot(flat.size)
+        if memory is None:
+            memory = layout.packed_like(flat)[1]
+        self.means.threads.copy(memory, flat)
+        return memory
 
     def is_lent_to_a_buffer(self, array: NDArray[Any]) -> bool:
         """Whether some buffer's current data is in this array."""
         if not self._lent:
             return False
         footprint = Footprint(array)
-        return any(
-            lent.lo < footprint.hi
-            and footprint.lo < lent.hi
-            and lent.touches(footprint)
-            and source.is_current()
-            for source, lent in self._lent.items()
-        )
+        with self._lock:
+            return any(
+                lent.lo < footprint.hi
+                and footprint.lo < lent.hi
+                and lent.touches(footprint)
+                and source.is_current()
+                for source, lent in self._lent.items()
+            )
 
-    def adopt(self, unit: Unit, memory: api.Memory, events: Sequence[api.Event]) -> Storage:
+    def adopt(self, device: DeviceState, memory: api.Memory, events: Prerequisites) -> Storage:
         """Adopting the same memory again gives the same storage, or follows its release."""
-        old = storage = self.adopted.get(memory.int_ptr)
-        mode = READ_WRITE
-        if storage is None or storage.released:
-            storage = self.adopted[memory.int_ptr] = Storage(self._engine, memory.size)
-            storage.scope = None  # Its data is older than any scope.
-            unit.memory.adopt(storage, Block(memory, memory.size))
-            mode = WRITE
-        else:
-            unit = next(u for u, block in storage.blocks.items() if block.adopted)
-        node = Node("adopt", unit, [(storage, 0, storage.nbytes, mode)])
-        node.internal = True
-        self.enqueue(node, [*events, *([old.release] if old and old.release else [])])
+        with self._lock:
+            old = storage = self._adopted.get(memory.int_ptr)
+            mode = READ_WRITE
+            if storage is None or storage.released:
+                storage = self._adopted[memory.int_ptr] = Storage(self, memory.size)
+                storage.scope = None  # Its data is older than any scope.
+                device.memory.assign(storage, Block(memory, memory.size, adopted=True))
+                mode = WRITE
+            else:
+                device = next(m.place for m, block in storage.blocks.items() if block.adopted)
+            uses = [(storage, 0, storage.nbytes, mode)]
+            node = Node(Command("adopt", device, uses), internal=True)
+            after: list[Node] = []
+            sources = self._nodes([*events, *([old.release] if old and old.release else [])])
+            record(node, uses, after, sources, self._migrate)
+            self._add(node, after, sources)
         return storage
 
     def release(self, storage: Storage) -> None:
-        storage.released = True
-        node = _Release("release", None)
-        node.storage, storage.release = storage, node
-        node.internal = True
-        after = list(storage.unfinished())
-        storage.fuse(storage.segments[:]).replicas.clear()
-        storage.whole = None  # Keeps the express launcher away.
-        self._graph.add(node, after, [])
+        with self._lock:
+            if not storage.released:
+                storage.owner = None
+                storage.release = Node(_Release(storage), internal=True)
+                after = list(storage.unfinished())
+                storage.clear()
+                self._add(storage.release, after, [])
+
+    def withdraw(self, node: Node) -> bool:
+        with self._lock:
+            withdrawn = self._graph.withdraw(node)
+            self._graph.advance()
+            self._progress.attend()
+            return withdrawn
+
+    def _add(self, node: Node, after: list[Node], sources: list[Node]) -> None:
+        self._graph.add(node, after, sources)
         self._graph.advance()
-
-    def _nodes(self, wait_for: Prerequisites) -> list[Node]:
-        return [p if isinstance(p, Node) else Gate(self._engine, p) for p in wait_for]
-
-    def _migrate(
-        self, storage: Storage, run: Run[Unit | HostSource, Node], cause: Node
-    ) -> list[Node]:
-        unit, origin = cause.unit, run.place
-        assert unit is not None
-        use = storage, run.lo, run.hi, READ
-        node = Fill(unit, use, b"\0") if origin is ZEROS else Migration(unit, use, origin, cause)
-        node.internal = True
-        after: list[Node] = []
-        if isinstance(origin, Unit):
-            storage.moved = True
-        elif origin.lent and origin.bytes is not None:
-            node.loan = self._graph.loans.read(node, origin.bytes[run.lo : run.hi], after, [])
-        sources = dict.fromkeys(s for s in run.sources if s.state < FAILED)
-        if not sources or len(set(run.sources)) == 1:
-            self._graph.add(node, after, run.sources)
-            return [node] * len(run.sources)
-        # The rows have several writers, and the failure of one must not spoil the others' rows.
-        self._graph.add(node, [*after, *sources], [])
-        arrivals = {}
-        for source in sources:
-            arrival = arrivals[source] = Node("arrival", None)
-            arrival.internal = True
-            self._graph.add(arrival, [node], [source, node])
-        return [arrivals.get(source, node) for source in run.sources]
+        self._progress.attend()
 
 
-class _Release(Node):
-    __slots__ = ("storage",)
+class _Release(Command):
+    __slots__ = ("_storage",)
 
-    storage: Storage
+    def __init__(self, storage: Storage) -> None:
+        super().__init__("release")
+        self._storage = storage
 
-    def dispatch(self, graph: Graph) -> None:
-        storage = self.storage
-        blocks, storage.blocks = storage.blocks, {}
-        for unit, block in blocks.items():
-            unit.memory.vacate(id(storage), storage.nbytes, storage.image, block)
-        graph.retire(self)
-
-    def let_go(self) -> None:
-        del self.storage
+    def start(self, node: Node) -> bool:
+        for memory in list(self._storage.blocks):
+            memory.evict(self._storage)
+        return True

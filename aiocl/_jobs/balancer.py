@@ -19,18 +19,16 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
 import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
+from aiocl._jobs.protocols import Device
 from aiocl._jobs.signal import Signal
 from aiocl._jobs.speed import TINY, Speed
-
-if TYPE_CHECKING:
-    from aiocl._handles.device import Device
 
 PER_DEVICE = 3  # One job uploading, one computing and one downloading.
 RECHECK_SECONDS = 0.02  # A job becomes a straggler by the clock alone, so look this often.
@@ -246,7 +244,10 @@ class Balancer:
                     del self._lines[line]
 
     def _serve(self, line: Line, now: float) -> bool:
-        seats = [seat for seat in line.seats if not seat.device.lost]
+        seats, free = [], []
+        for candidate in line.seats:
+            if not candidate.device.lost:
+                seats.append(candidate)
         if not seats and line.idempotent and line.running and not self._closed:
             # A refusal would cancel the running jobs before they have seen the loss, and
             # `finish` would then raise it a second time.
@@ -261,7 +262,9 @@ class Balancer:
                     else DeviceLostError("Every device that this job may use has been lost.")
                 )
             return False
-        free = [seat for seat in seats if _has_room(line, seat, len(seats))]
+        for candidate in seats:
+            if _has_room(line, candidate, len(seats)):
+                free.append(candidate)
         if not free:
             return False
         seat: _Seat | None = None
@@ -292,7 +295,8 @@ def _has_room(line: Line, seat: _Seat, choices: int) -> bool:
     own, capacity = 0, line.limit
     for slot in seat.slots:
         own += slot.line is line
-        capacity = max(capacity, slot.line.limit)
+        if slot.line.limit > capacity:
+            capacity = slot.line.limit
     # Until it is timed, a device might be hundreds of times slower than the rest.
     on_trial = line.per_device is None and choices > 1 and line.speeds[seat.device].samples < 2
     return own < (1 if on_trial else line.limit) and len(seat.slots) < capacity

@@ -6,19 +6,19 @@ import contextlib
 import math
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence, Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from aiocl._checks import count_of
 from aiocl._errors import ClosedError
-from aiocl._handles.checks import count_of
 from aiocl._jobs.balancer import Balancer, Line, kind_of
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
+from aiocl._jobs.protocols import Device, Job
 from aiocl._jobs.running import (
     Crew,
-    Job,
     background,
     check_job,
     disguised,
@@ -26,9 +26,6 @@ from aiocl._jobs.running import (
     is_cancelled,
 )
 from aiocl._jobs.signal import Signal
-
-if TYPE_CHECKING:
-    from aiocl._handles.device import Device
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import numbers
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from aiocl._checks import count_of
 from aiocl._errors import DeviceLostError
-from aiocl._handles.checks import count_of
-from aiocl._handles.scope import ScopeManager
 from aiocl._jobs.balancer import RECHECK_SECONDS, Balancer, Line, Slot, Ticket, kind_of
-
-if TYPE_CHECKING:
-    from aiocl._handles.device import Device
+from aiocl._jobs.protocols import Device, Job
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-Job: TypeAlias = Callable[["Device", T], Awaitable[R]]
 
 current_slot: ContextVar[Slot | None] = ContextVar("aiocl.slot", default=None)
 
@@ -88,9 +86,9 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
     parent = current_slot.get()
     current_slot.set(slot)
     try:
-        async with ScopeManager(device.runtime._open_engine(), of_job=True):
+        async with device._job_scope():
             work = fn(device, item)
-            if not isinstance(work, Awaitable):
+            if not inspect.isawaitable(work):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
             result = await work
         if device.lost and slot.line.idempotent:  # Its result may be unfinished: redo it.
@@ -100,6 +98,40 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
     finally:
         current_slot.set(parent)
         balancer.release(slot, finished)
+
+
+class _Apart:
+    """Runs a coroutine with context variables of its own, as a new task would. Its result is
+    whether the coroutine ever let the loop run."""
+
+    __slots__ = ("_context", "_coroutine")
+
+    def __init__(self, context: Context, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._context = context
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, Any, bool]:
+        step: Callable[[Any], Any] = self._coroutine.send
+        answer, paused = None, False
+        while True:
+            try:
+                request = self._context.run(step, answer)
+            except StopIteration:
+                return paused
+            finally:
+                answer = None  # An exception here would make a cycle with this frame.
+            paused = True
+            try:
+                step, answer = self._coroutine.send, (yield request)
+            except BaseException as error:
+                step, answer = self._coroutine.throw, error
+
+
+@dataclass(slots=True)
+class _Order(Generic[T]):
+    index: int
+    item: T
+    attempts: list[anyio.CancelScope]  # Of the tasks that are at it.
 
 
 class Crew(Generic[T, R]):
@@ -123,26 +155,31 @@ class Crew(Generic[T, R]):
         # A task inherits the context of whoever starts it, and that may be another caller's
         # job that has just freed a slot.
         self._context = copy_context()
-        self._unfinished: dict[Ticket, list[anyio.CancelScope]] = {}
+        self._unfinished: dict[Ticket, _Order[T]] = {}
+        self._next: list[Slot] | None = None  # Where a task that is free takes its next slot.
         self._unstarted: set[Slot] = set()
         self._watching = False
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
-        def grant(slot: Slot) -> None:
-            self._unstarted.add(slot)
-            self._context.run(self._tasks.start_soon, self._work, slot, index, item)
-
-        ticket = Ticket(cost, grant, self._fail, self._watch)
-        self._unfinished[ticket] = []
+        ticket = Ticket(cost, self._grant, self._fail, self._watch)
+        self._unfinished[ticket] = _Order(index, item, [])
         self._balancer.join(self._line, ticket)
         return ticket
 
+    def _grant(self, slot: Slot) -> None:
+        self._unstarted.add(slot)
+        if self._next is not None:
+            self._next.append(slot)
+            self._next = None
+        else:
+            self._context.run(self._tasks.start_soon, self._work, slot)
+
     def dismiss(self) -> None:
         """Give up every job that has not finished."""
-        for ticket, scopes in self._unfinished.items():
+        for ticket, order in self._unfinished.items():
             self._balancer.leave(self._line, ticket)
             ticket.settled = True
-            for scope in scopes:
+            for scope in order.attempts:
                 scope.cancel()
         self._unfinished.clear()
         while self._unstarted:  # Such a task may be cancelled before its first line.
@@ -152,28 +189,41 @@ class Crew(Generic[T, R]):
         self.dismiss()
         self._on_error(error)
 
-    async def _work(self, slot: Slot, index: int, item: T) -> None:
-        if slot not in self._unstarted:
-            return
-        self._unstarted.remove(slot)
+    async def _work(self, first: Slot) -> None:
+        """Starting a task costs as much as a small job, so this one goes on with the next job
+        that is granted when it has finished one."""
+        slots = [first]
+        with anyio.CancelScope() as scope:
+            while slots and (slot := slots.pop()) in self._unstarted:
+                self._unstarted.remove(slot)
+                try:
+                    paused = await _Apart(self._context.copy(), self._run(slot, scope))
+                    self._next = None if scope.cancel_called else slots
+                finally:
+                    self._balancer.dispatch()
+                    self._next = None
+                if slots and not paused:
+                    await anyio.lowlevel.checkpoint()
+
+    async def _run(self, slot: Slot, scope: anyio.CancelScope) -> None:
         if self._line.idempotent and len(self._line.seats) > 1:
             self._watch()
         ticket = slot.ticket
+        if ticket.settled:
+            self._balancer.release(slot, False)
+            return
+        order = self._unfinished[ticket]
+        order.attempts.append(scope)
         try:
-            if ticket.settled:
-                self._balancer.release(slot, False)
-                return
-            with anyio.CancelScope() as scope:
-                self._unfinished[ticket].append(scope)
-                result = await attempt(self._balancer, slot, self._fn, item)
-                if not ticket.settled:
-                    ticket.settled = True
-                    for loser in ticket.slots:
-                        loser.overtaken = True
-                    for rival in self._unfinished.pop(ticket):
-                        if rival is not scope:
-                            rival.cancel()
-                    self._on_result(index, result)
+            result = await attempt(self._balancer, slot, self._fn, order.item)
+            if not ticket.settled:
+                ticket.settled = True
+                for loser in ticket.slots:
+                    loser.overtaken = True
+                for rival in self._unfinished.pop(ticket).attempts:
+                    if rival is not scope:
+                        rival.cancel()
+                self._on_result(order.index, result)
         except anyio.get_cancelled_exc_class() as stray:
             if ticket.settled or is_cancelled():
                 raise
@@ -181,14 +231,13 @@ class Crew(Generic[T, R]):
         except Exception as error:
             if ticket.settled:
                 return
+            order.attempts.remove(scope)  # The task goes on to other jobs.
             if not (
                 self._line.idempotent and isinstance(error, DeviceLostError) and slot.device.lost
             ):
                 self._fail(error)
             elif not ticket.slots:
                 self._balancer.join(self._line, ticket, front=True)
-        finally:
-            self._balancer.dispatch()
 
     def _watch(self) -> None:
         if not self._watching:

@@ -1,4 +1,4 @@
-"""The only code that tells asyncio from trio."""
+"""Sleeping and waking tasks, and the engine's lock. The only code that tells asyncio from trio."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import asyncio
 import sys
 
 from aiocl._loop.alarm import Alarm
-from aiocl._loop.base import Loop, Waiters, wake_all
-from aiocl._loop.mailbox import Mailbox
+from aiocl._loop.base import Loop, Steps, Waiters, wake_all
+from aiocl._loop.lock import Lock
 from aiocl._loop.on_asyncio import AsyncioLoop
 
-__all__ = ["Alarm", "Loop", "Mailbox", "Waiters", "current_loop", "wake_all"]
+__all__ = ["Alarm", "Lock", "Loop", "Steps", "Waiters", "current_loop", "wake_all"]
 
 
 def current_loop() -> Loop:

@@ -15,23 +15,22 @@ from aiocl._loop.base import Loop
 class Alarm:
     """A timerfd that the loop watches. Python has its own wrapper only from 3.13."""
 
-    def __init__(
-        self, loop: Loop, callback: Callable[[], None], on_end: Callable[[], None]
-    ) -> None:
-        """Raises OSError where there is no such timer. `on_end` is as for `Loop.watch`."""
+    _fd = -1
+
+    def __init__(self, loop: Loop, callback: Callable[[], None]) -> None:
+        """Raises OSError where there is no such timer."""
         if sys.platform != "linux":
             raise OSError("timerfd is Linux's.")
         libc = ctypes.PyDLL(None)
-        self._fd: int = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+        self._fd = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
         if self._fd < 0:
             raise OSError("timerfd_create failed.")
         self._settime: Any = libc.timerfd_settime
         self._times = (ctypes.c_long * 4)()  # Seconds and nanoseconds: the period, then the wait.
         self._callback = callback
         try:
-            self._unwatch = loop.watch(self._fd, self._ring, on_end)
+            self.close = loop.watch(self._fd, self._ring)  # From any thread.
         except (OSError, NotImplementedError) as error:
-            os.close(self._fd)
             raise OSError("This loop cannot watch a timer.") from error
 
     def set(self, seconds: float) -> None:
@@ -39,9 +38,10 @@ class Alarm:
         self._times[3] = max(int(seconds * 1e9), 1)
         self._settime(self._fd, 0, self._times, None)
 
-    def close(self) -> None:
-        self._unwatch()
-        os.close(self._fd)
+    def __del__(self) -> None:
+        """The loop has let go, because it was told to or because it has ended."""
+        if self._fd >= 0:
+            os.close(self._fd)
 
     def _ring(self) -> None:
         try:

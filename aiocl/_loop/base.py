@@ -2,77 +2,89 @@
 
 anyio offers all of this, but its thread calls block and its events cost several times
 what an empty kernel does. Everything off the hot path uses anyio.
+
+A task waits for a condition that any thread may bring about. No wake-up is lost, because the
+task lists itself as a waiter before it tests the condition, and the other side makes the
+condition true before it looks for waiters.
 """
 
 from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 import anyio
 
 T = TypeVar("T")
 
-# Who waits for something: a token, and the function that wakes it. A dict, so that one
-# of 10,000 waiters can leave in constant time.
+# Who waits for something: a token, and the function that wakes it from any thread. It is a
+# dict so that one of 10,000 waiters can leave in constant time.
 Waiters = dict[Any, Callable[[Any], None]]
 
 
 def wake_all(waiters: Waiters) -> None:
-    for token, wake in waiters.items():
-        wake(token)
-    waiters.clear()
+    """Any thread."""
+    for token in list(waiters):
+        if (wake := waiters.pop(token, None)) is not None:
+            wake(token)
+
+
+class Steps:
+    """Makes a generator of the loop's own requests awaitable."""
+
+    __slots__ = ("_steps",)
+
+    def __init__(self, steps: Generator[Any, Any, None]) -> None:
+        self._steps = steps
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        return self._steps
 
 
 class Loop(ABC):
+    @abstractmethod
+    def is_current(self) -> bool:
+        """Whether this loop is the one that runs the caller."""
+
     @abstractmethod
     def call_soon(self, callback: Callable[[], None]) -> None:
         """Run `callback` in the next iteration. Loop thread only."""
 
     @abstractmethod
-    def call_soon_threadsafe(self, callback: Callable[[], None]) -> None:
-        """The same from any thread or finaliser. Does nothing once the loop has ended."""
+    def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Run `callback` as the loop ends, if it tells. Returns a function that cancels this."""
+
+    @abstractmethod
+    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call back whenever `fd` is readable, until any thread calls the function returned."""
 
     @abstractmethod
     def checkpoint(self) -> Generator[Any, Any, None]:
         """Let other tasks run, and deliver a pending cancellation."""
 
     @abstractmethod
-    def park(self, waiters: Waiters) -> Generator[Any, Any, None]:
-        """Sleep until `wake_all(waiters)`. A cancellation leaves `waiters` as it was."""
+    def park(self, waiters: Waiters, done: Callable[[], object]) -> Generator[Any, Any, None]:
+        """Sleep until `wake_all(waiters)`, unless `done()` is true already."""
 
-    @abstractmethod
-    def watch(
-        self, fd: int, callback: Callable[[], None], on_end: Callable[[], None]
-    ) -> Callable[[], object]:
-        """Call back whenever `fd` is readable, until the function returned is called.
+    async def wait(self, waiters: Waiters, done: Callable[[], object]) -> None:
+        while not done():
+            await Steps(self.park(waiters, done))
 
-        `on_end` is called if the loop stops watching by itself, and may still run other tasks.
-        """
-
-    @abstractmethod
-    def is_current(self) -> bool:
-        """Whether this loop is the one that runs the caller."""
-
-    def wait(self, waiters: Waiters) -> Awaitable[None]:
-        """`park`, for use in a coroutine."""
-        return _Steps(self.park(waiters))
-
-    async def wait_shielded(self, waiters: Waiters, done: Callable[[], bool]) -> None:
+    async def wait_shielded(self, waiters: Waiters, done: Callable[[], object]) -> None:
         """Wait until `done()`, holding back every kind of cancellation until then."""
-        cancelled: BaseException | None = None
+        held: BaseException | None = None
         with anyio.CancelScope(shield=True):
             while not done():
                 try:
-                    await self.wait(waiters)
-                except (anyio.get_cancelled_exc_class(), KeyboardInterrupt) as error:
-                    # Task.cancel() passes through the shield, and on trio so does Ctrl-C.
-                    if not isinstance(cancelled, KeyboardInterrupt):
-                        cancelled = error
-        if cancelled is not None:
-            raise cancelled
+                    await self.wait(waiters, done)
+                except (anyio.get_cancelled_exc_class(), KeyboardInterrupt, SystemExit) as error:
+                    # Task.cancel() passes through the shield, and so does a signal.
+                    if not isinstance(held, KeyboardInterrupt | SystemExit):
+                        held = error
+        if held is not None:
+            raise held
 
     async def run_in_thread(self, work: Callable[[], T]) -> T:
         """Run `work` to its end in a thread that is gone when this returns."""
@@ -85,22 +97,14 @@ class Loop(ABC):
                 results.append(work())
             except BaseException as error:
                 errors.append(error)
-            self.call_soon_threadsafe(lambda: wake_all(waiters))
+            wake_all(waiters)
 
         thread = threading.Thread(target=run, name="aiocl-setup")
         thread.start()
         try:
-            await self.wait_shielded(waiters, lambda: bool(results or errors))
+            await self.wait_shielded(waiters, lambda: results or errors)
         finally:
             thread.join()
         if errors:
             raise errors.pop()
         return results[0]
-
-
-class _Steps:
-    def __init__(self, steps: Generator[Any, Any, None]) -> None:
-        self._steps = steps
-
-    def __await__(self) -> Generator[Any, Any, None]:
-        return self._steps

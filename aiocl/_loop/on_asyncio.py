@@ -11,7 +11,7 @@ from typing import Any
 from aiocl._loop.base import Loop, Waiters
 
 
-def _wake(future: asyncio.Future[None]) -> None:
+def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
 
@@ -22,34 +22,38 @@ class AsyncioLoop(Loop):
         # Callbacks must not capture the context variables of whichever task came by.
         self._context = contextvars.Context()
 
+    def is_current(self) -> bool:
+        return asyncio._get_running_loop() is self._loop
+
     def call_soon(self, callback: Callable[[], None]) -> None:
         self._loop.call_soon(callback, context=self._context)
 
-    def call_soon_threadsafe(self, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(callback, context=self._context)
+    def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None  # asyncio does not tell, and a stopped loop may run again.
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
+        contextvars.Context().run(self._loop.add_reader, fd, callback)
+        return lambda: self._from_any_thread(self._loop.remove_reader, fd)
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         yield
 
-    def park(self, waiters: Waiters) -> Generator[Any, Any, None]:
+    def park(self, waiters: Waiters, done: Callable[[], object]) -> Generator[Any, Any, None]:
         # Each wait has its own future, since cancelling a task cancels the future.
         future: asyncio.Future[None] = self._loop.create_future()
-        waiters[future] = _wake
         try:
-            yield from future
-        except BaseException:
+            waiters[future] = self._wake
+            if not done():
+                yield from future
+        finally:
             waiters.pop(future, None)
-            raise
 
-    def watch(
-        self, fd: int, callback: Callable[[], None], on_end: Callable[[], None]
-    ) -> Callable[[], object]:
-        contextvars.Context().run(self._loop.add_reader, fd, callback)
-        return lambda: self._loop.remove_reader(fd)
+    def _wake(self, future: asyncio.Future[None]) -> None:
+        self._from_any_thread(_resolve, future)
 
-    def is_current(self) -> bool:
-        try:
-            return asyncio.get_running_loop() is self._loop
-        except RuntimeError:
-            return False
+    def _from_any_thread(self, callback: Callable[[Any], object], arg: object) -> None:
+        if self.is_current():
+            callback(arg)
+            return
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(callback, arg, context=self._context)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator
+import functools
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
 import trio
@@ -19,53 +20,82 @@ def in_trio_task() -> bool:
     return True
 
 
+class _Sleeper:
+    """A task for as long as it sleeps. A wake-up from another thread may come too late."""
+
+    __slots__ = ("task",)
+
+    def __init__(self) -> None:
+        self.task: trio.lowlevel.Task | None = trio.lowlevel.current_task()
+
+    def wake(self) -> None:
+        task, self.task = self.task, None
+        if task is not None:
+            trio.lowlevel.reschedule(task)
+
+    def abort(self, _: object) -> trio.lowlevel.Abort:
+        self.task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
 class TrioLoop(Loop):
     def __init__(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
 
-    def call_soon(self, callback: Callable[[], None]) -> None:
-        self._token.run_sync_soon(callback)
+    def is_current(self) -> bool:
+        return in_trio_task() and trio.lowlevel.current_trio_token() is self._token
 
-    def call_soon_threadsafe(self, callback: Callable[[], None]) -> None:
+    def call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(callback)
+
+    def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
+        async def await_the_end(scope: trio.CancelScope) -> None:
+            try:
+                await trio.sleep_forever()
+            finally:
+                if not scope.cancel_called:
+                    callback()
+
+        return self._run_beside(await_the_end)
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
+        async def serve(_: object) -> None:
+            while True:
+                await trio.lowlevel.wait_readable(fd)
+                callback()
+
+        return self._run_beside(serve)
+
+    def _run_beside(
+        self, work: Callable[[trio.CancelScope], Awaitable[None]]
+    ) -> Callable[[], None]:
+        """Run `work` in a system task, until any thread calls the function returned."""
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await work(scope)
+
+        with contextlib.suppress(RuntimeError):  # The loop is ending already.
+            trio.lowlevel.spawn_system_task(run, name="aiocl")
+        return functools.partial(self.call_soon, scope.cancel)
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         return trio.lowlevel.checkpoint().__await__()
 
-    def park(self, waiters: Waiters) -> Generator[Any, Any, None]:
-        task = trio.lowlevel.current_task()
-        waiters[task] = trio.lowlevel.reschedule
+    def park(self, waiters: Waiters, done: Callable[[], object]) -> Generator[Any, Any, None]:
+        sleeper = _Sleeper()
+        try:
+            waiters[sleeper] = self._wake
+            if not done():
+                yield from trio.lowlevel.wait_task_rescheduled(sleeper.abort).__await__()
+        finally:
+            sleeper.task = None
+            waiters.pop(sleeper, None)
 
-        def abort(_: object) -> trio.lowlevel.Abort:
-            del waiters[task]
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        yield from trio.lowlevel.wait_task_rescheduled(abort).__await__()
-
-    def watch(
-        self, fd: int, callback: Callable[[], None], on_end: Callable[[], None]
-    ) -> Callable[[], object]:
-        scope = trio.CancelScope()
-
-        async def serve() -> None:
-            try:
-                with scope:
-                    while not scope.cancel_called:
-                        await trio.lowlevel.wait_readable(fd)
-                        if not scope.cancel_called:
-                            callback()
-            finally:
-                # trio ends its system tasks before it closes leftover async generators.
-                if not scope.cancel_called:
-                    on_end()
-
-        def stop() -> None:
-            scope.cancel()
-            trio.lowlevel.notify_closing(fd)
-
-        trio.lowlevel.spawn_system_task(serve, name="aiocl alarm")
-        return stop
-
-    def is_current(self) -> bool:
-        return in_trio_task() and trio.lowlevel.current_trio_token() is self._token
+    def _wake(self, sleeper: _Sleeper) -> None:
+        if self.is_current():
+            sleeper.wake()
+        else:
+            self.call_soon(sleeper.wake)

@@ -1,1 +1,1 @@
-"""Hazards, and which copy of the data is current. No I/O: neither pyopencl nor a loop."""
+"""What must wait for what, and where the current data is. No I/O: no driver, loop or thread."""

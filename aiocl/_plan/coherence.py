@@ -2,22 +2,23 @@
 
 The map shows the state *after* all enqueued work. Its rules:
 
-1. A segment lists its replicas: each place that holds the current data, with the step
+1. A segment lists its replicas: each place that holds the current data, with the node
    that puts it there. A segment with no replica was never written.
-2. A read at a place needs the data of that place's step. If the place has no replica, a
-   migration from another becomes that step.
-3. A write comes after every replica's step and every reader. It leaves one replica.
-4. A replica whose step failed is no good. If no other is, the range is spoiled: a reader
-   gets the failed step as its source, and so fails. Rule 3 heals it.
+2. A read at a place needs the data of that place's node. If the place has no replica, a
+   migration from another becomes that node.
+3. A write comes after every replica's node and every reader. It leaves one replica.
+4. A replica whose node failed is no good. If no other is, the range is spoiled: a reader
+   gets the failed node as its source, and so fails. Rule 3 heals it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
-from aiocl._plan.ranges import READ, RETIRED, WRITE, RangeMap, Step
+from aiocl._plan.node import READ, RETIRED, WRITE, Node, Use
+from aiocl._plan.ranges import RangeMap
 
 
 class Place(Protocol):
@@ -27,36 +28,37 @@ class Place(Protocol):
     def lost(self) -> bool: ...
 
 
-S = TypeVar("S", bound=Step)
-P = TypeVar("P", bound=Place)
-
-
-class Segment(Generic[P, S]):
+class Segment:
     __slots__ = ("hi", "lo", "readers", "replicas")
 
-    def __init__(self, lo: int, hi: int, replicas: dict[P, S], readers: dict[object, S]) -> None:
+    def __init__(self, lo: int, hi: int, replicas: dict[Any, Node]) -> None:
         self.lo = lo
         self.hi = hi
         self.replicas = replicas
-        # Keyed by the step, or by an in-order queue, whose newest reader stands for all.
-        self.readers = readers
+        self.readers: dict[Node, None] = {}  # Those that have not retired.
 
     def clone(self) -> Self:
-        return type(self)(self.lo, self.hi, self.replicas.copy(), self.readers.copy())
+        twin = type(self)(self.lo, self.hi, self.replicas.copy())
+        twin.readers = self.readers.copy()
+        return twin
 
     def matches(self, other: Self) -> bool:
-        if self.replicas.keys() != other.replicas.keys():
+        if len(self.replicas) != len(other.replicas):
             return False
-        for place, step in self.replicas.items():
-            theirs = other.replicas[place]
-            if step is not theirs and not (_is_sound(step) and _is_sound(theirs)):
+        for place, node in self.replicas.items():
+            theirs = other.replicas.get(place)
+            if node is not theirs and not (theirs and is_sound(node) and is_sound(theirs)):
                 return False
-        return self.readers == other.readers or (self._unread() and other._unread())
+        return self.readers == other.readers
 
-    def _unread(self) -> bool:
-        return all(step.state == RETIRED for step in self.readers.values())
+    def can_be_brought_to(self, place: object) -> bool:
+        """Whether `place` lacks a good replica, and another place has one."""
+        here = self.replicas.get(place)
+        if not self.replicas or (here is not None and here.failure is None):
+            return False
+        return self.replicas[self.best_place()].failure is None
 
-    def best_place(self) -> P:
+    def best_place(self) -> Any:
         """Where to fetch this from: a sound replica, a finished one if possible.
 
         Ties go to the oldest, so a migration never waits for another migration.
@@ -65,150 +67,196 @@ class Segment(Generic[P, S]):
         if len(replicas) == 1:
             (place,) = replicas
             return place
-        return min(
-            replicas,
-            key=lambda p: (replicas[p].failure is not None, p.lost, replicas[p].state != RETIRED),
-        )
+        return min(replicas.items(), key=_unfitness)[0]
+
+
+def _unfitness(replica: tuple[Place, Node]) -> tuple[bool, bool, bool]:
+    place, node = replica
+    return node.failure is not None, place.lost, node.state != RETIRED
 
 
 @dataclass(slots=True)
-class Run(Generic[P, S]):
+class Run:
     """Neighbouring segments that can be fetched from one place in one copy."""
 
-    place: P
+    place: Any
     lo: int
     hi: int
-    sources: list[S]
-    segments: list[Segment[P, S]]
+    sources: list[Node]  # One for each segment.
+    segments: list[Segment]
 
 
-def _is_sound(step: Step) -> bool:
-    return step.state == RETIRED and step.failure is None
+# Plans the copy of a run for the node that needs it. Returns, for each of the run's segments,
+# the node with which its data has arrived.
+Migrate = Callable[[Any, Run, Node], Sequence[Node]]
 
 
-def _runs(segments: list[Segment[P, S]]) -> list[Run[P, S]]:
-    runs: list[Run[P, S]] = []
+def is_sound(node: Node) -> bool:
+    return node.state == RETIRED and node.failure is None
+
+
+def record(
+    node: Node, uses: Sequence[Use], after: list[Node], sources: list[Node], migrate: Migrate
+) -> None:
+    """Record that `node` makes these uses on its device.
+
+    The nodes whose data it needs are added to `sources`, and others that must come first to
+    `after`.
+    """
+    place = node.device
+    coherence: Coherence
+    for coherence, lo, hi, mode in uses:
+        segment = coherence.whole
+        if segment is None or hi - lo != segment.hi:
+            segments = coherence.cut(lo, hi)
+            if len(segments) > 1:
+                _record_each(node, coherence, segments, mode, after, sources, migrate)
+                continue
+            segment = segments[0]
+        replicas = segment.replicas
+        here = replicas.get(place)
+        if mode != WRITE:
+            if here is None or here.failure is not None:
+                here = _fetch(coherence, segment, node, migrate)
+            if here is not None:
+                sources.append(here)
+            if mode == READ:
+                segment.readers[node] = None
+                continue
+        if here is not None and len(replicas) == 1 and place in replicas:
+            after.append(here)
+        else:
+            after += replicas.values()
+            replicas.clear()
+        replicas[place] = node
+        if segment.readers:
+            after += segment.readers
+            segment.readers = {}
+
+
+def _record_each(
+    node: Node,
+    coherence: Coherence,
+    segments: list[Segment],
+    mode: int,
+    after: list[Node],
+    sources: list[Node],
+    migrate: Migrate,
+) -> None:
+    """A use of several segments. Neighbours that are missing come in one migration."""
+    place = node.device
+    if mode != WRITE:
+        for run in _runs([s for s in segments if s.can_be_brought_to(place)]):
+            for segment, arrival in zip(run.segments, migrate(coherence, run, node), strict=True):
+                segment.replicas[place] = arrival
+    record(node, [(coherence, s.lo, s.hi, mode) for s in segments], after, sources, migrate)
+    if mode != READ:
+        coherence.fuse(segments)
+
+
+def _fetch(coherence: Coherence, segment: Segment, node: Node, migrate: Migrate) -> Node | None:
+    """Rules 2 and 4: the source for a segment that has no good replica on the node's device."""
+    if not segment.replicas:
+        return None
+    origin = segment.best_place()
+    source = segment.replicas[origin]
+    if source.failure is None:
+        run = Run(origin, segment.lo, segment.hi, [source], [segment])
+        source = segment.replicas[node.device] = migrate(coherence, run, node)[0]
+    return source
+
+
+def _runs(segments: list[Segment]) -> list[Run]:
+    runs: list[Run] = []
+    run = None
     for segment in segments:
         if not segment.replicas:
             continue
         place = segment.best_place()
-        if not runs or runs[-1].place is not place or runs[-1].hi != segment.lo:
-            runs.append(Run(place, segment.lo, segment.lo, [], []))
-        run = runs[-1]
-        run.hi = segment.hi
-        run.sources.append(segment.replicas[place])
-        run.segments.append(segment)
+        if run is None or run.place is not place or run.hi != segment.lo:
+            run = Run(place, segment.lo, segment.hi, [segment.replicas[place]], [segment])
+            runs.append(run)
+        else:
+            run.hi = segment.hi
+            run.sources.append(segment.replicas[place])
+            run.segments.append(segment)
     return runs
 
 
-class Coherence(RangeMap[Segment[P, S]]):
+def record_read(node: Node, runs: list[Run], sources: list[Node]) -> None:
+    for run in runs:
+        sources += run.sources
+        for segment in run.segments:
+            segment.readers[node] = None
+
+
+def settle(node: Node, uses: Sequence[Use]) -> None:
+    """Forget a retired node, and join the segments that only it kept apart."""
+    coherence: Coherence
+    for coherence, lo, hi, mode in uses:
+        whole = coherence.whole
+        if whole is None:
+            listed = False
+            for segment in coherence.overlapping(lo, hi):
+                if segment.readers.pop(node, True) is None or node in segment.replicas.values():
+                    listed = True
+            if listed:
+                coherence.coalesce(lo, hi)
+        elif mode == READ:
+            whole.readers.pop(node, None)
+
+
+class Coherence(RangeMap[Segment]):
     __slots__ = ("nbytes",)
 
-    def __init__(self, nbytes: int, replicas: dict[P, S]) -> None:
-        RangeMap.__init__(self, Segment(0, nbytes, replicas, {}))
+    def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
+        RangeMap.__init__(self, Segment(0, nbytes, replicas))
         self.nbytes = nbytes
 
-    def access(
-        self,
-        step: S,
-        place: P,
-        lo: int,
-        hi: int,
-        mode: int,
-        after: list[S],
-        sources: list[S],
-        migrate: Callable[[Self, Run[P, S], S], list[S]],
-    ) -> None:
-        """Record that `step` uses `lo:hi` at `place`.
-
-        Steps whose data it needs are added to `sources`, and others that must come first
-        to `after`. `migrate` is asked for a step that brings each missing run.
-        """
-        whole = self.whole
-        segments = [whole] if whole and hi - lo == self.nbytes else self.cut(lo, hi)
-        if mode & READ:
-            missing = []
-            for segment in segments:
-                source = segment.replicas.get(place)
-                if source is not None and source.failure is None:
-                    sources.append(source)
-                elif segment.replicas:
-                    source = segment.replicas[segment.best_place()]
-                    if source.failure is None:
-                        missing.append(segment)
-                    else:
-                        sources.append(source)
-            if missing:
-                for run in _runs(missing):
-                    for segment, arrival in zip(
-                        run.segments, migrate(self, run, step), strict=True
-                    ):
-                        sources.append(arrival)
-                        segment.replicas[place] = arrival
-        if mode & WRITE:
-            for segment in segments:
-                after += segment.replicas.values()
-                if segment.readers:
-                    after += segment.readers.values()
-            segment = whole if whole and whole is self.whole else self.fuse(segments)
-            segment.replicas = {place: step}
-            segment.readers = {}
-        else:
-            for segment in segments:
-                segment.readers[step] = step
-
-    def collect(self, step: S, lo: int, hi: int) -> list[Run[P, S]]:
-        """Record that `step` reads `lo:hi` from wherever it is, and say where that is."""
-        segments = self.cut(lo, hi)
-        for segment in segments:
-            segment.readers[step] = step
-        return _runs(segments)
-
-    def settle(self, step: S, lo: int, hi: int) -> None:
-        """Forget a retired step."""
-        if self.whole is not None:
-            self.whole.readers.pop(step, None)
-            return
-        for segment in self.overlapping(lo, hi):
-            segment.readers.pop(step, None)
-        self.coalesce(lo, hi)
+    def locate(self, lo: int, hi: int) -> list[Run]:
+        """Where a read to the host should take `lo:hi` from. Follow it with `record_read`."""
+        whole = self.whole is not None and hi - lo == self.nbytes
+        return _runs(self.segments if whole else self.cut(lo, hi))
 
     def is_written(self, lo: int, hi: int) -> bool:
-        if self.whole is not None:
-            return bool(self.whole.replicas)
         return any(segment.replicas for segment in self.overlapping(lo, hi))
 
-    def places(self, lo: int, hi: int) -> set[P]:
+    def places(self, lo: int, hi: int) -> set[Place]:
         """The places that hold all the current data of `lo:hi`."""
         sound = [
-            {p for p, step in segment.replicas.items() if step.failure is None and not p.lost}
+            {p for p, node in segment.replicas.items() if node.failure is None and not p.lost}
             for segment in self.overlapping(lo, hi)
             if segment.replicas
         ]
         return set.intersection(*sound) if sound else set()
 
-    def unfinished(self) -> Iterator[S]:
-        """Steps that together come after every pending use."""
+    def unfinished(self) -> Iterator[Node]:
+        """Nodes that together come after every pending use."""
         for segment in self.segments:
-            for step in (*segment.replicas.values(), *segment.readers.values()):
-                if step.state != RETIRED:
-                    yield step
+            for node in (*segment.replicas.values(), *segment.readers):
+                if node.state != RETIRED:
+                    yield node
 
-    def drop_spare(self, place: P) -> bool:
+    def clear(self) -> None:
+        """Forget all data. The caller has taken note of `unfinished`."""
+        segment = self.fuse(self.segments)
+        segment.replicas, segment.readers = {}, {}
+
+    def drop_spare(self, place: Place) -> bool:
         """Forget the replicas at `place`, unless they are the only sound and finished ones.
 
-        No pending step may be using them.
+        No pending node may be using them.
         """
         for segment in self.segments:
             mine = segment.replicas.get(place)
             if (mine is not None and mine.failure is None) and not any(
-                other is not place and not other.lost and _is_sound(step)
-                for other, step in segment.replicas.items()
+                other is not place and not other.lost and is_sound(node)
+                for other, node in segment.replicas.items()
             ):
                 return False
         for segment in self.segments:
             mine = segment.replicas.get(place)
-            if mine is not None and mine.failure is None:  # A failed step marks the spoil.
+            if mine is not None and mine.failure is None:  # A failed node marks the spoil.
                 del segment.replicas[place]
         self.coalesce(0, self.nbytes)
         return True

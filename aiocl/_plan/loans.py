@@ -1,8 +1,8 @@
 """Hazards on host arrays, by address, so that any two views of one memory are chained.
 
-1. A step that reads an array comes after the steps that write within its bounds, and
+1. A node that reads an array comes after the nodes that write within its bounds, and
    needs the data of those that share an element with it.
-2. A step that writes an array comes after every step within its bounds.
+2. A node that writes an array comes after every node within its bounds.
 3. A failed write spoils its array until the failure is seen, or the array is overwritten
    or freed.
 
@@ -12,14 +12,14 @@ Most programs only upload. Looking up addresses is put off until something is wr
 from __future__ import annotations
 
 import weakref
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocl._plan.ranges import FAILED, RangeMap, Step
-
-S = TypeVar("S", bound=Step)
+from aiocl._plan.failures import Failure
+from aiocl._plan.node import FAILED, Node
+from aiocl._plan.ranges import RangeMap
 
 _OVERLAP_EFFORT = 10_000  # Deciding overlap exactly is NP-hard; past this, assume it.
 
@@ -61,23 +61,26 @@ class Footprint:
             return True
 
 
-class Loan(Generic[S]):
-    """One step's use of one array."""
+class Loan:
+    """One node's use of one array."""
 
-    __slots__ = ("footprint", "owner", "sightings", "step")
+    __slots__ = ("footprint", "node", "owner", "sightings")
 
-    def __init__(self, step: S) -> None:
-        self.step = step
+    def __init__(self, node: Node) -> None:
+        self.node = node
         self.footprint: Footprint | None = None
         self.owner: weakref.ref[Any] | None = None  # Set for writes.
-        # Of the step's failure, when the step failed. It may share one that was seen long ago.
+        # Of the node's failure, when the node failed. It may share one that was seen long ago.
         self.sightings = 0
+
+    def spoil(self, failure: Failure) -> None:
+        self.sightings = failure.sightings
 
     def matters(self) -> bool:
         """Whether this write is still to come, or has left a spoil."""
-        if self.step.state < FAILED:
+        if self.node.state < FAILED:
             return True
-        failure = self.step.failure
+        failure = self.node.failure
         return (
             failure is not None
             and failure.sightings == self.sightings
@@ -86,16 +89,16 @@ class Loan(Generic[S]):
         )
 
 
-class _Segment(Generic[S]):
+class _Segment:
     __slots__ = ("hi", "last", "lo", "readers", "writers")
 
     def __init__(self, lo: int, hi: int) -> None:
         self.lo = lo
         self.hi = hi
-        self.last: S | None = None
+        self.last: Node | None = None
         # By layout: a strided write leaves what others wrote between its elements.
-        self.writers: dict[object, Loan[S]] = {}
-        self.readers: dict[Loan[S], S] = {}
+        self.writers: dict[object, Loan] = {}
+        self.readers: dict[Loan, Node] = {}
 
     def clone(self) -> Self:
         twin = type(self)(self.lo, self.hi)
@@ -106,16 +109,16 @@ class _Segment(Generic[S]):
         return (self.last, self.writers, self.readers) == (other.last, other.writers, other.readers)
 
 
-class Loans(Generic[S]):
+class Loans:
     def __init__(self) -> None:
-        self._map: RangeMap[_Segment[S]] = RangeMap(_Segment(0, 1 << 64))
-        self._unplaced: dict[Loan[S], NDArray[Any]] = {}
+        self._map: RangeMap[_Segment] = RangeMap(_Segment(0, 1 << 64))
+        self._unplaced: dict[Loan, NDArray[Any]] = {}
         self.writes = 0  # Pending, or spoils. With none, reading any array needs no care.
-        self._spoils: list[Loan[S]] = []
+        self._spoils: list[Loan] = []
         self._sweep_at = 0
 
-    def read(self, step: S, array: NDArray[Any], after: list[S], sources: list[S]) -> Loan[S]:
-        loan = Loan(step)
+    def read(self, node: Node, array: NDArray[Any], after: list[Node], sources: list[Node]) -> Loan:
+        loan = Loan(node)
         if not self.writes:
             self._unplaced[loan] = array
             return loan
@@ -124,12 +127,12 @@ class Loans(Generic[S]):
             if segment.last is not None:
                 after.append(segment.last)
             sources += self._writers(segment, footprint)
-            segment.readers[loan] = step
+            segment.readers[loan] = node
         return loan
 
-    def write(self, step: S, array: NDArray[Any], after: list[S]) -> Loan[S]:
+    def write(self, node: Node, array: NDArray[Any], after: list[Node]) -> Loan:
         self._place_readers()
-        loan = Loan(step)
+        loan = Loan(node)
         loan.footprint = footprint = Footprint(array)
         while isinstance(array.base, np.ndarray):
             array = array.base
@@ -139,23 +142,23 @@ class Loans(Generic[S]):
             if segment.last is not None:
                 after.append(segment.last)
             after += segment.readers.values()
-            segment.last = step
+            segment.last = node
             segment.readers.clear()
             if footprint.dense:
                 segment.writers.clear()
             segment.writers[footprint.layout] = loan
         return loan
 
-    def writers(self, array: NDArray[Any]) -> list[S]:
-        """The steps that will write `array`, or have spoiled it."""
+    def writers(self, array: NDArray[Any]) -> list[Node]:
+        """The nodes that will write `array`, or have spoiled it."""
         if not self.writes or not array.size:
             return []
         footprint = Footprint(array)
         segments = self._map.overlapping(footprint.lo, footprint.hi)
-        return [step for segment in segments for step in self._writers(segment, footprint)]
+        return [node for segment in segments for node in self._writers(segment, footprint)]
 
-    def settle(self, loan: Loan[S]) -> None:
-        """End the loan of a retired step."""
+    def settle(self, loan: Loan) -> None:
+        """End the loan of a retired node."""
         if loan.footprint is None:
             del self._unplaced[loan]
         elif loan.owner is not None and loan.matters():
@@ -177,19 +180,19 @@ class Loans(Generic[S]):
                     self._erase(loan)
             self._sweep_at = len(self._spoils)
 
-    def _is_listed(self, loan: Loan[S]) -> bool:
+    def _is_listed(self, loan: Loan) -> bool:
         footprint = loan.footprint
         assert footprint is not None
         segments = self._map.overlapping(footprint.lo, footprint.hi)
         return any(segment.writers.get(footprint.layout) is loan for segment in segments)
 
-    def _erase(self, loan: Loan[S]) -> None:
+    def _erase(self, loan: Loan) -> None:
         footprint = loan.footprint
         assert footprint is not None
         self.writes -= loan.owner is not None
         for segment in self._map.overlapping(footprint.lo, footprint.hi):
             segment.readers.pop(loan, None)
-            if segment.last is loan.step:
+            if segment.last is loan.node:
                 segment.last = None
             if segment.writers.get(footprint.layout) is loan:
                 del segment.writers[footprint.layout]
@@ -199,13 +202,13 @@ class Loans(Generic[S]):
         for loan, array in self._unplaced.items():
             loan.footprint = footprint = Footprint(array)
             for segment in self._map.cut(footprint.lo, footprint.hi):
-                segment.readers[loan] = loan.step
+                segment.readers[loan] = loan.node
         self._unplaced.clear()
 
     @staticmethod
-    def _writers(segment: _Segment[S], footprint: Footprint) -> list[S]:
+    def _writers(segment: _Segment, footprint: Footprint) -> list[Node]:
         return [
-            loan.step
+            loan.node
             for loan in segment.writers.values()
             if loan.matters() and loan.footprint is not None and loan.footprint.touches(footprint)
         ]

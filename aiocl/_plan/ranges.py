@@ -1,70 +1,51 @@
-"""What the planner's two maps share: steps, and a line of bytes cut into segments."""
+"""A line of bytes that is cut into segments, for the maps of buffers and of host arrays."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from typing import Final, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
-# The life of a step. From FAILED on it is done, as far as its waiters are concerned.
-HELD: Final = 0  # The runtime has it.
-SUBMITTED: Final = 1  # The driver or a helper thread has it.
-FAILED: Final = 2  # It will never run, but steps ordered before it are still unfinished.
-RETIRED: Final = 3  # It and everything ordered before it are over, for better or worse.
-
-READ: Final = 1
-WRITE: Final = 2
-READ_WRITE: Final = READ | WRITE
+from aiocl._native import mypyc_attr
 
 
-class Outcome(Protocol):
-    @property
-    def sightings(self) -> int:
-        """How many times it has been raised."""
-
-
-class Step(Protocol):
-    """All that the planner knows about a piece of work."""
-
-    @property
-    def state(self) -> int: ...
-
-    @property
-    def failure(self) -> Outcome | None: ...
-
-
-class Span(Protocol):
+class Piece(Protocol):
     lo: int
     hi: int
 
     def clone(self) -> Self: ...
 
     def matches(self, other: Self) -> bool:
-        """Whether this span can stand for both."""
+        """Whether this segment can stand for both."""
 
 
-SpanT = TypeVar("SpanT", bound=Span)
+S = TypeVar("S", bound=Piece)
 
 
-class RangeMap(Generic[SpanT]):
+@mypyc_attr(weakrefs=True)
+class RangeMap(Generic[S]):
     """Segments that cover a range without gaps, in order."""
 
-    __slots__ = ("_starts", "segments", "whole")
+    __slots__ = ("__weakref__", "_starts", "segments", "whole")
 
-    def __init__(self, segment: SpanT) -> None:
+    def __init__(self, segment: S) -> None:
         self.segments = [segment]
         self._starts = [segment.lo]
         # The only segment, if there is only one: whole-buffer accesses need no search.
-        self.whole: SpanT | None = segment
+        self.whole: S | None = segment
 
-    def overlapping(self, lo: int, hi: int) -> list[SpanT]:
+    def overlapping(self, lo: int, hi: int) -> list[S]:
         return self.segments[bisect_right(self._starts, lo) - 1 : bisect_left(self._starts, hi)]
 
-    def cut(self, lo: int, hi: int) -> list[SpanT]:
+    def cut(self, lo: int, hi: int) -> list[S]:
         """The segments that make up exactly `lo:hi`, after splitting at both ends."""
+        first = bisect_right(self._starts, lo) - 1
+        segment = self.segments[first]
+        if segment.lo == lo and segment.hi == hi:
+            return [segment]
         first = self._split(lo)
         return self.segments[first : self._split(hi)]
 
-    def fuse(self, segments: list[SpanT]) -> SpanT:
+    def fuse(self, segments: list[S]) -> S:
         """Stretch the first of these neighbours over the rest, which are dropped."""
         first = segments[0]
         if len(segments) > 1:
@@ -78,13 +59,12 @@ class RangeMap(Generic[SpanT]):
 
     def coalesce(self, lo: int, hi: int) -> None:
         """Join equal neighbours in and around `lo:hi`, so that history leaves no fragments."""
-        run: list[SpanT] = []
-        for segment in self.overlapping(max(lo - 1, 0), hi + 1):
-            if run and not run[0].matches(segment):
-                self.fuse(run)
-                run = []
-            run.append(segment)
-        self.fuse(run)
+        segments, first = self.overlapping(lo and lo - 1, hi + 1), 0
+        for end in range(1, len(segments) + 1):
+            if end == len(segments) or not segments[first].matches(segments[end]):
+                if end - first > 1:
+                    self.fuse(segments[first:end])
+                first = end
 
     def _split(self, at: int) -> int:
         index = bisect_right(self._starts, at) - 1

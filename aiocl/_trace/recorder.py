@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter_ns
 
 from aiocl._driver import api
-from aiocl._engine.core import Engine
-from aiocl._engine.node import Node
-from aiocl._engine.transfers import Migration
-from aiocl._engine.unit import Unit
+from aiocl._engine.engine import Engine
+from aiocl._plan.node import Node
 from aiocl._trace import perfetto, svg
 from aiocl._trace.span import Span
 
@@ -29,7 +28,7 @@ class _Record:
     id: int
     sources: tuple[int, ...]
     kind: str
-    details: dict[str, object] = field(default_factory=dict)
+    details: dict[str, object]
     name: str = ""
     device: int = 0
     start: int = 0
@@ -37,49 +36,54 @@ class _Record:
     on_device_clock: bool = False
 
 
+def _origins(node: Node) -> Iterator[Node]:
+    """Its sources, and those behind the runtime's own joins, which get no span."""
+    for source in node.sources:
+        yield source
+        if source.internal and source.command.kind == "join" and source.sources:
+            yield from source.sources
+
+
+def _note_error(record: _Record, error: BaseException) -> None:
+    record.details["error"] = str(error)  # This may run the user's code.
+
+
 class _Recorder:
     def __init__(self, engine: Engine, max_events: int) -> None:
-        self.names = [f"{unit.index}: {unit.name}" for unit in engine.units] + ["host"]
+        self.names = [f"{device.index}: {device.name}" for device in engine.devices] + ["host"]
         self.records: deque[_Record] = deque(maxlen=max_events)
         self.count = 0
         self.began = perf_counter_ns()
         # What to add to a device's time to get the host's. A command is queued just after
         # the host notes the time, so the largest difference seen is the closest.
         self.offsets: dict[int, int] = {}
+        self._outside = engine.lock.outside
         self._ids = itertools.count()
         self._open: dict[Node, _Record] = {}
         self._recent: OrderedDict[Node, int] = OrderedDict()
 
-    def added(self, node: Node, sources: Sequence[Node]) -> None:
-        known = (r.id if (r := self._open.get(s)) else self._recent.get(s) for s in sources)
+    def added(self, node: Node) -> None:
+        known = (r.id if (r := self._open.get(s)) else self._recent.get(s) for s in _origins(node))
         ids = dict.fromkeys(id_ for id_ in known if id_ is not None)
-        record = _Record(next(self._ids), tuple(ids)[:_MAX_ARROWS], node.kind)
-        self._open[node] = record
-        if node.kind not in ("kernel", "call") and node.uses:
-            record.details["bytes"] = node.uses[0][2] - node.uses[0][1]
-        if isinstance(node, Migration):
-            record.details["cause"] = node.cause
-            if isinstance(node.origin, Unit):
-                record.details["from"] = self.names[node.origin.index]
-            else:
-                record.kind = "write"  # As in `rt.stats()`, a migration is between devices.
+        command = node.command
+        arrows = tuple(ids)[:_MAX_ARROWS]
+        self._open[node] = _Record(next(self._ids), arrows, command.kind, command.details())
 
     def concluded(self, node: Node) -> None:
         record = self._open.pop(node, None)
         if record is None or node.times is None:
             return  # It began before the trace, never ran, or needed no command.
         record.name = node.name
-        record.device = len(self.names) - 1 if node.unit is None else node.unit.index
+        record.device = len(self.names) - 1 if node.device is None else node.device.index
         record.start, record.end = node.times
         if node.failure is not None:
-            record.details["error"] = str(node.failure.error)
+            self._outside(functools.partial(_note_error, record, node.failure.error))
         if record.start == record.end and node.event and (times := api.times_of(node.event)):
             offset = record.start - times[0]
             self.offsets[record.device] = max(self.offsets.get(record.device, offset), offset)
             record.start, record.end, record.on_device_clock = times[2], times[3], True
             # A launch with images or unaligned views is several commands.
-            earlier = getattr(node, "earlier_events", None)
-            if earlier and (times := api.times_of(earlier[0])):
+            if node.earlier_events and (times := api.times_of(node.earlier_events[0])):
                 record.start = times[2]
         elif record.end <= record.start:
             record.end = perf_counter_ns()
@@ -95,7 +99,7 @@ class _Recorder:
 
     def spans(self) -> list[Span]:
         spans = []
-        for r in self.records:
+        for r in list(self.records):  # Another thread may be adding one.
             shift = (self.offsets[r.device] if r.on_device_clock else 0) - self.began
             start, end = (r.start + shift) / 1e3, (r.end + shift) / 1e3
             queue = _QUEUE_OF.get(r.kind, "compute")

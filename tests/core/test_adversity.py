@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import SOURCE, ints, settle, two_devices
+from tests.support import SOURCE, ints, memory_of, settle, two_devices
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_driver")]
 
@@ -14,7 +14,7 @@ N = 1 << 14
 @pytest.fixture
 def small(rt):
     """A device with room for two int32 buffers of N elements."""
-    rt.devices[0]._unit.memory.capacity = 2 * 4 * N
+    memory_of(rt.devices[0]).capacity = 2 * 4 * N
     return rt.devices[0]
 
 

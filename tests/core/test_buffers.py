@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
-from tests.support import ints, two_devices
+from tests.support import ints, memory_of, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -41,7 +41,7 @@ async def test_bad_shapes_and_types_are_refused(rt):
 
 async def test_a_buffer_too_large_for_one_device_still_serves_the_other(rt):
     a, b = rt.devices
-    a._unit.max_allocation = 1024
+    memory_of(a).max_allocation = 1024
     x = rt.zeros(1025, "uint8")
     with pytest.raises(ValueError, match="1,025 bytes.*1,024"):
         a.fill(x, 1)

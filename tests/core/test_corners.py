@@ -7,7 +7,7 @@ import pytest
 
 import aiocl
 from aiocl._driver import blocks, discovery
-from tests.support import SOURCE, ints, settle, two_devices
+from tests.support import SOURCE, ints, memory_of, settle, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -15,7 +15,7 @@ N = 1 << 14
 
 
 def leave_room_for(device, buffers):
-    device._unit.memory.capacity = buffers * 4 * N
+    memory_of(device).capacity = buffers * 4 * N
 
 
 async def test_a_lent_array_is_read_before_its_owner_overwrites_it(rt, gates):

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from tests.guarantees.sizes import SIZES
-from tests.support import ints
+from tests.support import ints, memory_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_driver")]
 
@@ -80,7 +80,7 @@ async def test_a_read_moves_nothing_between_devices(rt):
 async def test_a_shortage_drops_a_spare_copy_but_never_the_only_one(rt):
     a, b = rt.devices
     n = 1 << 14
-    a._unit.memory.capacity = 2 * 4 * n
+    memory_of(a).capacity = 2 * 4 * n
     only, spare, newcomer, too_many = (rt.empty(n, "int32") for _ in range(4))
     a.fill(only, 1)
     b.fill(spare, 2)

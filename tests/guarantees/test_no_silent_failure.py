@@ -1,5 +1,9 @@
 """A failure that nobody saw is logged, and the first such is raised."""
 
+import contextlib
+import threading
+
+import anyio
 import pytest
 
 import aiocl
@@ -84,3 +88,29 @@ async def test_a_withdrawal_is_not_reported(rt, gates, caplog):
     assert op.withdraw()
     await rt.finish()
     assert not logged(caplog)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed in an inner scope", "failed after many"])
+async def test_the_further_failures_of_a_job_are_only_logged(rt, caplog, ending):
+    go, ops = threading.Event(), []
+
+    def late(queue):
+        go.wait(60)
+        raise OSError("further")
+
+    async def job(device, _):
+        if ending == "cancelled":
+            ops.append(device.call(late))
+            cancel.cancel()
+            await ops[0]
+        go.set()
+        async with rt.scope() if "inner" in ending else contextlib.nullcontext():
+            ops.extend(device.call(late) for _ in range(40 if "many" in ending else 1))
+            await until(ops[-1].done)
+            raise KeyError
+
+    with anyio.CancelScope() as cancel, contextlib.suppress(KeyError):
+        await rt.run(job, None)
+    go.set()
+    await rt.finish()
+    await until(lambda: len(logged(caplog)) == len(ops))

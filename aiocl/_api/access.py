@@ -1,0 +1,89 @@
+"""Saying how one call uses a buffer, and merging the uses of a call."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from aiocl._api.buffer import Data
+from aiocl._exec.device import DeviceState
+from aiocl._plan.node import READ, READ_WRITE, WRITE, Use
+
+
+class Access:
+    __slots__ = ("_data",)
+
+    _mode: ClassVar[int]
+
+    def __init__(self, buffer: Data) -> None:
+        if not isinstance(buffer, Data):
+            raise TypeError(
+                f"{type(self).__name__}() takes a Buffer or an Image, not {type(buffer).__name__}."
+            )
+        self._data = buffer
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._data!r})"
+
+
+class In(Access):
+    """`In(x)`: this call only reads `x`, whatever the signature says."""
+
+    __slots__ = ()
+    _mode = READ
+
+
+class Out(Access):
+    """`Out(x)`: this call overwrites all of `x`, so its old contents need not be moved."""
+
+    __slots__ = ()
+    _mode = WRITE
+
+
+class InOut(Access):
+    """`InOut(x)`: this call reads and writes `x`."""
+
+    __slots__ = ()
+    _mode = READ_WRITE
+
+
+def check_usable(
+    what: str, argument: str, data: object, device: DeviceState, owner: object
+) -> None:
+    if not isinstance(data, Data):
+        raise TypeError(
+            f"{what}: {argument} must be a Buffer, not {type(data).__name__}. "
+            "Make one with rt.array() or rt.empty()."
+        )
+    storage = data._storage
+    if storage.owner is not owner:
+        data._refuse(what, argument)
+    if storage.nbytes > device.memory.max_allocation:
+        raise ValueError(
+            f"{what}: {argument} takes {storage.nbytes:,} bytes, but {device.name} allows "
+            f"{device.memory.max_allocation:,} in one buffer. Split it into several buffers."
+        )
+    if storage.image is not None and (reason := device.image_refusal(storage.image)):
+        raise ValueError(f"{what}: {device.name} cannot hold {argument}: {reason}.")
+
+
+def add_use(what: str, uses: list[Use], data: Data, mode: int) -> int | None:
+    """Merge one argument into a call's uses, and return its index; `None` if it is empty."""
+    storage, lo, hi = data._storage, data._lo, data._hi
+    if lo == hi:
+        return None
+    same = None
+    for index, (other, other_lo, other_hi, other_mode) in enumerate(uses):
+        if other is not storage or hi <= other_lo or other_hi <= lo:
+            continue
+        if (lo, hi) == (other_lo, other_hi):
+            same = index
+        elif (mode | other_mode) & WRITE:
+            raise ValueError(
+                f"{what}: two arguments are overlapping but unequal views of one buffer, and "
+                "one of them is written. Pass disjoint views, or one view that covers both."
+            )
+    if same is None:
+        uses.append((storage, lo, hi, mode))
+        return len(uses) - 1
+    uses[same] = storage, lo, hi, mode | uses[same][3]
+    return same

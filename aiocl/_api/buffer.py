@@ -1,0 +1,281 @@
+"""Buffers, their views, and images."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiocl._api import checks
+from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._driver import layout
+from aiocl._memory.storage import Storage
+from aiocl._plan.node import READ, Command
+
+if TYPE_CHECKING:
+    from aiocl._api.device import Device
+    from aiocl._api.runtime import Runtime
+
+
+class Data:
+    """What buffers and images have in common."""
+
+    __slots__ = (
+        "__weakref__",
+        "_dtype",
+        "_hi",
+        "_lo",
+        "_runtime",
+        "_shape",
+        "_storage",
+    )
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        storage: Storage,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        lo: int,
+        hi: int,
+    ) -> None:
+        self._runtime = runtime
+        self._storage = storage
+        self._shape = shape
+        self._dtype = dtype
+        self._lo = lo
+        self._hi = hi
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As in NumPy. Kernels see the elements in C order."""
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type, always in native byte order."""
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements together."""
+        return self._hi - self._lo
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._shape)
+
+    @property
+    def locations(self) -> tuple[Device, ...]:
+        """The devices that hold all its current data once enqueued work is done."""
+        if self._storage.released or self._hi == self._lo or self._runtime._lifecycle.closed:
+            return ()
+        with self._runtime._engine.lock:
+            places = self._storage.places(self._lo, self._hi)
+        return tuple(device for device in self._runtime._devices if device._state in places)
+
+    def read(
+        self, out: NDArray[Any] | None = None, *, wait_for: WaitFor = None
+    ) -> Op[NDArray[Any]]:
+        """Copy the data to the host, from wherever it is.
+
+        Args:
+            out: An array of the same shape and element type to read into, in any layout. It
+                is lent until the Op is done. By default a new one is made.
+            wait_for: Ops or pyopencl events that must succeed first.
+        """
+        storage, runtime = self._storage, self._runtime
+        planner = runtime._engine.planner
+        if storage.owner is None:
+            self._refuse("read", "the buffer")
+        if out is None:
+            array, flat = layout.empty(self._shape, self._dtype)
+        else:
+            array = self._checked_out(out)
+        after = () if wait_for is None else prerequisites("read", wait_for, runtime)
+        use = storage, self._lo, self._hi, READ
+        if self._lo == self._hi:
+            node = planner.enqueue(Command("read"), after)
+        elif out is None:
+            node = planner.read(use, array, flat, False, after)
+        else:
+            node = planner.read(use, array, layout.as_bytes(array), True, after)
+        return Op(runtime, node, [array if out is None else out])
+
+    def _checked_out(self, out: NDArray[Any]) -> NDArray[Any]:
+        array = checks.matching_array("read: out", out, self._shape, self._dtype)
+        if not isinstance(out, np.ndarray) or not array.flags.writeable:
+            raise ValueError("read: out is read-only. Pass a writable array, or none.")
+        if array.size and self._runtime._engine.planner.is_lent_to_a_buffer(array):
+            raise ValueError(
+                "read: out is lent to a buffer by rt.array(copy=False), and still holds its "
+                "data. Read into another array, or release that buffer."
+            )
+        return array
+
+    def release(self) -> None:
+        """Give the memory back once enqueued work is done, and refuse any further use.
+
+        Dropping the last reference does the same. Views of the buffer are released with it,
+        and so are buffers adopted from the same OpenCL buffer.
+        """
+        storage, engine = self._storage, self._runtime._engine
+        if storage.released or engine.admission.closing:
+            return
+        if engine.lock.is_held():  # This is a finaliser, which has interrupted the engine.
+            engine.lock.outside(self.release)
+            return
+        engine.admission.check()
+        with engine.lock:
+            adopted = any(block.adopted for block in storage.blocks.values())
+        if self.nbytes != storage.nbytes and not adopted:
+            raise ValueError("release: this is a view of some rows. Release the whole buffer.")
+        engine.planner.release(storage)
+
+    def _refuse(self, what: str, argument: str) -> NoReturn:
+        if self._storage.released:
+            raise ValueError(f"{what}: {argument} has been released. Make a new buffer.")
+        raise ValueError(
+            f"{what}: {argument} belongs to another runtime. Read it there, and pass the "
+            "array to rt.array()."
+        )
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        name = type(self).__name__.lower()
+        raise TypeError(f"The data is not on the host. Use `await {name}.read()` to get an array.")
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(
+            self, "Read it first, with `await buffer.read()`, and pass the array."
+        )
+
+    def __repr__(self) -> str:
+        storage = self._storage
+        if storage.released or self._runtime._lifecycle.closed:
+            where = "released"
+        elif places := self.locations:
+            where = "on " + ", ".join(device.name for device in places)
+        else:
+            with self._runtime._engine.lock:
+                written = self.nbytes and storage.is_written(self._lo, self._hi)
+            where = "whole on no device" if written else "unwritten"
+        return f"<{type(self).__name__} {self._shape} {self._dtype}, {where}>"
+
+
+class Buffer(Data):
+    """An array that belongs to the runtime, and is moved to whichever device needs it.
+
+    Make one with `rt.empty`, `rt.zeros`, `rt.array` or `rt.adopt`.
+    """
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("A 0-d buffer has no length.")
+        return self._shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, rows: slice | int) -> Buffer:
+        """A view of the rows `i:j`, or of the one row `i`. Negative indices count from the end.
+
+        Unlike NumPy, a slice that reaches past the end is refused rather than clipped.
+        """
+        storage, shape = self._storage, self._shape
+        if storage.owner is None:
+            self._refuse("slicing", "the buffer")
+        if not shape:
+            raise _RangeError("A 0-d buffer has no rows. Use buffer.reshape(1).")
+        length = shape[0]
+        if type(rows) is not slice:
+            start = _row(rows, length, length - 1)
+            count, shape = 1, shape[1:]
+        elif rows.step is None or rows.step == 1:
+            start = 0 if rows.start is None else _row(rows.start, length, length)
+            stop = length if rows.stop is None else _row(rows.stop, length, length)
+            count = stop - start if stop > start else 0
+            shape = (count, *shape[1:])
+        else:
+            raise ValueError(
+                f"A view must be contiguous, but the step is {rows.step}. Pass the stride "
+                "to the kernel instead."
+            )
+        row_bytes = length and (self._hi - self._lo) // length
+        lo = self._lo + start * row_bytes
+        return Buffer(self._runtime, storage, shape, self._dtype, lo, lo + count * row_bytes)
+
+    def view(self, dtype: DTypeLike) -> Buffer:
+        """The same bytes as another type. As in NumPy, the last axis changes to fit."""
+        self._check_live("view")
+        new = checks.dtype_of("view", dtype)
+        shape = self._shape
+        if new.itemsize != self._dtype.itemsize:
+            row = shape[-1] * self._dtype.itemsize if shape else -1
+            if row < 0 or row % new.itemsize or self._lo % new.itemsize:
+                raise ValueError(
+                    f"view: a buffer of {shape} {self._dtype} at byte {self._lo} does not divide "
+                    f"into {new}. Its last axis and its offset must be multiples of "
+                    f"{new.itemsize} bytes."
+                )
+            shape = (*shape[:-1], row // new.itemsize)
+        return Buffer(self._runtime, self._storage, shape, new, self._lo, self._hi)
+
+    def reshape(self, shape: checks.Shape, *more: int) -> Buffer:
+        """The same elements in another shape. One length may be -1."""
+        self._check_live("reshape")
+        stand_in: Any = np.broadcast_to(np.uint8(0), (self.size,))
+        try:
+            new = stand_in.reshape(shape, *more).shape
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"reshape: the shape does not fit {self._shape}: {error}.") from None
+        return Buffer(self._runtime, self._storage, new, self._dtype, self._lo, self._hi)
+
+    def _check_live(self, what: str) -> None:
+        if self._storage.released:
+            self._refuse(what, "the buffer")
+
+
+class _RangeError(IndexError, ValueError):
+    """Misuse is a ValueError, and Python's iteration protocol needs an IndexError."""
+
+
+def _row(index: Any, length: int, last: int) -> int:
+    try:
+        row = operator.index(index)
+    except TypeError:
+        raise TypeError(
+            f"A buffer is indexed by one int or slice, for its rows, not by {index!r}."
+        ) from None
+    if not -length <= row <= last:
+        raise _RangeError(
+            f"Row {row} is out of range for a buffer of {length} rows. "
+            "Clip it with min(index, len(buffer))."
+        )
+    return row + length if row < 0 else row
+
+
+class Image(Data):
+    """Pixels for `image2d_t` and `image3d_t` parameters. It moves between devices like a buffer.
+
+    Its shape is `(height, width)` or `(depth, height, width)`, followed by the number of
+    channels if that is 2 or 4. Make one with `rt.image` or `rt.empty_image`.
+    """
+
+    __slots__ = ()
+
+    @property
+    def channels(self) -> int:
+        """1, 2 or 4."""
+        assert self._storage.image is not None
+        return len(self._storage.image.order)

@@ -1,0 +1,85 @@
+"""Argument checks that several handles share."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiocl._driver.layout import native
+
+Shape = int | Iterable[int]
+
+
+def shape_of(what: str, shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple:
+        for length in shape:
+            if type(length) is not int or length < 0:
+                break
+        else:
+            return shape
+    elif type(shape) is int and shape >= 0:
+        return (shape,)
+    try:
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        raise TypeError(f"{what} must be an int or a sequence of ints, not {shape!r}.") from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"{what} must not be negative, but is {shape!r}.")
+    return lengths
+
+
+def dtype_of(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
+    if isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return dtype
+    return _named_dtype(what, dtype) if type(dtype) is str else _checked_dtype(what, dtype)
+
+
+def _checked_dtype(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
+    if dtype is None:  # NumPy would take it for float64, which kernels rarely want.
+        raise TypeError(f"{what}: the dtype is None. Name a NumPy dtype, such as 'float32'.")
+    try:
+        checked = np.dtype(dtype)
+    except TypeError as error:
+        raise TypeError(f"{what}: {error}. Name a NumPy dtype, such as 'float32'.") from None
+    if checked.hasobject or not checked.itemsize or checked.subdtype:
+        raise TypeError(
+            f"{what}: a device cannot hold the dtype {checked}. Use a plain one of fixed "
+            "size, such as 'float32'."
+        )
+    return native(checked)
+
+
+_named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
+
+
+def matching_array(
+    what: str, array: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    """`array` as a plain ndarray over the same memory, if it has this shape and dtype."""
+    if type(array) is not np.ndarray:
+        if not isinstance(array, np.ndarray | np.generic):
+            raise TypeError(
+                f"{what} must be a NumPy array, not {type(array).__name__}. "
+                f"Convert it with numpy.asarray(..., dtype='{dtype}')."
+            )
+        array = np.asarray(array)
+    if array.shape != shape:
+        raise ValueError(
+            f"{what} has the shape {array.shape}, but the buffer has {shape}. "
+            "Reshape one of them, or slice the buffer."
+        )
+    if array.dtype != dtype and native(array.dtype) != dtype:
+        raise TypeError(
+            f"{what} holds {array.dtype}, but the buffer holds {dtype}. "
+            f"Use an array of {dtype}, such as a copy made with .astype('{dtype}')."
+        )
+    return array
+
+
+def refuse_pickling(handle: object, remedy: str) -> NoReturn:
+    raise TypeError(f"An aiocl {type(handle).__name__} cannot be pickled or copied. {remedy}")

@@ -1,0 +1,213 @@
+"""A device, and the enqueues that name one."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocl._api import checks
+from aiocl._api.access import Access, add_use, check_usable
+from aiocl._api.buffer import Data, Image
+from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._api.scope import ScopeManager
+from aiocl._driver import discovery, layout
+from aiocl._exec.compute import Copy, Fill
+from aiocl._exec.device import DeviceState
+from aiocl._exec.foreign import ArrayArgument, Call
+from aiocl._exec.transfers import Write
+from aiocl._plan.node import READ, READ_WRITE, WRITE, Command, Use
+
+if TYPE_CHECKING:
+    import pyopencl
+
+    from aiocl._api.runtime import Runtime
+
+T = TypeVar("T")
+
+Devices: TypeAlias = "Device | Iterable[Device] | str | None"
+
+_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # What an OpenCL fill takes.
+
+
+class Device:
+    """One of `rt.devices`. Every enqueue returns an `Op` at once.
+
+    Each takes `wait_for`: Ops, or pyopencl events of any context, that must succeed first.
+    Dependencies through buffers and host arrays need no mention.
+    """
+
+    __slots__ = ("__weakref__", "_planner", "_runtime", "_state")
+
+    def __init__(self, runtime: Runtime, state: DeviceState) -> None:
+        self._runtime = runtime
+        self._planner = runtime._engine.planner
+        self._state = state
+        state.handle = weakref.ref(self)
+
+    @property
+    def name(self) -> str:
+        """The driver's name for it. Sub-devices and twin cards share one."""
+        return self._state.name
+
+    @property
+    def kind(self) -> str:
+        """`"gpu"`, `"cpu"` or `"accelerator"`."""
+        return self._state.kind
+
+    @property
+    def index(self) -> int:
+        """Its position in `rt.devices`."""
+        return self._state.index
+
+    @property
+    def lost(self) -> bool:
+        """Whether it has stopped working. It never comes back."""
+        return self._state.lost
+
+    @property
+    def cl(self) -> pyopencl.Device:
+        """The pyopencl device."""
+        return self._state.hardware
+
+    @property
+    def context(self) -> pyopencl.Context:
+        """The pyopencl context that its buffers live in."""
+        admission = self._runtime._engine.admission
+        if admission.closing:
+            admission.refuse()
+        return self._state.context.raw
+
+    @property
+    def runtime(self) -> Runtime:
+        """The runtime that it belongs to."""
+        return self._runtime
+
+    def write(self, buffer: Data, array: NDArray[Any], *, wait_for: WaitFor = None) -> Op[None]:
+        """Copy `array` into `buffer` on this device. The array is lent until the Op is done."""
+        self._check("write", "buffer", buffer)
+        if isinstance(array, Data):
+            raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
+        array = checks.matching_array("write: array", array, buffer._shape, buffer._dtype)
+        return self._write("write", buffer, array, wait_for)
+
+    def _write(self, name: str, buffer: Data, array: NDArray[Any], wait_for: WaitFor) -> Op[None]:
+        if not array.size:
+            return self._enqueue(Command(name, self._state), wait_for)
+        use = buffer._storage, buffer._lo, buffer._hi, WRITE
+        write = Write(name, self._planner.means, self._state, use, array, layout.as_bytes(array))
+        return self._enqueue(write, wait_for, array)
+
+    def fill(self, buffer: Data, value: Any, *, wait_for: WaitFor = None) -> Op[None]:
+        """Set every element of `buffer` to `value`."""
+        self._check("fill", "buffer", buffer)
+        element = _element(value, buffer._dtype)
+        use = buffer._storage, buffer._lo, buffer._hi, WRITE
+        pattern = element.tobytes()
+        if not buffer.nbytes or not (
+            len(set(pattern)) == 1 or (len(pattern) in _PATTERN_SIZES and not use[1] % len(pattern))
+        ):
+            return self._write("fill", buffer, np.broadcast_to(element, buffer._shape), wait_for)
+        return self._enqueue(Fill(self._state, use, pattern), wait_for)
+
+    def copy(self, dst: Data, src: Data, *, wait_for: WaitFor = None) -> Op[None]:
+        """Copy `src` to `dst` on this device. They must agree in shape and element type."""
+        self._check("copy", "dst", dst)
+        self._check("copy", "src", src)
+        if dst._shape != src._shape:
+            raise ValueError(
+                f"copy: dst has the shape {dst._shape}, but src has {src._shape}. "
+                "Reshape or slice one of them."
+            )
+        if dst._dtype != src._dtype:
+            raise TypeError(
+                f"copy: dst holds {dst._dtype}, but src holds {src._dtype}. "
+                "Convert with a kernel, or reinterpret with .view()."
+            )
+        uses: list[Use] = []
+        add_use("copy", uses, src, READ)
+        add_use("copy", uses, dst, WRITE)
+        if len(uses) == 2:
+            return self._enqueue(Copy("copy", self._state, uses), wait_for)
+        uses = [(*use[:3], READ) for use in uses]
+        return self._enqueue(Command("copy", self._state, uses), wait_for)
+
+    def prefetch(self, buffer: Data, *, wait_for: WaitFor = None) -> Op[None]:
+        """Bring `buffer` here ahead of need. It stays valid wherever else it is."""
+        self._check("prefetch", "buffer", buffer)
+        uses: list[Use] = []
+        add_use("prefetch", uses, buffer, READ)
+        return self._enqueue(Command("prefetch", self._state, uses), wait_for)
+
+    def call(self, fn: Callable[..., T], /, *args: Any, wait_for: WaitFor = None) -> Op[T]:
+        """Run `fn(queue, *args)` in its turn, to bring pyopencl code into the graph.
+
+        Each Buffer among `args` becomes a `pyopencl.array.Array` with offset zero, valid only
+        during the call. A bare one counts as read and written; `In` and `Out` say otherwise.
+
+        `fn` runs in a helper thread and always gets the same queue. It may compile or block,
+        and must not call aiocl. The Op is done when all that `fn` enqueued is, and its result
+        is `fn`'s.
+        """
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise TypeError(f"call: fn must be a plain function fn(queue, *args), not {fn!r}.")
+        uses: list[Use] = []
+        passed = []
+        for position, arg in enumerate(args, 1):
+            data, mode = (arg._data, arg._mode) if isinstance(arg, Access) else (arg, READ_WRITE)
+            if isinstance(data, Image):
+                raise TypeError(f"call: argument {position} is an Image. Copy it to a Buffer.")
+            if isinstance(data, Data):
+                self._check("call", f"argument {position}", data)
+                data = ArrayArgument(add_use("call", uses, data, mode), data._shape, data._dtype)
+            passed.append(data)
+        engine = self._runtime._engine
+        call = Call(engine.lock, engine.progress, self._state, uses, fn, passed)
+        op: Op[Any] = self._enqueue(call, wait_for)
+        op._result = call.result
+        return op
+
+    def _matches(self, selector: str) -> bool:
+        return discovery.matches(self._state.hardware, self.index, selector)
+
+    def _job_scope(self) -> ScopeManager:
+        return ScopeManager(self._runtime._open_engine(), of_job=True)
+
+    def _check(self, what: str, argument: str, data: object) -> None:
+        self._runtime._engine.admission.check()
+        check_usable(what, argument, data, self._state, self._planner)
+
+    def _enqueue(
+        self, command: Command, wait_for: WaitFor, array: NDArray[Any] | None = None
+    ) -> Op[None]:
+        after = () if wait_for is None else prerequisites(command.name, wait_for, self._runtime)
+        return Op(self._runtime, self._planner.enqueue(command, after, array))
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Pass its name instead.")
+
+    def __repr__(self) -> str:
+        return f"<Device {self.index}: {self.name} ({self.kind}{', lost' if self.lost else ''})>"
+
+
+def _element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """One element, refusing what a kernel's scalar parameter would."""
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    fitting = {"i": (int,), "u": (int,), "b": (int,), "f": (int, float), "c": (int, float, complex)}
+    kinds: Any = fitting.get(dtype.kind, object)
+    if not isinstance(value, kinds):
+        raise TypeError(f"fill: value must be one number that fits {dtype}, not {value!r}.")
+    element = np.zeros((), dtype)
+    try:
+        if dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise OverflowError("it is out of range")
+        with np.errstate(over="raise"):
+            element[()] = value
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ValueError(f"fill: the value {value!r} does not fit {dtype}: {error}.") from None
+    return element

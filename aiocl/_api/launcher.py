@@ -1,0 +1,181 @@
+"""What is prepared once for launching one kernel on one device."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+from aiocl._api import checks
+from aiocl._api.access import Access, add_use
+from aiocl._api.buffer import Buffer, Data
+from aiocl._api.parameters import DataConverter, Target, converter_for
+from aiocl._driver.compiler import Parameter
+from aiocl._engine.planner import Planner, Prerequisites
+from aiocl._errors import PerformanceWarning
+from aiocl._exec.builds import Build
+from aiocl._exec.compute import Launch, Sizes, View
+from aiocl._exec.kernels import Entry
+from aiocl._plan.node import Command, Node, Use
+
+_BOUNCES = 8
+_next_call = itertools.count(1).__next__
+_TOO_LARGE = 1 << 63
+
+
+class Launcher:
+    __slots__ = (
+        "_build",
+        "_converters",
+        "_data",
+        "_entry",
+        "_labels",
+        "_name",
+        "_others",
+        "_planner",
+        "_sizes",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        build: Build,
+        entry: Entry,
+        signature: tuple[Parameter, ...],
+        modes: dict[str, int],
+        planner: Planner,
+    ) -> None:
+        target = Target(name, entry.device, planner)
+        self._build = build
+        self._entry = entry
+        self._planner = planner
+        self._converters = [
+            converter_for(target, position, parameter, modes.get(parameter.name))
+            for position, parameter in enumerate(signature)
+        ]
+        self._data = [
+            (c.position, c.mode, c) for c in self._converters if isinstance(c, DataConverter)
+        ]
+        self._others = [
+            (each.position, each.convert)
+            for each in self._converters
+            if not isinstance(each, DataConverter)
+        ]
+        self._sizes: Sizes = (1,), None, None  # Of the last launch.
+        self._name = name
+        self._labels = f"{name}: global_size", f"{name}: local_size", f"{name}: global_offset"
+
+    def launch(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
+    ) -> Node:
+        """Check a call, describe it as a command, and give that to the planner."""
+        values = [*args]
+        if len(values) != len(self._converters):
+            self._refuse_count(args)
+        sizes = self._sizes
+        # Checked sizes are tuples of ints, so the very same objects need no second check.
+        if work is not sizes[0] or group is not sizes[1] or offset is not sizes[2]:
+            sizes = self._check_sizes(work, group, offset)
+        for position, convert in self._others:
+            values[position] = convert(args[position])
+        uses: list[Use] = []
+        views: list[View] = []
+        planner, call = self._planner, _next_call()
+        for position, mode, converter in self._data:
+            data = args[position]
+            if type(data) is not Buffer and isinstance(data, Access):
+                mode, data = data._mode, data._data
+            # A buffer like the last one, of this runtime, needs no closer look.
+            usual = (
+                type(data) is Buffer
+                and data._dtype is converter.accepted
+                and data._storage.owner is planner
+                and data._storage.nbytes <= converter.largest
+            )
+            if not usual and not converter.takes(data):
+                values[position] = None
+                continue
+            storage, lo, hi = data._storage, data._lo, data._hi
+            values[position] = storage
+            use = storage, lo, hi, mode
+            if storage.seen_in == call or lo == hi:
+                if add_use(self._name, uses, data, mode) is None:
+                    values[position] = None
+                    continue
+            else:
+                storage.seen_in = call
+                uses.append(use)
+            if lo or not (usual or converter.takes_storage(data)):
+                views.append((position, use, converter.bounded))
+        if 0 in sizes[0]:
+            command = Command(self._name, self._entry.device)
+        else:
+            command = Launch(self._name, self._build, self._entry, sizes, uses, values, views)
+        moves = planner.moves
+        node = planner.enqueue(command, wait_for)
+        if planner.moves != moves:
+            self._note_moves(args)
+        return node
+
+    def _refuse_count(self, args: tuple[Any, ...]) -> NoReturn:
+        names = ", ".join(converter.parameter.name for converter in self._converters)
+        raise TypeError(
+            f"{self._name} takes {len(self._converters)} argument(s) after the device and the two "
+            f"sizes ({names}), but got {len(args)}."
+        )
+
+    def _check_sizes(self, global_size: Any, local_size: Any, offset: Any) -> Sizes:
+        name, labels = self._name, self._labels
+        work = checks.shape_of(labels[0], global_size) or (1,)
+        group = self._sizes[1]
+        largest = max(work) if len(work) > 1 else work[0]
+        if local_size is not group:
+            group = None if local_size is None else checks.shape_of(labels[1], local_size)
+            largest = max((largest, *(group or ())))
+        if len(work) > 3 or largest >= _TOO_LARGE:
+            raise ValueError(
+                f"{name}: global_size is {work}, but OpenCL takes at most three dimensions, "
+                "each below 2**63. Flatten it, as in (x.size,)."
+            )
+        if group is not None and (len(group) != len(work) or 0 in group):
+            raise ValueError(
+                f"{name}: local_size is {group}, but must be None or {len(work)} positive "
+                "number(s), like global_size."
+            )
+        if offset is not None:
+            offset = checks.shape_of(labels[2], offset)
+            if len(offset) != len(work) or max(offset) >= _TOO_LARGE:
+                raise ValueError(f"{name}: global_offset needs {len(work)} number(s) below 2**63.")
+        self._sizes = work, group, offset
+        return self._sizes
+
+    def _note_moves(self, args: tuple[Any, ...]) -> None:
+        """This launch needs a migration. Warn if a missing `const` may be the cause, again."""
+        for converter, arg in zip(self._converters, args, strict=True):
+            if not isinstance(arg, Data) or not arg._storage.moved:
+                continue
+            storage = arg._storage
+            storage.moved = False
+            guessed = isinstance(converter, DataConverter) and converter.guessed
+            if guessed and arg.nbytes == storage.nbytes:
+                storage.bounces += 1
+                if storage.bounces == _BOUNCES:
+                    warnings.warn(
+                        f"{self._name}: the buffer in {converter.label} keeps bouncing between "
+                        "devices, because a pointer that is not const counts as written. If "
+                        "the kernel only reads it, add const, or use aiocl.In() or "
+                        f'kernel.declare({converter.parameter.name}="in"). If the moves are '
+                        'intended, declare it "inout".',
+                        PerformanceWarning,
+                        stacklevel=_callers_level(),
+                    )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside aiocl."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if not str(frame.f_globals.get("__name__")).startswith("aiocl."):
+            return level
+    return 1

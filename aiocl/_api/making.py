@@ -1,0 +1,139 @@
+"""Checking and making the buffers and images that `Runtime` offers."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from aiocl._api import checks
+from aiocl._api.buffer import Buffer, Image
+from aiocl._checks import count_of
+from aiocl._driver import arrays, images
+from aiocl._memory.storage import HostSource, Storage
+
+if TYPE_CHECKING:
+    from aiocl._api.runtime import Runtime
+
+
+def blank(
+    rt: Runtime, what: str, shape: checks.Shape, dtype: DTypeLike, source: HostSource | None
+) -> Buffer:
+    lengths, element = checks.shape_of(f"{what}: shape", shape), checks.dtype_of(what, dtype)
+    nbytes = _fitting(rt, what, math.prod(lengths) * element.itemsize)
+    return Buffer(rt, Storage(rt._engine.planner, nbytes, source), lengths, element, 0, nbytes)
+
+
+def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
+    array, dtype = _host_array(rt, "array", host)
+    return Buffer(rt, rt._engine.planner.snapshot(array, copy), array.shape, dtype, 0, array.nbytes)
+
+
+def image(rt: Runtime, host: ArrayLike, channels: int, normalized: bool) -> Image:
+    array, dtype = _host_array(rt, "image", host)
+    _check_channels("image", channels)
+    if channels > 1 and array.shape[-1:] != (channels,):
+        raise ValueError(
+            f"image: with channels={channels}, the array's last axis must have that length, "
+            f"but its shape is {array.shape}."
+        )
+    extent = array.shape[:-1] if channels > 1 else array.shape
+    spec = _spec(rt, "image", extent, dtype, channels, normalized)
+    storage = rt._engine.planner.snapshot(array, True)
+    storage.image = spec
+    return Image(rt, storage, array.shape, dtype, 0, array.nbytes)
+
+
+def empty_image(
+    rt: Runtime, shape: checks.Shape, dtype: DTypeLike, channels: int, normalized: bool
+) -> Image:
+    what = "empty_image"
+    extent, element = checks.shape_of(f"{what}: shape", shape), checks.dtype_of(what, dtype)
+    _check_channels(what, channels)
+    if channels > 1 and len(extent) > 2 and extent[-1] == channels:
+        extent = extent[:-1]  # It is an array's shape, with the channel axis.
+    spec = _spec(rt, what, extent, element, channels, normalized)
+    full = (*extent, channels) if channels > 1 else extent
+    storage = Storage(rt._engine.planner, _fitting(rt, what, math.prod(full) * element.itemsize))
+    storage.image = spec
+    return Image(rt, storage, full, element, 0, storage.nbytes)
+
+
+def adopted(rt: Runtime, array: Any) -> Buffer:
+    if not isinstance(array, arrays.Array):
+        raise TypeError(
+            f"adopt takes a pyopencl.array.Array, not {type(array).__name__}. "
+            "For a NumPy array, use rt.array()."
+        )
+    devices = [device for device in rt._engine.devices if device.context.raw == array.context]
+    if not devices:
+        raise ValueError(
+            "adopt: the array is from another context. Open the runtime with "
+            "Runtime(array.context), or copy the data with rt.array(array.get())."
+        )
+    if not array.flags.c_contiguous or not array.dtype.isnative:
+        raise ValueError("adopt: the array must be C-contiguous, in native byte order.")
+    if not array.size:
+        return blank(rt, "adopt", array.shape, array.dtype, None)
+    place = arrays.memory_of(array)
+    if place is None:
+        raise ValueError("adopt: the array is in shared virtual memory. Use rt.array(array.get()).")
+    memory, offset = place
+    home = array.queue and array.queue.device
+    device = next((device for device in devices if device.hardware == home), devices[0])
+    storage = rt._engine.planner.adopt(device, memory, arrays.pending_events(array))
+    return Buffer(rt, storage, tuple(array.shape), array.dtype, offset, offset + array.nbytes)
+
+
+def _host_array(rt: Runtime, what: str, host: ArrayLike) -> tuple[NDArray[Any], np.dtype[Any]]:
+    if isinstance(host, arrays.Array):
+        raise TypeError(f"{what}: got a pyopencl array. Use rt.adopt(), or pass array.get().")
+    array = np.asarray(host)
+    dtype = checks.dtype_of(what, array.dtype)
+    _fitting(rt, what, array.nbytes)
+    return array, dtype
+
+
+def _fitting(rt: Runtime, what: str, nbytes: int) -> int:
+    if nbytes > rt._largest_buffer:
+        raise ValueError(
+            f"{what}: the buffer would take {nbytes:,} bytes, but no device allows more than "
+            f"{rt._largest_buffer:,} in one. Split it into several buffers."
+        )
+    return nbytes
+
+
+def _check_channels(what: str, channels: int) -> None:
+    if count_of(f"{what}: channels", channels) not in images.ORDERS:
+        raise ValueError(f"{what}: channels must be 1, 2 or 4, not {channels}. Pad RGB to RGBA.")
+
+
+def _spec(
+    rt: Runtime,
+    what: str,
+    extent: tuple[int, ...],
+    dtype: np.dtype[Any],
+    channels: int,
+    normalized: bool,
+) -> images.ImageSpec:
+    if len(extent) not in (2, 3) or 0 in extent:
+        raise ValueError(
+            f"{what}: an image is (height, width) or (depth, height, width) pixels, each at "
+            f"least 1, not {extent}."
+        )
+    channel_type = images.CHANNEL_TYPES.get((dtype.name, bool(normalized)))
+    if channel_type is None:
+        names = ", ".join(
+            name for name, scaled in images.CHANNEL_TYPES if scaled == bool(normalized)
+        )
+        which = "a normalized image" if normalized else "an image format"
+        raise TypeError(f"{what}: {which} cannot hold {dtype}. Use one of: {names}.")
+    spec = images.ImageSpec(extent[::-1], images.ORDERS[channels], channel_type)
+    reasons = []
+    for device in rt._engine.devices:
+        if (reason := device.image_refusal(spec)) is None:
+            return spec
+        reasons.append(f"{device.name}: {reason}")
+    raise ValueError(f"{what}: no device can hold this image. {'; '.join(dict.fromkeys(reasons))}.")

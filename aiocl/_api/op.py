@@ -1,0 +1,156 @@
+"""The awaitable that every enqueue returns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+
+from aiocl._api import checks
+from aiocl._driver import api
+from aiocl._errors import WithdrawnError
+from aiocl._plan.node import FAILED, HELD, RETIRED, Node
+
+if TYPE_CHECKING:
+    import pyopencl
+
+    from aiocl._api.device import Device
+    from aiocl._api.runtime import Runtime
+
+T_co = TypeVar("T_co", covariant=True)
+
+WaitFor: TypeAlias = "Op[Any] | pyopencl.Event | Iterable[Op[Any] | pyopencl.Event] | None"
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """When an Op ran, in nanoseconds.
+
+    The clock is the device's for a driver command, and `time.perf_counter_ns` for work done
+    by the runtime's threads, so compare differences only.
+    """
+
+    queued: int
+    submit: int
+    start: int
+    end: int
+
+    @property
+    def duration(self) -> float:
+        """From start to end, in seconds."""
+        return (self.end - self.start) * 1e-9
+
+
+class Op(Generic[T_co]):
+    """Enqueued work. Await it any number of times, from any number of tasks, or never.
+
+    Cancelling an await abandons only that wait. To take the work back, `withdraw` it.
+    """
+
+    __slots__ = ("__weakref__", "_node", "_result", "_runtime")
+
+    def __init__(self, runtime: Runtime, node: Node, result: list[Any] | None = None) -> None:
+        self._runtime = runtime
+        self._node = node
+        self._result = result
+
+    def __await__(self) -> Generator[Any, Any, T_co]:
+        node = self._node
+        engine = self._runtime._engine
+        if get_ident() != engine.admission.thread:
+            engine.admission.check_home()
+        yield from engine.waiting.until(node.is_done, node.waiting_list)
+        if node.failure is not None:
+            raise self._error()
+        return self._result and self._result[0]  # type: ignore[return-value]
+
+    def _error(self) -> BaseException:
+        node, failure = self._node, self._node.failure
+        assert failure is not None
+        self._runtime._engine.see(failure)
+        return failure.error_for(None if failure.first() is node else node.describe())
+
+    def done(self) -> bool:
+        """Whether the Op has succeeded, failed or been withdrawn."""
+        engine = self._runtime._engine
+        if self._node.state < FAILED and get_ident() == engine.admission.thread:
+            engine.poll()
+        return self._node.state >= FAILED
+
+    def withdraw(self) -> bool:
+        """Take the Op back, unless the driver has it, and return whether that was done.
+
+        What it would have written is spoiled. It and the Ops that read that data raise
+        `WithdrawnError`.
+        """
+        engine = self._runtime._engine
+        engine.admission.check_home()
+        return engine.planner.withdraw(self._node)
+
+    @property
+    def event(self) -> pyopencl.Event | None:
+        """The event of its last device command; `None` while held, or if it needs none.
+
+        Other queues may wait for it. But a read's array is ready only once the Op is done.
+        """
+        event: api.Event | None = self._node.event
+        if event is not None and self._node.state < FAILED:
+            with contextlib.suppress(api.Error):  # The Op will tell.
+                api.flush_queue_of(event)
+        return event
+
+    @property
+    def device(self) -> Device | None:
+        """Where it runs. `None` for a read of data that is on no device."""
+        state = self._node.device
+        return None if state is None else self._runtime._devices[state.index]
+
+    @property
+    def profile(self) -> Profile | None:
+        """Its times, once it has succeeded in a `Runtime(profile=True)`; otherwise `None`."""
+        node = self._node
+        if not self._runtime._engine.profile or node.state != RETIRED or node.failure is not None:
+            return None
+        if node.times is not None and node.times[0] != node.times[1]:
+            start, end = node.times
+            return Profile(start, start, start, end)
+        times = node.event and api.times_of(node.event)
+        return Profile(*times) if times else None
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Await it, or read its buffer first, and pass the array.")
+
+    def __repr__(self) -> str:
+        node = self._node
+        if node.failure is not None and node.state >= FAILED:
+            error = node.failure.error
+            state = (
+                "withdrawn"
+                if isinstance(error, WithdrawnError)
+                else f"failed ({type(error).__name__})"
+            )
+        else:
+            state = {HELD: "held", RETIRED: "done"}.get(node.state, "submitted")
+        return f"<Op {node.describe()}, {state}>"
+
+
+def prerequisites(what: str, wait_for: WaitFor, runtime: Runtime) -> list[Node | api.Event]:
+    if wait_for is None:
+        return []
+    found: list[Node | api.Event] = []
+    for item in wait_for if isinstance(wait_for, Iterable) else [wait_for]:
+        if isinstance(item, Op):
+            if item._runtime is not runtime:
+                raise ValueError(
+                    f"{what}: wait_for holds an Op of another runtime. Await it first."
+                )
+            found.append(item._node)
+        elif isinstance(item, api.Event):
+            found.append(item)
+        else:
+            raise TypeError(
+                f"{what}: wait_for takes Ops and pyopencl events, not {type(item).__name__}."
+            )
+    return found

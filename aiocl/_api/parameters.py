@@ -1,0 +1,282 @@
+"""What each kind of kernel parameter accepts. Prepared once per kernel, used at each call."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from aiocl._api.access import check_usable
+from aiocl._api.buffer import Buffer, Data, Image
+from aiocl._driver import api, images
+from aiocl._driver.compiler import Parameter
+from aiocl._driver.layout import native
+from aiocl._exec.device import DeviceState
+from aiocl._exec.kernels import LocalBytes, SamplerValue
+from aiocl._plan.node import READ, READ_WRITE
+
+_FORMATS = {
+    "char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I",
+    "long": "q", "ulong": "Q", "half": "e", "float": "f", "double": "d",
+}  # fmt: skip
+_BUILT_IN = re.compile(rf"({'|'.join(_FORMATS)})(2|3|4|8|16)?")
+# Types of which `struct` accepts only what a parameter should, so that it can do the checking.
+_NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64})
+_REFUSALS = struct.error, OverflowError, TypeError
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """A value for a `sampler_t` parameter, good on every device.
+
+    Attributes:
+        normalized_coords: Whether coordinates run from 0 to 1 instead of counting pixels.
+        addressing: `"none"`, `"clamp_to_edge"`, `"clamp"`, `"repeat"` or `"mirrored_repeat"`.
+        filter: `"nearest"` or `"linear"`.
+    """
+
+    normalized_coords: bool = False
+    addressing: str = "clamp_to_edge"
+    filter: str = "nearest"
+
+    def __post_init__(self) -> None:
+        for name, choices in (("addressing", images.ADDRESSING), ("filter", images.FILTERS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        if "repeat" in self.addressing and not self.normalized_coords:
+            raise ValueError(f"addressing={self.addressing!r} needs normalized_coords=True.")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A kernel's name, the device that it is prepared for, and the planner of that device."""
+
+    kernel: str
+    device: DeviceState
+    owner: object
+
+
+class Converter:
+    """Turns one argument into a value for `Launch`."""
+
+    def __init__(self, target: Target, position: int, parameter: Parameter) -> None:
+        self.kernel = target.kernel
+        self.device = target.device
+        self.owner = target.owner
+        self.position = position
+        self.label = f"argument {position + 1} ({parameter.name})"
+        self.parameter = parameter
+
+    def convert(self, arg: Any) -> Any:
+        """This base serves typedefs and structs, whose layout only the caller knows."""
+        if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and not arg.dtype.hasobject:
+            if (size := self.parameter.size) not in (None, arg.nbytes):
+                remedy = f"Pass a NumPy scalar of {size} bytes, with any padding that C adds."
+                self.complain(f"got the {arg.nbytes} bytes of {arg.dtype}", remedy)
+            return np.asarray(arg).astype(native(arg.dtype)).tobytes()
+        self.refuse(arg, "Pass a NumPy scalar of the same layout, such as numpy.float32(2).")
+
+    def refuse(self, arg: object, remedy: str, kind: type[Exception] = TypeError) -> NoReturn:
+        self.complain(f"got {type(arg).__name__}", remedy, kind)
+
+    def complain(self, but: str, remedy: str, kind: type[Exception] = TypeError) -> NoReturn:
+        raise kind(
+            f'{self.kernel}: {self.label} is "{self.parameter}" but {but}. {remedy}'
+        ) from None
+
+
+class ScalarConverter(Converter):
+    def __init__(self, target: Target, position: int, parameter: Parameter, code: str) -> None:
+        super().__init__(target, position, parameter)
+        self.code = code
+        # With "=", struct itself refuses overflow and a float for an integer.
+        self.pack = struct.Struct("=" + code).pack
+
+    def convert(self, arg: Any) -> bytes:
+        if type(arg) in _NUMBERS:
+            try:
+                return self.pack(arg)
+            except _REFUSALS:
+                pass  # The code below explains it.
+        if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and arg.dtype.kind in "biuf":
+            arg = float(arg.item()) if arg.dtype.kind == "f" else arg.item()
+        whole = self.code not in "efd"
+        if not isinstance(arg, int if whole else int | float):
+            self.refuse(arg, "Pass an int." if whole else "Pass a real number.")
+        try:
+            return self.pack(arg)
+        except (struct.error, OverflowError):
+            shown = arg if abs(arg) < 1e300 else "the number"  # str() refuses a huge int.
+            fix = "signed" if arg < 0 and self.code.isupper() else "wider"
+            self.complain(f"{shown} does not fit", f"Declare a {fix} type.", ValueError)
+
+
+class VectorConverter(ScalarConverter):
+    def __init__(
+        self, target: Target, position: int, parameter: Parameter, code: str, n: int
+    ) -> None:
+        super().__init__(target, position, parameter, code)
+        self.length = n
+        padding = f"{struct.calcsize('=' + code)}x" if n == 3 else ""
+        self._pack_all = struct.Struct(f"={n}{code}{padding}").pack
+
+    def convert(self, arg: Any) -> bytes:
+        if type(arg) is np.void and arg.dtype.names:  # One of pyopencl's vectors.
+            arg = arg.item()[: 3 if self.length == 3 else None]
+        if type(arg) is tuple and _NUMBERS.issuperset(map(type, arg)):
+            try:
+                return self._pack_all(*arg)
+            except _REFUSALS:
+                pass  # The code below explains it.
+        if isinstance(arg, np.generic | np.ndarray):
+            array = np.asarray(arg).ravel()
+            arg = array[0].item() if array.size == 1 else array.tolist()
+            if array.dtype.names and self.length == 3:
+                arg = arg[:3]  # pyopencl's 3-vectors carry their padding as a field.
+        if isinstance(arg, complex):
+            arg = arg.real, arg.imag
+        if not isinstance(arg, tuple | list | range):
+            self.refuse(arg, f"Pass a sequence of {self.length} numbers.")
+        if len(arg) != self.length:
+            self.complain(f"got {len(arg)} numbers", f"Pass {self.length}.", ValueError)
+        padded = [*arg, 0] if self.length == 3 else arg
+        return b"".join([ScalarConverter.convert(self, number) for number in padded])
+
+
+class LocalConverter(Converter):
+    def __init__(self, target: Target, position: int, parameter: Parameter) -> None:
+        super().__init__(target, position, parameter)
+        self._last = LocalBytes(-1)  # A kernel does not set the same object twice.
+
+    def convert(self, arg: Any) -> LocalBytes:
+        if not isinstance(arg, api.LocalMemory):
+            self.refuse(arg, "Pass aiocl.LocalMemory(nbytes).")
+        if arg.size != self._last.size:
+            # PoCL aborts the process instead of refusing.
+            if not 0 < arg.size <= self.device.local_memory:
+                remedy = f"{self.device.name} allows 1 to {self.device.local_memory:,}."
+                self.complain(f"got {arg.size:,} bytes", remedy, ValueError)
+            self._last = LocalBytes(arg.size)
+        return self._last
+
+
+_sampler_value = functools.cache(SamplerValue)
+
+
+class SamplerConverter(Converter):
+    def convert(self, arg: Any) -> SamplerValue:
+        if isinstance(arg, api.Sampler):
+            return _sampler_value(images.describe_sampler(arg))
+        if not isinstance(arg, Sampler):
+            self.refuse(arg, "Pass an aiocl.Sampler.")
+        return _sampler_value((bool(arg.normalized_coords), arg.addressing, arg.filter))
+
+
+class DataConverter(Converter):
+    def __init__(
+        self, target: Target, position: int, parameter: Parameter, mode: int | None
+    ) -> None:
+        super().__init__(target, position, parameter)
+        # A write_only image counts as read too: the kernel may leave pixels as they were.
+        self.mode = mode or (READ if parameter.read_only else READ_WRITE)
+        self.guessed = mode is None and not parameter.read_only
+        self.bounded = parameter.space == "constant"
+        self.largest: int = self.device.memory.max_allocation
+        self.accepted: object = None  # The last dtype that a plain pointer has taken.
+
+    def takes(self, data: Any) -> bool:
+        """Refuse what is wrong. Returns False for a null pointer."""
+        if not self.check(data):
+            return False
+        check_usable(self.kernel, self.label, data, self.device, self.owner)
+        return True
+
+    def takes_storage(self, data: Data) -> bool:
+        """Whether the whole buffer can stand for this data, which starts at its first byte."""
+        return data._storage.image is None and not (
+            self.bounded and data._hi != data._storage.nbytes
+        )
+
+    def check(self, arg: Any) -> bool:
+        """Refuse what is plainly wrong. Returns False for a null pointer."""
+        raise NotImplementedError
+
+
+class PointerConverter(DataConverter):
+    def __init__(
+        self, target: Target, position: int, parameter: Parameter, mode: int | None
+    ) -> None:
+        super().__init__(target, position, parameter, mode)
+        match = _BUILT_IN.fullmatch(parameter.type[:-1])
+        anything = match is None or match[1] in ("char", "uchar")
+        self.element = None if match is None or anything else np.dtype("=" + _FORMATS[match[1]])
+
+    def check(self, arg: Any) -> bool:
+        if type(arg) is not Buffer:
+            if arg is None:
+                return False
+            if isinstance(arg, Image):
+                self.refuse(arg, "Copy the image to a Buffer with device.copy().")
+            self.refuse(arg, "Pass a Buffer, made with rt.array() or rt.empty().")
+        element = None if arg._dtype is self.accepted else self.element
+        if element is not None and not _fits(arg._dtype, element):
+            remedy = f'Make it with dtype="{self.element}", or reinterpret it with .view().'
+            self.complain(f"the buffer holds {arg._dtype}", remedy)
+        if not self.bounded:
+            self.accepted = arg._dtype
+        return True
+
+
+class ImageConverter(DataConverter):
+    def check(self, arg: Any) -> bool:
+        spec = arg._storage.image if isinstance(arg, Data) else None
+        if spec is None:
+            self.refuse(arg, "Pass an Image, made with rt.image() or rt.empty_image().")
+        if self.parameter.type != f"image{len(spec.region)}d_t":
+            self.complain(
+                f"the image is {len(spec.region)}-D",
+                "aiocl has 2-D and 3-D images. Check the shape and the channels.",
+            )
+        return True
+
+
+def _fits(dtype: np.dtype[Any], element: np.dtype[Any]) -> bool:
+    if dtype.names is not None:  # pyopencl's vector types, and records of one type.
+        return any(_fits(dtype[name].base, element) for name in dtype.names)
+    if dtype.kind == "c":
+        return element.kind == "f" and dtype.itemsize == 2 * element.itemsize
+    if dtype.kind == "V":
+        return True
+    if element.itemsize == 2 and dtype.itemsize == 2 and element.kind == "f":
+        return dtype.kind in "fu"  # Halves are often kept as uint16.
+    return dtype.itemsize == element.itemsize and (dtype.kind == "f") == (element.kind == "f")
+
+
+def takes_data(parameter: Parameter) -> bool:
+    if parameter.type.endswith("*"):
+        return parameter.space != "local"
+    return parameter.image or parameter.space in ("global", "constant")
+
+
+def converter_for(
+    target: Target, position: int, parameter: Parameter, mode: int | None
+) -> Converter:
+    where = target, position, parameter
+    if parameter.space == "local":
+        return LocalConverter(*where)
+    if parameter.type == "sampler_t":
+        return SamplerConverter(*where)
+    if takes_data(parameter):
+        return (ImageConverter if parameter.image else PointerConverter)(*where, mode)
+    if match := _BUILT_IN.fullmatch(parameter.type):
+        code = _FORMATS[match[1]]
+        return (
+            VectorConverter(*where, code, int(match[2]))
+            if match[2]
+            else ScalarConverter(*where, code)
+        )
+    return Converter(*where)

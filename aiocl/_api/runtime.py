@@ -1,0 +1,390 @@
+"""The runtime: the one object that a program opens."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
+
+import anyio
+import anyio.lowlevel
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from aiocl._api import building, checks, making, stats
+from aiocl._api.buffer import Buffer, Image
+from aiocl._api.building import StrPath
+from aiocl._api.device import Device, Devices
+from aiocl._api.program import Program
+from aiocl._api.scope import ScopeManager
+from aiocl._checks import count_of
+from aiocl._driver import api, discovery
+from aiocl._driver.discovery import Selector
+from aiocl._engine import lifecycle
+from aiocl._engine.engine import Engine
+from aiocl._errors import ClosedError, OutOfMemoryError
+from aiocl._jobs import mapping
+from aiocl._jobs.balancer import Balancer
+from aiocl._jobs.progress import Progress
+from aiocl._jobs.running import run_job
+from aiocl._loop import Loop, current_loop
+from aiocl._memory.storage import ZEROS
+from aiocl._trace.recorder import Trace, recording
+
+if TYPE_CHECKING:
+    import pyopencl.array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Job: TypeAlias = Callable[[Device, T], Awaitable[R]]
+
+
+class Runtime:
+    """Drives a set of OpenCL devices from one event loop: asyncio, uvloop or trio.
+
+    Use it as `async with Runtime() as rt`, or with `open` and `aclose`. A normal exit
+    finishes all work. An exit by exception or cancellation withdraws what the drivers do not
+    have yet, and waits for the rest.
+
+    Args:
+        devices: Anything that `find_devices` takes. Each entry of a list becomes one
+            `Device`, repeats included. A `pyopencl.Context` is adopted.
+        shared_context: One context for each platform instead of one for each device.
+        profile: Record `Op.profile`.
+        max_pending: With this many Ops pending, an enqueue raises `OverloadedError`.
+    """
+
+    _lifecycle: lifecycle.Lifecycle
+    _engine: Engine
+    _balancer: Balancer
+
+    def __init__(
+        self,
+        devices: Selector = None,
+        *,
+        shared_context: bool = False,
+        profile: bool = False,
+        max_pending: int = 100_000,
+    ) -> None:
+        self._selector = discovery.checked(devices)
+        self._shared_context = shared_context
+        self._profile = profile
+        self._max_pending = count_of("max_pending", max_pending)
+        self._opening = False
+        self._devices: tuple[Device, ...] = ()
+
+    async def open(self) -> Self:
+        """Find the devices and make their contexts. A runtime is opened once."""
+        if self._is_closed():
+            self._engine.admission.refuse()
+        if self._opening:
+            raise ValueError("This runtime is open already.")
+        self._opening = True
+        try:
+            self._lifecycle = await lifecycle.open_engine(
+                self._selector, self._shared_context, self._profile, self._max_pending
+            )
+        except BaseException:
+            self._opening = False
+            raise
+        weakref.finalize(self, self._lifecycle.abandon).atexit = False  # type: ignore[misc, unused-ignore]
+        self._engine = engine = self._lifecycle.engine
+        self._largest_buffer = max(state.memory.max_allocation for state in engine.devices)
+        self._turnstile: tuple[Loop, anyio.Lock] | None = None
+        devices = tuple(Device(self, state) for state in engine.devices)
+        self._balancer = Balancer(devices)
+        self._devices = devices
+        return self
+
+    def _is_closed(self) -> bool:
+        return bool(self._devices) and self._engine.admission.closing
+
+    async def aclose(self) -> None:
+        """Finish all work, free everything, and raise the first failure that nobody saw."""
+        await self.__aexit__(None, None, None)
+
+    async def __aenter__(self) -> Self:
+        return self if self._devices and not self._is_closed() else await self.open()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._devices:
+            return
+        if not self._lifecycle.closed:
+            self._engine.admission.check_home()
+        try:
+            await self._lifecycle.close(finish=error is None)
+        finally:
+            self._balancer.close()
+            unseen = self._engine.unseen()
+        if unseen is not None and error is None:
+            raise unseen
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("A Runtime is asynchronous. Use `async with Runtime() as rt`.")
+
+    def __exit__(self, *_: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
+
+    def _open_engine(self) -> Engine:
+        if not self._devices:
+            raise ClosedError(
+                "The runtime is not open. Use `async with Runtime() as rt`, "
+                "or `rt = await Runtime().open()`."
+            )
+        self._engine.admission.check()
+        return self._engine
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The devices, in the order given; by default, GPUs first."""
+        if not self._devices:
+            self._open_engine()
+        return self._devices
+
+    async def finish(self) -> None:
+        """Wait for the Ops enqueued so far, and raise the first failure that nobody saw."""
+        engine = self._open_engine()
+        with engine.lock:
+            barrier = engine.graph.barrier()
+        if barrier is not None:
+            await engine.waiting.wait(barrier.waiters, lambda: barrier.passed)
+        await anyio.lowlevel.checkpoint()  # Tasks that await a failed Op get to see it first.
+        if (unseen := engine.unseen()) is not None:
+            raise unseen
+
+    def stats(self) -> stats.Stats:
+        """Counts of work, traffic and memory. They stay readable after closing."""
+        if not self._is_closed():
+            self._open_engine()
+        return stats.snapshot(self._engine)
+
+    def empty(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
+        """A buffer with no contents yet. It takes memory on a device at its first use there."""
+        self._open_engine()
+        return making.blank(self, "empty", shape, dtype, None)
+
+    def zeros(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
+        """A buffer of zeros, filled in on whichever device needs it."""
+        self._open_engine()
+        return making.blank(self, "zeros", shape, dtype, ZEROS)
+
+    def array(self, host: ArrayLike, *, copy: bool = True) -> Buffer:
+        """A buffer with a snapshot of `host`, which goes to whichever device needs it.
+
+        With `copy=False` there is no snapshot: the array is lent for the buffer's life and
+        must not be changed. The buffer may be written; the array never is.
+        """
+        self._open_engine()
+        return making.from_host(self, host, copy)
+
+    def image(self, array: ArrayLike, *, channels: int = 1, normalized: bool = False) -> Image:
+        """An image with a snapshot of `array`, whose last axis is the channels if not 1.
+
+        With `normalized=True`, kernels see 8-bit and 16-bit integers as floats up to 1.
+        """
+        self._open_engine()
+        return making.image(self, array, channels, normalized)
+
+    def empty_image(
+        self, shape: checks.Shape, dtype: DTypeLike, *, channels: int = 1, normalized: bool = False
+    ) -> Image:
+        """An image with no contents yet.
+
+        `shape` is `(height, width)` or `(depth, height, width)`, with or without the channel
+        axis. A last length equal to `channels` is taken for that axis where it can be.
+        """
+        self._open_engine()
+        return making.empty_image(self, shape, dtype, channels, normalized)
+
+    def adopt(self, array: pyopencl.array.Array) -> Buffer:
+        """Take over a pyopencl array of this runtime's context, after its pending events.
+
+        Nothing is copied. From now on, reach the data only through the Buffer.
+        """
+        self._open_engine()
+        return making.adopted(self, array)
+
+    async def pinned(self, shape: checks.Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """An uninitialised NumPy array that transfers at full bus speed.
+
+        It stays valid as long as it is referenced, even after the runtime has closed.
+        """
+        engine = self._open_engine()
+        lengths, element = checks.shape_of("pinned: shape", shape), checks.dtype_of("pinned", dtype)
+        nbytes = math.prod(lengths) * element.itemsize
+        try:
+            with engine.lock:
+                memory = engine.pinned.reuse(nbytes)
+            if memory is None:
+                memory = await engine.offload(engine.builders, lambda: engine.pinned.make(nbytes))
+            await anyio.lowlevel.checkpoint()
+        except (api.Error, MemoryError, OverflowError) as error:
+            message = f"pinned: could not get {nbytes:,} bytes of pinned memory: {error}"
+            raise OutOfMemoryError(message, None, api.ALLOCATION_FAILURE) from None
+        return memory.view(element).reshape(lengths)
+
+    async def build(
+        self,
+        source: StrPath,
+        *,
+        options: str | Iterable[str] = (),
+        defines: Mapping[str, object] | None = None,
+        include_dirs: StrPath | Iterable[StrPath] = (),
+        devices: Devices = None,
+    ) -> Program:
+        """Compile OpenCL C in a helper thread. Builds with equal contents are shared.
+
+        Args:
+            source: A `str` is source text, and a `Path` is a file.
+            options: Compiler options, as one string or a list.
+            defines: Macros, by name. Values are written as C text.
+            include_dirs: Where to look for headers, after the including file's folder.
+            devices: Build for these only: some of `rt.devices`, `"gpu"`, `"cpu"` or part of a name.
+
+        Raises:
+            BuildError: It does not compile. The log has your file names and line numbers.
+        """
+        self._open_engine()
+        states = [device._state for device in self._choose("build", devices)]
+        return await building.build(self, states, source, options, defines, include_dirs)
+
+    async def run(
+        self,
+        fn: Job[T, R],
+        item: T,
+        *,
+        cost: float = 1.0,
+        devices: Devices = None,
+        idempotent: bool = False,
+        max_waiting: int | None = None,
+    ) -> R:
+        """Run the job `fn(device, item)` on the device expected to finish it first.
+
+        Cancelling the call cancels the job. A job started inside another uses its slot.
+
+        Args:
+            fn: An `async def fn(device, item)`. It runs in a `scope`.
+            item: Passed on to `fn`.
+            cost: The job's size, relative to other jobs of the same function.
+            devices: Choose among these only.
+            idempotent: The job may run twice, so it is redone if its device is lost or slow.
+            max_waiting: Raise `OverloadedError` rather than wait behind this many jobs.
+        """
+        self._open_engine()
+        chosen = self._choose("run", devices)
+        return await run_job(self._balancer, fn, item, cost, chosen, idempotent, max_waiting)
+
+    async def map(
+        self,
+        fn: Job[T, R],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        devices: Devices = None,
+        per_device: int | None = None,
+        idempotent: bool = False,
+        progress: Progress = False,
+    ) -> list[R]:
+        """Run the job `fn(device, item)` for each item, balanced over the devices.
+
+        Returns the results in order. The first error cancels the rest and is raised bare.
+
+        Args:
+            fn: An `async def fn(device, item)`. Each job runs in a `scope`.
+            items: Any iterable, or async iterable.
+            devices: Use these only.
+            per_device: Jobs in flight on each device. The default overlaps copies with kernels.
+            idempotent: A job may run twice, so a straggler or a lost device's job is redone.
+            progress: `True` for a tqdm bar, or a function that takes `(done, total)`. The
+                total is `None` while it is unknown.
+        """
+        self._open_engine()
+        chosen = self._choose("map", devices)
+        plan = mapping.Plan(self._balancer, fn, items, chosen, per_device, idempotent, progress)
+        return await mapping.collect(plan)
+
+    def imap(
+        self,
+        fn: Job[T, R],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        ordered: bool = True,
+        devices: Devices = None,
+        per_device: int | None = None,
+        idempotent: bool = False,
+        progress: Progress = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]:
+        """`map` as a stream, in bounded memory.
+
+        Use it as `async with rt.imap(fn, items) as results: async for result in results`.
+        Leaving the block cancels the jobs that still run. With `ordered=False`, results come
+        as they finish. The block holds a task group, so close an async generator that yields
+        inside it with `contextlib.aclosing`.
+        """
+        self._open_engine()
+        chosen = self._choose("imap", devices)
+        plan = mapping.Plan(self._balancer, fn, items, chosen, per_device, idempotent, progress)
+        return mapping.stream(plan, ordered)
+
+    def scope(self) -> AbstractAsyncContextManager[None]:
+        """Tie the Ops enqueued in an `async with` block, by child tasks too, to a request.
+
+        A normal exit waits for them, and raises a failure among them that nobody saw. An
+        exception or cancellation does not wait. It withdraws each held Op that writes only
+        buffers made in the scope, and on which nothing else depends.
+        """
+        return ScopeManager(self._open_engine())
+
+    async def throttle(self) -> None:
+        """Return once the backlog is short. Waiters are admitted one at a time, in order."""
+        engine = self._open_engine()
+        graph, admission = engine.graph, engine.admission
+        if self._turnstile is None or not self._turnstile[0].is_current():
+            self._turnstile = current_loop(), anyio.Lock()
+
+        def has_room() -> bool:
+            return graph.pending < graph.short_backlog or admission.closing
+
+        # The lock is fair, and its next owner runs only after this task has enqueued its
+        # work and reached another await.
+        async with self._turnstile[1]:
+            if not has_room():
+                await engine.waiting.wait(graph.throttled, has_room)
+        admission.check()
+
+    def trace(self, *, max_events: int = 100_000) -> AbstractContextManager[Trace]:
+        """Record what the devices do during a `with` block, keeping the last `max_events`."""
+        return recording(self._open_engine(), count_of("max_events", max_events))
+
+    def _choose(self, what: str, devices: Devices) -> tuple[Device, ...]:
+        if devices is None:
+            return self._devices
+        if isinstance(devices, str):
+            if found := tuple(device for device in self._devices if device._matches(devices)):
+                return found
+            raise ValueError(f"{what}: devices={devices!r} matches none of {self._devices}.")
+        chosen = tuple(devices) if isinstance(devices, Iterable) else (devices,)
+        for device in chosen:
+            if not isinstance(device, Device):
+                raise TypeError(f"{what}: devices must be taken from rt.devices, not {device!r}.")
+            if device._runtime is not self:
+                raise ValueError(f"{what}: {device!r} in devices belongs to another runtime.")
+        if not chosen:
+            raise ValueError(f"{what}: devices is empty. Pass None to use all of them.")
+        return tuple(dict.fromkeys(chosen))
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Open one in each process; a job finds it as device.runtime.")
+
+    def __repr__(self) -> str:
+        if not self._devices or self._is_closed():
+            return f"<Runtime, {'closed' if self._devices else 'not open'}>"
+        names = ", ".join(device.name for device in self._devices)
+        return f"<Runtime on {names}; {self._engine.graph.pending} pending>"

@@ -1,0 +1,171 @@
+"""The parts of one open runtime, and how they are connected."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from aiocl._driver import api
+from aiocl._driver.discovery import Selector
+from aiocl._driver.threads import Poller, Workers
+from aiocl._engine.admission import Admission
+from aiocl._engine.planner import Planner
+from aiocl._errors import DeviceError
+from aiocl._exec.builds import Builds, Compiler
+from aiocl._exec.context import Context
+from aiocl._exec.device import DeviceState
+from aiocl._exec.foreign import ForeignEvents
+from aiocl._exec.limiter import Limiter
+from aiocl._exec.progress import Progress
+from aiocl._exec.staging import CopyThreads
+from aiocl._exec.transfers import Means
+from aiocl._exec.waiting import Waiting
+from aiocl._loop import Lock, Loop, Waiters, signals, wake_all
+from aiocl._memory.bounce import BouncePool
+from aiocl._memory.pinned import PinnedMemory
+from aiocl._plan.failures import Failure, Ledger
+from aiocl._plan.graph import Graph, Observer
+from aiocl._plan.scopes import Scope, current_scope
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Made in the set-up thread. Its methods are for the loop's thread, without the lock."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        home: int,
+        on_main_thread: bool,
+        count: int,
+        profile: bool,
+        max_pending: int,
+    ) -> None:
+        """Start the parts that `count` devices will share. `add_devices` comes next."""
+        self.profile = profile
+        self.devices: list[DeviceState] = []
+        self.contexts: list[Context] = []
+        self.lock = lock = Lock(home)
+        self.admission = Admission(home, lock)
+        self.graph = graph = Graph(
+            lock.wake,
+            Ledger(lock.outside),
+            lambda node: self.planner.drop(node),
+            short_backlog=max(min(32 * count, max_pending // 2), 1),
+        )
+        self.progress = progress = Progress(lock, graph)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.copiers = Workers("copy", min(max((cores or 1) * 3 // 4, 2), 12))
+        self.builders = Workers("build", 2)
+        self.janitor = Workers("janitor")
+        self.poller = Poller()
+        self.builds = Builds(Compiler(lock, progress, self.builders))
+        self.pinned = PinnedMemory(self.copiers.count, progress.post, self.janitor.submit)
+        self.bounces = BouncePool(self.pinned, self.builders.submit)
+        threads = CopyThreads(self.copiers, self.pinned, progress, Limiter(graph))
+        progress.limiters.append(threads.on_host)
+        guard = signals.guard if on_main_thread else lambda: None
+        self.planner: Planner = Planner(
+            self.admission,
+            Means(graph, lock, self.bounces, threads),
+            progress,
+            ForeignEvents(graph, progress, self.poller),
+            max_pending,
+            guard,
+        )
+        self.waiting = Waiting(loop, lock, graph, progress, guard)
+        progress.thread.start()
+
+    def add_devices(self, devices: list[api.Hardware], selector: Selector, shared: bool) -> None:
+        """Set-up thread."""
+        given = selector if isinstance(selector, api.Context) else None
+        groups: dict[object, dict[int, api.Hardware]] = {}
+        for index, device in enumerate(devices):
+            together = shared or given is not None
+            groups.setdefault(device.platform if together else index, {})[index] = device
+        for group in groups.values():
+            try:
+                self._add_context(group, given)
+            except api.Error as error:
+                name, code = next(iter(group.values())).name.strip(), api.code_of(error)
+                message = f"Could not open {name}: {api.code_name(code)}."
+                raise DeviceError(message, None, code) from None
+        self.devices.sort(key=lambda device: device.index)
+
+    def _add_context(self, group: dict[int, api.Hardware], given: api.Context | None) -> None:
+        members = list(group.values())
+        context = Context(given or api.make_context(members), self.progress, self.janitor)
+        self.contexts.append(context)
+        for index, hardware in group.items():
+            device = DeviceState(hardware, index, context, self.graph, self.progress, self.profile)
+            self.devices.append(device)
+            if device.quirks.needs_idle and context.scratch is None:
+                context.scratch = api.make_context(members)
+            if device.quirks.stages and self.pinned.queue is None:
+                scratch = context.scratch or api.make_context([hardware])
+                self.pinned.queue = api.make_queue(scratch, hardware)
+                self.bounces.warm_up()
+
+    async def offload(self, workers: Workers, work: Callable[[], T]) -> T:
+        """Run `work` in a helper thread. A cancelled caller leaves it to finish alone."""
+        waiters: Waiters = {}
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def run() -> None:
+            try:
+                results.append(work())
+            except Exception as error:
+                errors.append(error)
+            wake_all(waiters)
+
+        workers.submit(run)
+        await self.waiting.wait(waiters, lambda: results or errors)
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    def poll(self) -> None:
+        if not self.lock.is_held():
+            with self.lock:
+                self.progress.advance()
+                self.progress.attend()
+
+    def see(self, failure: Failure) -> None:
+        """The calling task is about to raise this failure."""
+        with self.lock:
+            failure.see()
+            if (scope := current_scope.get()) is not None:
+                scope.saw(failure)
+
+    def unseen(self) -> BaseException | None:
+        """Log the failures that nobody has seen, and return the first for raising."""
+        with self.lock:
+            first = self.graph.ledger.report()
+        if not isinstance(first, Failure):
+            return first
+        self.see(first)
+        return first.error_for()
+
+    def close_scope(self, scope: Scope, early: bool) -> None:
+        with self.lock:
+            had_nodes = bool(scope.nodes)
+            scope.close(early, self.graph.withdraw)
+            if had_nodes:
+                self.graph.advance()
+                self.progress.attend()
+
+    def observe(self, observer: Observer, on: bool) -> None:
+        with self.lock:
+            observers = self.graph.observers
+            if on:
+                observers.append(observer)
+            else:
+                observers.remove(observer)
+            if len(observers) == on and not self.profile and not self.admission.closing:
+                for device in self.devices:
+                    for stream in () if device.lost else device.streams:
+                        stream.set_profiling(on)
+                self.progress.attend()

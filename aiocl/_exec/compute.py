@@ -1,0 +1,198 @@
+"""The commands of the compute stream: launches, fills and copies within a device.
+
+Fills belong here because a GPU runs them as kernels: in another queue they would wait for
+the running kernel, and hold up the transfers behind them.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from aiocl._driver import api, offsets
+from aiocl._exec.binding import Binding
+from aiocl._exec.builds import Build
+from aiocl._exec.device import DeviceState
+from aiocl._exec.kernels import Entry
+from aiocl._exec.stream import Queued, Stream
+from aiocl._plan.node import READ, Node, Use
+
+Size = tuple[int, ...]
+Sizes = tuple[Size, Size | None, Size | None]  # Global, local, and the global offset.
+# An argument's position, its use, and whether its memory must end where the view does.
+View = tuple[int, Use, bool]
+
+_pack_offset = struct.Struct("=Q").pack
+_NO_OFFSET = _pack_offset(0)
+
+
+class _Computed(Queued):
+    __slots__ = ()
+
+    def start(self, node: Node) -> None:
+        stream: Stream = self.queue
+        stream.offer(node, self)
+
+
+class _Sized(_Computed):
+    """A command whose time goes by the size of its first use."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, device: DeviceState, uses: Sequence[Use]) -> None:
+        super().__init__(name, device, uses)
+        self.queue = device.compute
+        self.pace = device.fill_paces[(uses[0][2] - uses[0][1]).bit_length() if uses else 0]
+
+
+class Fill(_Sized):
+    __slots__ = ("_pattern",)
+
+    kind: ClassVar[str] = "fill"
+
+    def __init__(self, device: DeviceState, use: Use, pattern: bytes) -> None:
+        super().__init__("fill", device, (use,))
+        if pattern == pattern[:1] * len(pattern):  # Drivers fill word by word much faster.
+            pattern = pattern[:1] * next(n for n in (8, 4, 2, 1) if (use[1] | use[2]) % n == 0)
+        self._pattern = pattern
+
+    def submit(self, node: Node, stream: Stream) -> api.Event:
+        storage, lo, hi, _ = self.uses[0]
+        block = self.device.memory.block_to_write(storage)
+        return api.fill(stream.queue, block.mem, self._pattern, lo, hi - lo)
+
+
+class Copy(_Sized):
+    """`uses` is the source, then the target."""
+
+    __slots__ = ()
+
+    kind: ClassVar[str] = "copy"
+
+    def submit(self, node: Node, stream: Stream) -> api.Event:
+        (source, lo, hi, _), (target, at, _, _) = self.uses
+        memory = self.device.memory
+        origin, block = memory.block_of(source), memory.block_to_write(target)
+        return api.copy(stream.queue, origin.mem, block.mem, hi - lo, lo, at)
+
+
+class _Marker(_Sized):
+    __slots__ = ()
+
+    def submit(self, node: Node, stream: Stream) -> api.Event:
+        return api.marker(stream.queue)
+
+
+class Launch(_Computed):
+    """`values` are as for `Entry.bind`. `views` are the arguments for which the Storage there
+    may not do: images, views that start further in, and parts of a buffer as `constant`."""
+
+    __slots__ = ("_build", "_entry", "_sizes", "_values", "_views")
+
+    kind: ClassVar[str] = "kernel"
+
+    def __init__(
+        self,
+        name: str,
+        build: Build,
+        entry: Entry,
+        sizes: Sizes,
+        uses: list[Use],
+        values: list[Any],
+        views: list[View],
+    ) -> None:
+        self.name = name
+        self.device = device = entry.device
+        self.uses = uses
+        self.queue = device.compute
+        self.pace = self._entry = entry
+        self._build = build  # It also keeps the program from being released.
+        self._sizes = sizes
+        self._values = values
+        self._views = views
+
+    def details(self) -> dict[str, object]:
+        return {}
+
+    def submit(self, node: Node, stream: Stream) -> api.Event | None:
+        if self._views:
+            return self._submit_with_views(node, stream.queue)
+        work, group, offset = self._sizes
+        event = api.launch(stream.queue, self._entry.bind(self._values), work, group, offset)
+        self._entry.device.counters.kernels += 1
+        return event
+
+    def _submit_with_views(self, node: Node, queue: api.Queue) -> api.Event | None:
+        """Pass each view as an offset if that is safe, and otherwise leave it to a Binding."""
+        entry, device, values = self._entry, self._entry.device, self._values.copy()
+        binding, memories, shifts = None, {}, {}
+        try:
+            for position, use, bounded in self._views:
+                if use not in self.uses:  # Another argument is the same view, in another mode.
+                    use = next(other for other in self.uses if other[:3] == use[:3])
+                storage, lo, _, mode = use
+                # All of a constant argument's memory counts against a small limit. But if the
+                # view is also written, both arguments must get the same memory.
+                if storage.image is None and not (mode == READ and self._is_bounded(use, bounded)):
+                    if not lo:
+                        continue
+                    if lo % offsets.ALIGNMENT == 0 and not self._is_in_place(use):
+                        if entry.with_offsets is None and (
+                            build := self._build.add_offsets(device)
+                        ):
+                            device.graph.wait_for(node, (build,))
+                            return None
+                        if entry.with_offsets is not None:
+                            shifts[position] = _pack_offset(lo)
+                            continue
+                if use not in memories:
+                    binding = binding or Binding(device)
+                    memories[use] = binding.memory_for(use)
+                values[position] = memories[use]
+            if shifts and entry.with_offsets is not None:
+                entry = entry.with_offsets
+                values += [shifts.get(position, _NO_OFFSET) for position in entry.pointers]
+            kernel = entry.bind(values)
+            if binding is None or not binding.has_copies():
+                event = api.launch(queue, kernel, *self._sizes)
+            else:
+                copying, binding = binding, None
+                event = self._launch_between_copies(node, queue, kernel, copying)
+        finally:
+            if binding is not None:
+                binding.release()
+        device.counters.kernels += 1
+        return event
+
+    def _is_bounded(self, use: Use, bounded: bool) -> bool:
+        return bounded or (len(self._views) > 1 and any(b and u == use for _, u, b in self._views))
+
+    def _is_in_place(self, use: Use) -> bool:
+        device = self._entry.device
+        return device.quirks.in_place and device.memory.block_of(use[0]).host is not None
+
+    def _launch_between_copies(
+        self, node: Node, queue: api.Queue, kernel: api.RawKernel, binding: Binding
+    ) -> api.Event:
+        device = self._entry.device
+        events: list[api.Event] = []
+        try:
+            binding.copy_in(queue, events)
+            events.append(api.launch(queue, kernel, *self._sizes))
+        except Exception:
+            # Some copies may be queued, so the spare blocks stay taken until those are over.
+            marker = Node(_Marker("marker", device, ()), internal=True)
+            marker.cleanup = lambda _: binding.release()
+            device.graph.add(marker, [], [])
+            raise
+        node.cleanup = binding.release
+        binding.count()
+        try:
+            binding.copy_out(queue, events)
+        except api.Error as error:
+            # The kernel is on its way, so the node can be neither tried again nor failed yet.
+            device.graph.doom_with(node, device.error(self.name, api.code_of(error)))
+            events.append(events[-1])  # With earlier events, the stream takes a closer look.
+        node.earlier_events = events[:-1]
+        return events[-1]

@@ -1,0 +1,184 @@
+"""One device's state: its streams, its memory, its helper threads, and what happens on an error."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aiocl._driver import api, blocks, images
+from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
+from aiocl._driver.quirks import kind_of, quirks_of
+from aiocl._driver.threads import Workers
+from aiocl._errors import DeviceError, DeviceLostError, OutOfMemoryError
+from aiocl._exec.allocation import AllocationQueue
+from aiocl._exec.context import Context
+from aiocl._exec.limiter import Limiter
+from aiocl._exec.pace import paces_by_size
+from aiocl._exec.progress import Progress
+from aiocl._exec.stream import Stream
+from aiocl._memory.residency import DeviceMemory
+from aiocl._plan.failures import Failure
+from aiocl._plan.graph import Graph
+from aiocl._plan.node import Node
+
+_KERNEL_WINDOW = 0.004
+_COPY_WINDOW = 0.001  # On NVIDIA a kernel waits for every copy that was submitted before it.
+
+_HINTS = {
+    -5: "The kernel may need more registers or local memory than the device has.",
+    -51: "An argument has the wrong size for its parameter's type.",
+    -54: "The local size must divide the global size, not exceed kernel.work_group_size(), and "
+    "equal the kernel's reqd_work_group_size if it has one.",
+    -55: "A dimension of the local size is more than the device allows.",
+}
+
+
+@dataclass(slots=True)
+class Counters:
+    """For `rt.stats()`. Each command adds its own part."""
+
+    kernels: int = 0
+    bytes_in: int = 0
+    bytes_out: int = 0
+    migrations: int = 0
+    migrated_bytes: int = 0
+    view_copies: int = 0
+    view_copy_bytes: int = 0
+
+
+class DeviceState:
+    def __init__(
+        self,
+        hardware: api.Hardware,
+        index: int,
+        context: Context,
+        graph: Graph,
+        progress: Progress,
+        profile: bool,
+    ) -> None:
+        """Set-up thread."""
+        self.hardware = hardware
+        self.index = index
+        self.context = context
+        self.graph = graph
+        self.name = hardware.name.strip()
+        self.kind = kind_of(hardware)
+        self.alignment = hardware.mem_base_addr_align // 8
+        self.local_memory = hardware.local_mem_size
+        self.call_queue = self._make_queue(profile)
+        self.quirks = quirks = quirks_of(hardware)
+        if quirks.in_place and not blocks.works_in_place(self.call_queue):
+            self.quirks = quirks = replace(
+                quirks, in_place=False, images_in_place=False, prompt_copies=False
+            )
+        self.lost = False
+        self.handle: weakref.ref[Any] | None = None  # The Device, for errors to point to.
+        self.counters = Counters()
+        self.memory = DeviceMemory(
+            self, context.raw, hardware, quirks.in_place, context.defer, progress.nudge
+        )
+
+        common = self._make_queue, profile, graph, self
+        self.upload = Stream(*common, _COPY_WINDOW)
+        self.compute = Stream(*common, _KERNEL_WINDOW, takes_riders=True)
+        self.download = Stream(*common, _COPY_WINDOW)
+        self.streams = self.upload, self.compute, self.download
+        self.transfer_paces = paces_by_size()
+        self.fill_paces = paces_by_size()  # Also for copies within the device.
+
+        # A few large transfers each way keep the copy threads busy; more would delay them all.
+        self.inbound = Limiter(graph, 3)
+        self.outbound = Limiter(graph, 3)
+        self.calls = Limiter(graph, 1)
+        self.as_origin = Limiter(graph)  # Counts the staged copies that only read from here.
+        self.limiters = self.inbound, self.outbound, self.calls, self.as_origin
+        self.entrances: tuple[Stream | Limiter, ...] = *self.streams, *self.limiters
+        # The copy threads have queues of their own, and on a CPU take turns at them: PoCL 3.0
+        # crashes when two threads enqueue on one queue.
+        self.staging_queues = {way: self._make_queue(False) for way in ("upload", "download")}
+        self.staging_lock = threading.Lock() if self.kind == "cpu" else contextlib.nullcontext()
+
+        self._allocations: AllocationQueue | None = AllocationQueue(
+            self, self.memory, context, graph, progress, self.fail
+        )
+        self._loss: Failure | None = None
+        self._samplers: dict[SamplerSpec, api.Sampler] = {}
+        self._image_limits: ImageLimits | None = None
+
+        self.caller = Workers("call")
+        for stream in self.streams:
+            progress.add_stream(stream, wait_sleeps=not quirks.wait_spins)
+        progress.limiters += self.limiters
+        progress.memories.append(self.memory)
+        if quirks.needs_idle:
+            context.members.append(self)
+
+    def _make_queue(self, profile: bool) -> api.Queue:
+        return api.make_queue(self.context.raw, self.hardware, profile=profile)
+
+    def is_busy(self) -> bool:
+        return any(stream.inflight for stream in self.streams) or any(
+            limiter.running for limiter in self.limiters
+        )
+
+    def sampler(self, spec: SamplerSpec) -> api.Sampler:
+        if spec not in self._samplers:
+            self._samplers[spec] = images.make_sampler(self.context.raw, spec)
+        return self._samplers[spec]
+
+    def image_refusal(self, spec: ImageSpec) -> str | None:
+        """The loop's thread, without the lock."""
+        self._image_limits = self._image_limits or ImageLimits(self.context.raw, self.hardware)
+        return self._image_limits.refusal(spec)
+
+    def error(self, what: str, code: int) -> DeviceError:
+        kind, hint = DeviceError, _HINTS.get(code, "")
+        if code in api.OUT_OF_MEMORY:
+            kind = OutOfMemoryError
+            hint = (
+                f"Live buffers take {self.memory.used:,} bytes on this device. "
+                "Release some, or work in smaller pieces."
+            )
+        elif code in api.LOST:
+            kind = DeviceLostError
+            hint = "The device is lost, often after a kernel went out of bounds."
+        message = f"{what} failed on {self.name} with {api.code_name(code)}. {hint}"
+        return kind(message.rstrip(), self.handle() if self.handle else None, code)
+
+    def refuse(self, node: Node, code: int) -> None:
+        """The driver would not start a held node."""
+        if code in api.OUT_OF_MEMORY and not self.lost and self._allocations is not None:
+            self._allocations.join(node, code)
+        else:
+            self.fail(node, code)
+
+    def fail(self, node: Node, code: int) -> None:
+        if self._loss is not None and (node.scope is not None or node.internal):
+            # Its scope or its dependents will tell. A job that is redone elsewhere must not
+            # leave a failure of its own behind for `finish` to raise.
+            self.graph.fail(node, self._loss)
+            return
+        failure = self.graph.fail_with(node, self.error(node.name, code))
+        if code in api.LOST and not self.lost:
+            self.lost, self._loss = True, failure
+            for stream in self.streams:
+                stream.lose(failure)
+            for limiter in self.limiters:
+                limiter.lose()
+
+    def stop_starting(self) -> None:
+        """The runtime is closing, and its held work is being withdrawn."""
+        self._allocations = None
+        for entrance in self.entrances:
+            entrance.pause()
+
+    def close(self) -> None:
+        """Drop the queues and samplers, once no thread uses them."""
+        for stream in self.streams:
+            stream.close()
+        del self.call_queue
+        self.staging_queues.clear()
+        self._samplers.clear()

@@ -1,0 +1,215 @@
+"""Work that is not aiocl's own: other people's events, and their code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter, perf_counter_ns
+from typing import Any, ClassVar
+
+import numpy as np
+
+from aiocl._driver import api, arrays
+from aiocl._driver.threads import Poller, Watch, wait_quietly
+from aiocl._errors import DeviceError, DeviceLostError
+from aiocl._exec.binding import Binding
+from aiocl._exec.device import DeviceState
+from aiocl._exec.progress import Progress
+from aiocl._loop import Lock
+from aiocl._plan.graph import Graph
+from aiocl._plan.node import SUBMITTED, Command, Node, Use
+
+
+def event_error(status: int) -> DeviceError:
+    kind = DeviceLostError if status in api.LOST else DeviceError
+    return kind(f"A pyopencl event failed with {api.code_name(status)}.", None, status)
+
+
+class ForeignEvents:
+    """Makes a node stand for each foreign event, so that no driver gets one in a wait list."""
+
+    def __init__(self, graph: Graph, progress: Progress, poller: Poller) -> None:
+        self._graph = graph
+        self._progress = progress
+        self._poller = poller
+        self._watches: dict[Node, Watch] = {}
+
+    def node_for(self, event: api.Event) -> Node:
+        node = self._graph.stand_for(Command("an event in wait_for"))
+        try:
+            api.flush_queue_of(event)
+            status = api.status_of(event)
+        except api.Error as error:
+            status = api.code_of(error)
+        if status <= 0:
+            self._end(node, status)
+        else:
+            report = functools.partial(self._progress.deliver, self._end, node)
+            self._watches[node] = Watch(event, report, perf_counter())
+            self._poller.add(self._watches[node])
+        return node
+
+    def forget(self, node: Node) -> None:
+        """Nothing waits for this node any more. If it is an event's, that may never complete."""
+        if node in self._watches:
+            self._poller.forget(self._watches[node])
+            self._end(node, 0)
+
+    def _end(self, node: Node, status: int) -> None:
+        self._watches.pop(node, None)
+        if node.state != SUBMITTED:
+            return
+        if status < 0:
+            self._graph.fail_with(node, event_error(status))
+        else:
+            self._graph.retire((node,))
+
+
+@dataclass(slots=True)
+class ArrayArgument:
+    """Becomes a `pyopencl.array.Array` over `uses[use]`; an empty one if `use` is None."""
+
+    use: int | None
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Call(Command):
+    """Runs a function in the device's call thread, with the device's call queue."""
+
+    __slots__ = ("_lock", "_progress", "args", "function", "result")
+
+    kind: ClassVar[str] = "call"
+
+    def __init__(
+        self,
+        lock: Lock,
+        progress: Progress,
+        device: DeviceState,
+        uses: Sequence[Use],
+        function: Callable[..., Any],
+        args: list[Any],
+    ) -> None:
+        super().__init__(getattr(function, "__name__", type(function).__name__), device, uses)
+        self.function = function
+        self.args = args
+        self.result: list[Any] = []  # Shared with the Op, which alone keeps it afterwards.
+        self._lock = lock
+        self._progress = progress
+
+    def details(self) -> dict[str, object]:
+        return {}
+
+    def start(self, node: Node) -> None:
+        self.device.calls.offer(node, self._begin)
+
+    def _begin(self, node: Node) -> None:
+        device, binding = self.device, Binding(self.device)
+        try:
+            if device.lost:
+                device.fail(node, api.DEVICE_NOT_AVAILABLE)
+            else:
+                memories = [binding.memory_for(use, foreign=True) for use in self.uses]
+                device.graph.submitted(node)
+                device.caller.submit(_Run(node, binding, memories, self._lock, self._progress).run)
+                return
+        except (api.Error, MemoryError) as error:
+            binding.release()
+            device.refuse(node, api.code_of(error))
+        device.calls.leave()
+
+
+class _Run:
+    """One run of a Call. The traceback of an exception keeps the frames of `run` and their
+    variables, so none of them may refer to a buffer once the run is over."""
+
+    def __init__(
+        self,
+        node: Node,
+        binding: Binding,
+        memories: list[api.Memory],
+        lock: Lock,
+        progress: Progress,
+    ) -> None:
+        self._node = node
+        self._device: DeviceState = node.device
+        self._binding = binding
+        self._memories = memories
+        self._lock = lock
+        self._progress = progress
+        self._args: list[Any] = []
+        self._own_arrays: list[arrays.Array] = []
+        self._events: list[api.Event] = []
+        self._raised: BaseException | None = None
+
+    def run(self) -> None:
+        """The call thread."""
+        start = perf_counter_ns()
+        try:
+            self._prepare()
+            result = self._call().function(self._device.call_queue, *self._args)
+            self._call().result.append(result)
+        except BaseException as error:
+            self._raised = error
+        result = None
+        status = self._finish()
+        self._progress.deliver(self._end, status, (start, perf_counter_ns()))
+
+    def _call(self) -> Call:
+        call = self._node.command
+        assert isinstance(call, Call)
+        return call
+
+    def _prepare(self) -> None:
+        queue = self._device.call_queue
+        for arg in self._call().args:
+            if isinstance(arg, ArrayArgument):
+                memory = None if arg.use is None else self._memories[arg.use]
+                arg = arrays.as_array(queue, memory, arg.shape, arg.dtype)
+                self._own_arrays.append(arg)
+            self._args.append(arg)
+        self._binding.copy_in(queue, self._events)
+
+    def _finish(self) -> int:
+        """Even after an exception, what the function enqueued must end before the memory is
+        anyone else's. The arrays' events cover what it did in other queues."""
+        queue, spins, status = self._device.call_queue, self._device.quirks.wait_spins, 0
+        try:
+            for arg in self._args:
+                for event in arg.events if isinstance(arg, arrays.Array) else ():
+                    api.flush_queue_of(event)
+                    status = min(status, wait_quietly(event, spins))
+            if self._raised is None:
+                self._binding.copy_out(queue, self._events)
+            self._events.append(api.marker(queue))
+            api.flush(queue)
+            status = min(status, *(wait_quietly(event, spins) for event in self._events))
+        except api.Error as error:
+            status = api.code_of(error)
+        for array in self._own_arrays if self._raised is not None else ():
+            arrays.detach(array)
+        for kept in (self._args, self._own_arrays, self._memories):
+            kept.clear()
+        return status
+
+    def _end(self, status: int, times: tuple[int, int]) -> None:
+        node, device, binding, raised = self._node, self._device, self._binding, self._raised
+        self._raised = None
+        # The function and its arguments are the user's, and may have finalisers.
+        self._lock.outside([node.command].clear)
+        node.times, node.event = times, self._events[-1] if self._events else None
+        node.cleanup = binding.release
+        self._events.clear()
+        del self._node
+        if isinstance(raised, StopIteration):  # It cannot pass through an await.
+            cause, raised = raised, RuntimeError(f"{node.name} raised StopIteration.")
+            raised.__cause__ = cause
+        if status in api.LOST or (status < 0 and raised is None):
+            device.fail(node, status)
+        elif raised is not None:
+            device.graph.fail_with(node, raised)
+        else:
+            binding.count()
+            device.graph.retire((node,))
+        device.calls.leave()

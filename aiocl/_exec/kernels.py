@@ -1,0 +1,80 @@
+"""A kernel as one device has it, and setting its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiocl._driver import api
+from aiocl._driver.images import SamplerSpec
+from aiocl._exec.device import DeviceState
+from aiocl._exec.pace import UNKNOWN, Pace
+from aiocl._memory.storage import Storage
+
+
+@dataclass(frozen=True, slots=True)
+class LocalBytes:
+    """As an argument: this much local memory."""
+
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class SamplerValue:
+    """As an argument: a sampler with these settings."""
+
+    spec: SamplerSpec
+
+
+class Entry(Pace):
+    """One kernel on one device."""
+
+    __slots__ = (
+        "_costly",
+        "_kernels",
+        "_name",
+        "device",
+        "pointers",
+        "with_offsets",
+        "work_group_size",
+    )
+
+    def __init__(
+        self, device: DeviceState, name: str, kernels: dict[str, api.RawKernel], group_size: int
+    ) -> None:
+        # A first launch may wait inside the driver for the running kernel (NVIDIA resizes
+        # its stacks), so it goes into an empty queue.
+        super().__init__(UNKNOWN, depth=1)
+        self.device = device
+        self.work_group_size = group_size
+        # The twin that takes an offset after its arguments for each of its `pointers`.
+        self.with_offsets: Entry | None = None
+        self.pointers: list[int] = []
+        self._name = name
+        self._kernels = kernels  # Emptied when the program is released.
+        self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.
+
+    def bind(self, values: Sequence[Any]) -> api.RawKernel:
+        """Set the arguments. Each is a Storage, bytes, LocalBytes, SamplerValue, None or memory."""
+        kernel, memory = self._kernels[self._name], self.device.memory
+        index = -1
+        for value in values:
+            index += 1
+            kind = type(value)
+            if kind is Storage:
+                block = value.blocks.get(memory) or memory.block_of(value)
+                api.set_object(kernel, index, block.mem)
+            elif kind is bytes:
+                api.set_bytes(kernel, index, value)
+            elif kind is LocalBytes or kind is SamplerValue:
+                if value is not self._costly.get(index):
+                    local = kind is LocalBytes
+                    made = api.LocalMemory(value.size) if local else self.device.sampler(value.spec)
+                    api.set_object(kernel, index, made)
+                    self._costly[index] = value
+            elif value is None:
+                api.set_null(kernel, index)
+            else:
+                api.set_object(kernel, index, value)
+        return kernel

@@ -1,0 +1,230 @@
+"""Moving work on, whatever the event loop is doing.
+
+`advance` polls the streams and starts whatever has become ready. Three parties call it:
+
+- The loop's thread, now and then during enqueues and while a task awaits. It then *attends* to
+  the engine for the next millisecond, and the others keep out of its way.
+- Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each stream has a
+  thread that waits for its oldest event.
+- The progress thread, when nobody has attended for a millisecond. It naps between polls while a
+  driver has work, and otherwise sleeps until it is rung.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Protocol
+
+from aiocl._driver import api
+from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, Bell, Workers, wait_quietly
+from aiocl._exec.limiter import Limiter
+from aiocl._exec.stream import Stream
+from aiocl._loop import Lock
+from aiocl._memory.residency import DeviceMemory
+from aiocl._plan.graph import Graph
+
+_ATTENTION = 1e-3
+_LATE = 2.5e-3  # Half of the time for which Python code may keep the GIL from another thread.
+_AWAY_FOR = 0.02  # After one late turn, the next ones are expected to be late for this long.
+_LONGEST_TURN = 2e-3
+
+_log = logging.getLogger("aiocl")
+
+
+class Chore(Protocol):
+    def tend(self) -> bool:
+        """Called at every `advance`, until it returns False."""
+
+
+class Progress:
+    def __init__(self, lock: Lock, graph: Graph) -> None:
+        self.streams: list[Stream] = []
+        self.limiters: list[Limiter] = []
+        self.memories: list[DeviceMemory] = []
+        self.chores: dict[Chore, None] = {}
+        # The thread will not look within a millisecond, so whoever adds work must `attend`.
+        self.dozing = True
+        self._lock = lock
+        self._graph = graph
+        self._waiters: dict[Stream, Workers] = {}
+        self._awaited: dict[Stream, api.Event] = {}
+        self._posted: deque[Callable[[], None]] = deque()
+        self._noted = False
+        self._attended_until = 0.0
+        self._away_until = 0.0
+        self._due = math.inf  # When the thread looks next.
+        self._bell = Bell()
+        self._stopped = False
+        self._last_act: Callable[[], None] | None = None
+        self.thread = threading.Thread(target=self._serve, name="aiocl-progress", daemon=True)
+
+    def add_stream(self, stream: Stream, wait_sleeps: bool) -> None:
+        """Set-up thread."""
+        self.streams.append(stream)
+        if wait_sleeps:
+            self._waiters[stream] = Workers("wait")
+
+    def advance(self, demand: bool = False) -> bool:
+        """Move on what can move. Returns whether a command has finished."""
+        finished = False
+        if self._stopped:
+            return False
+        for stream in self.streams:
+            if stream.inflight and stream.poll(demand):
+                finished = True
+        if self._noted:
+            self._noted = False  # First, so that a note that comes meanwhile is not missed.
+            while self._posted:
+                self._posted.popleft()()
+            for memory in self.memories:
+                memory.collect()
+        graph = self._graph
+        if graph.runnable or graph.cascades:
+            graph.advance()
+        if self.chores:
+            for chore in list(self.chores):
+                if not chore.tend():
+                    del self.chores[chore]
+        return finished
+
+    def is_busy(self) -> bool:
+        """Whether anything will happen without a new call or a foreign event."""
+        return (
+            bool(self._graph.runnable or self._graph.cascades)
+            or any(stream.inflight for stream in self.streams)
+            or any(limiter.running for limiter in self.limiters)
+        )
+
+    def attend(self) -> float:
+        """The loop's thread is here. The progress thread takes over if it does not come back."""
+        now = perf_counter()
+        self._attended_until = now + _ATTENTION
+        if self._away_until and now > self._away_until:
+            self._set_away(0.0)
+        if self.dozing:
+            self._look_by(self._attended_until, now)
+        return now
+
+    def hand_over(self, back_at: float = 0.0) -> None:
+        """The loop's thread will not poll for now, or not until it is `back_at` some time."""
+        self._attended_until = back_at and back_at + _ATTENTION
+        self._plan_next_look()
+
+    def deliver(self, callback: Callable[..., None], *args: object) -> None:
+        """Helper thread, without the lock. Call back under it, and advance."""
+        with self._lock:
+            if not self._stopped:
+                callback(*args)
+                self._take_turn()
+
+    def post(self, callback: Callable[[], None]) -> None:
+        """Any thread, also in a finaliser. Call back under the lock soon."""
+        if not self._stopped:
+            self._posted.append(callback)
+            self.nudge()
+
+    def nudge(self) -> None:
+        """Any thread, also in a finaliser that has left a note. Have somebody advance soon."""
+        self._noted = True
+        if self.dozing:
+            now = perf_counter()
+            self._look_by(now + _ATTENTION, now)
+
+    def stop(self, last_act: Callable[[], None] | None) -> None:
+        """Nothing advances from now on. The progress thread ends, after its `last_act`."""
+        if not self._stopped:
+            self._stopped, self._last_act = True, last_act
+            self._bell.ring()
+
+    def join_waiters(self) -> None:
+        for waiter in self._waiters.values():
+            waiter.stop()
+        self._awaited.clear()
+        self._posted.clear()
+
+    def _serve(self) -> None:
+        """The progress thread."""
+        tick = _ATTENTION
+        while not self._stopped:
+            now, due = perf_counter(), self._due
+            if now < due:
+                self._bell.sleep(None if due == math.inf else due - now)
+            elif now < self._attended_until:
+                # Each wake-up takes the GIL from the loop, so they thin out while it attends.
+                self._due = max(self._attended_until, now + tick)
+                tick = min(2 * tick, LONGEST_NAP)
+            else:
+                tick = _ATTENTION
+                try:
+                    self.deliver(self._begin_look, now, now - due > _LATE)
+                except Exception:
+                    _log.exception("The progress thread met an error.")
+                    self._due = now + LONGEST_NAP
+        last_act, self._last_act = self._last_act, None
+        if last_act is not None:
+            last_act()
+
+    def _begin_look(self, now: float, late: bool) -> None:
+        # Before anything is looked at: a note that comes too late for this turn then rings.
+        self._due, self.dozing = math.inf, True
+        if late:
+            self._set_away(now + _AWAY_FOR)
+        elif self._away_until and now > self._away_until:
+            self._set_away(0.0)
+
+    def _take_turn(self) -> None:
+        graph, end = self._graph, perf_counter() + _LONGEST_TURN
+        self.advance()
+        while (graph.runnable or graph.cascades) and perf_counter() < end:
+            self.advance()
+        self._plan_next_look()
+
+    def _plan_next_look(self) -> None:
+        now = perf_counter()
+        if now < self._attended_until:
+            self._look_by(self._attended_until, now)
+            return
+        nap = LONGEST_NAP if self.chores else math.inf
+        if self._graph.runnable or self._graph.cascades:
+            nap = SHORTEST_NAP
+        elif self._noted:
+            nap = _ATTENTION
+        for stream in self.streams:
+            if not stream.inflight:
+                continue
+            nap = min(nap, LONGEST_NAP)
+            if stream.unflushed:
+                nap = SHORTEST_NAP
+            elif stream not in self._waiters:
+                nap = min(nap, stream.nap(now))
+            elif stream not in self._awaited:
+                event = self._awaited[stream] = stream.inflight[0].event
+                self._waiters[stream].submit(functools.partial(self._wait, stream, event))
+        self._look_by(now + nap, now)
+
+    def _look_by(self, when: float, now: float) -> None:
+        if when <= now + _ATTENTION:
+            self.dozing = False
+        if when < self._due:
+            self._due = when
+            if threading.get_ident() != self.thread.ident:
+                self._bell.ring()
+
+    def _wait(self, stream: Stream, event: api.Event) -> None:
+        """A stream's waiting thread."""
+        wait_quietly(event, spins=False)
+        self.deliver(self._waited, stream)
+
+    def _waited(self, stream: Stream) -> None:
+        stream.ended_just_now(self._awaited.pop(stream))
+
+    def _set_away(self, until: float) -> None:
+        self._away_until = until
+        for stream in self.streams:
+            stream.set_away(bool(until))

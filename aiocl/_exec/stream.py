@@ -1,0 +1,338 @@
+"""One in-order queue, and the window that decides how much the driver gets.
+
+A driver cannot give a command back, and NVIDIA's blocks at the 340th. So work is held here, and
+only a few milliseconds of it are submitted:
+
+- The expected times of the commands in flight must fit the window.
+- Their number is limited too. The limit starts at two whenever the stream has run dry, and grows
+  as commands finish, because the same kernel may take a microsecond in one burst and a second in
+  the next.
+- While Python is busy elsewhere, the progress thread gets a turn only every 5 ms. The stream is
+  then `away`, and both bounds are wider.
+
+A small transfer may *ride* in the compute stream, behind the kernels that it waits for anyway.
+Riders do not count towards the limit.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter, perf_counter_ns
+from typing import ClassVar, Protocol
+
+from aiocl._driver import api, gil
+from aiocl._driver.threads import SHORTEST_NAP, nap_after
+from aiocl._exec import pace
+from aiocl._plan.failures import Failure
+from aiocl._plan.graph import Graph
+from aiocl._plan.node import HELD, Command, Node
+
+_FIRST_LIMIT = 2
+_MOST, _MOST_AWAY = 64, 256
+_MOST_RIDERS = 128
+_WINDOW_AWAY = 0.016
+_LOOK_BACK = 8  # Riders in a row, after which transfers take their own streams.
+_EARLY = 150e-6  # How long before an expected end the progress thread wakes.
+
+
+class Queued(Command):
+    """A command that may go into a stream."""
+
+    __slots__ = ("pace",)
+
+    may_ride: ClassVar[bool] = False
+    pace: pace.Pace
+
+    def submit(self, node: Node, stream: Stream) -> api.Event | None:
+        """Enqueue the driver's commands and return the last event. It is tried again if it
+        raises for lack of memory. `None` says that it has sent the node another way."""
+        raise NotImplementedError
+
+
+def command_of(node: Node) -> Queued:
+    """The command of a node that is in a stream."""
+    return node.command  # type: ignore[return-value]
+
+
+class Faults(Protocol):
+    def refuse(self, node: Node, code: int) -> None: ...
+
+    def fail(self, node: Node, code: int) -> None: ...
+
+
+class Stream:
+    def __init__(
+        self,
+        make_queue: Callable[[bool], api.Queue],
+        profile: bool,
+        graph: Graph,
+        faults: Faults,
+        window: float,
+        takes_riders: bool = False,
+    ) -> None:
+        self.queue = make_queue(profile)
+        self.inflight: list[Node] = []  # Oldest first.
+        self.ready: deque[Node] = deque()
+        self.load = 0.0  # The expected seconds of what is in flight.
+        self.away = False
+        self.unflushed = False
+        self.lost_events: list[api.Event] = []  # Dropping that of an unfinished copy would block.
+        self._make_queue = make_queue
+        self._graph = graph
+        self._faults = faults
+        self._takes_riders = takes_riders
+        self._window = self._usual_window = window
+        self._limit = _FIRST_LIMIT  # Zero while the stream is paused.
+        self._count = 0  # The driver's commands in flight, apart from riders.
+        self._since = 0.0  # When the oldest command in flight could start,
+        self._running_at = 0.0  # and when it was last seen unfinished.
+        self._pauses = 0
+        self._lost = False
+        self._has_doomed = False
+        self._next_queue: api.Queue | None = None
+
+    def takes_rider(self, prerequisites: list[Node], load: float) -> bool:
+        """Whether a transfer could join without waiting for any unrelated kernel."""
+        if self.load > load or not self._limit or len(self.inflight) - self._count >= _MOST_RIDERS:
+            return False
+        for node in self.inflight[: -_LOOK_BACK - 1 : -1]:
+            if node in prerequisites:
+                return True
+            if not command_of(node).may_ride:
+                return False
+        return len(self.inflight) < _LOOK_BACK
+
+    def offer(self, node: Node, command: Queued, first_in_line: bool = False) -> bool:
+        """Submit a node that may start, or else put it in line and return False.
+
+        Whoever offers a rider has asked `takes_rider`, so that is always submitted.
+        """
+        count, expected = self._count, command.pace
+        rides = command.may_ride and self._takes_riders
+        if not rides and (
+            count >= self._limit
+            or (count >= expected.depth and self.load >= self._window)
+            or (self.ready and not first_in_line)
+        ):
+            self._keep(node, first_in_line)
+            return False
+        graph = self._graph
+        before = perf_counter_ns() if graph.observers else 0
+        try:
+            event = node.event = command.submit(node, self)
+        except Exception as error:
+            self._refused(node, error)
+            return True
+        if event is None:
+            return True
+        if before:
+            node.times = before, before
+        graph.submitted(node, self)
+        self.load += expected.seconds
+        if not rides:
+            self._count = count + 1 + len(node.earlier_events)
+        if self.inflight:
+            self.unflushed = True
+        else:
+            self._get_going()
+        self.inflight.append(node)
+        return True
+
+    def _keep(self, node: Node, first_in_line: bool) -> None:
+        if self._lost:
+            self._faults.fail(node, api.DEVICE_NOT_AVAILABLE)
+        elif first_in_line:
+            self.ready.appendleft(node)
+        else:
+            self.ready.append(node)
+
+    def _get_going(self) -> None:
+        """The first command is in, and the device should start before anything else is done."""
+        try:
+            api.flush(self.queue)
+        except api.Error:
+            self.unflushed = True  # The next poll meets the error again, and handles it.
+        self._since = self._running_at = perf_counter()
+
+    def _refused(self, node: Node, error: Exception) -> None:
+        if isinstance(error, api.Error | MemoryError):
+            self._faults.refuse(node, api.code_of(error))
+        else:  # Its frames hold OpenCL objects, which must not outlive their owners.
+            self._graph.fail_with(node, error.with_traceback(None))
+
+    def poll(self, demand: bool) -> bool:
+        """Retire what has finished and submit more. Returns whether anything finished.
+
+        `demand` says that more work is on its way, so a stream that runs dry keeps its limit.
+        """
+        inflight = self.inflight
+        count, trouble = 0, self._has_doomed
+        try:
+            if self.unflushed:
+                self.unflushed = False
+                api.flush(self.queue)
+            query, what = api.query, api.STATUS
+            for node in inflight:
+                status = query(node.event, what)
+                if status or node.earlier_events:
+                    if status > 0:
+                        break
+                    trouble = trouble or node.failure is not None or _status_of(node) < 0
+                count += 1
+            if not count:
+                self._running_at = perf_counter()
+                return False
+            if not trouble:  # Only a wait is a synchronisation point.
+                (gil.wait if self.away else api.wait)(inflight[count - 1].event)
+        except api.Error as error:
+            # A driver that cannot even answer has lost its device, whatever the code.
+            code, node = api.code_of(error), inflight.pop(0)
+            self.lost_events.append(node.event)
+            self._faults.fail(node, code if code in api.LOST else api.DEVICE_NOT_AVAILABLE)
+            return True
+
+        finished = inflight[:count]
+        del inflight[:count]
+        self._resize(finished, demand)
+        if trouble:
+            self._conclude_one_by_one(finished)
+        else:
+            self._graph.retire(finished)
+        if self._next_queue is not None and not inflight:
+            self._change_queue()
+        if self.ready or self._graph.runnable:
+            self._pump()
+        return True
+
+    def _resize(self, finished: list[Node], demand: bool) -> None:
+        """Learn from the time that `finished` took, and set the limit."""
+        inflight, now = self.inflight, perf_counter()
+        load, count = self._weigh() if inflight else (0.0, 0)
+        expected, took = self.load - load, now - self._since
+        if not inflight:  # They ended at some time after they were last seen running.
+            least = self._running_at - self._since
+            took = (least + took) / 2
+            if least <= expected < took:
+                took = expected
+        first = command_of(finished[0]).pace
+        if 0.75 * expected < took < 1.25 * expected and first.depth > 1:
+            if len(finished) == 1:
+                first.seconds, first.steady = took, first.steady + 1
+        else:
+            pace.learn({command_of(node).pace for node in finished}, expected, took)
+            load = self._weigh()[0]
+        self.load, self._count = load, count
+        self._since = self._running_at = now
+        if not self._limit:
+            return
+        if not (inflight or demand or self.ready):
+            self._limit = _FIRST_LIMIT
+        elif self.away:
+            self._limit = _MOST_AWAY
+        elif self._limit != _MOST:
+            self._limit = min(self._limit + 2 * len(finished), _MOST)
+
+    def _weigh(self) -> tuple[float, int]:
+        load, count = 0.0, 0
+        for node in self.inflight:
+            command = command_of(node)
+            load += command.pace.seconds
+            if not (command.may_ride and self._takes_riders):
+                count += 1 + len(node.earlier_events)
+        return load, count
+
+    def _conclude_one_by_one(self, finished: list[Node]) -> None:
+        """Drivers disagree on the status of a command behind a failed one, so ask the graph."""
+        graph = self._graph
+        for node in finished:
+            graph.doom((node,))
+            if node.failure is not None:
+                graph.fail(node, node.failure)
+            elif (status := _status_of(node)) < 0:
+                self._faults.fail(node, status)
+            else:
+                graph.retire((node,))
+        graph.doom(self.inflight)
+        self._has_doomed = any(node.failure is not None for node in self.inflight)
+
+    def _pump(self) -> None:
+        """Submit from the line. What each command sets free goes first: a rider must come right
+        behind its kernel, and on NVIDIA a kernel waits for every copy submitted before it."""
+        graph, ready = self._graph, self.ready
+        while True:
+            if graph.runnable:
+                graph.advance()
+            if not ready:
+                return
+            node = ready.popleft()
+            if graph.may_start(node) and not self.offer(node, command_of(node), True):
+                return
+
+    def set_away(self, away: bool) -> None:
+        self.away = away
+        self._window = _WINDOW_AWAY if away else self._usual_window
+
+    def time_left(self, now: float, runs: int = 1) -> float | None:
+        """Until the oldest command should end, if its kind has taken a steady time for `runs`."""
+        expected = command_of(self.inflight[0]).pace
+        return self._since + expected.seconds - now if expected.steady >= runs else None
+
+    def running_for(self, now: float) -> float:
+        return now - self._since
+
+    def nap(self, now: float) -> float:
+        """How long a thread should sleep before it polls again."""
+        left = self.time_left(now)
+        if left is None:
+            return nap_after(now - self._since)
+        return max(left - _EARLY, SHORTEST_NAP) if left > 0 else nap_after(-2 * left)
+
+    def ended_just_now(self, event: api.Event) -> None:
+        """If this is the oldest event and it has ended, it did so only a moment ago."""
+        if self.inflight and self.inflight[0].event is event:
+            self._running_at = perf_counter()
+
+    def pause(self) -> None:
+        self._pauses += 1
+        self._limit = 0
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses:
+            self._limit = _FIRST_LIMIT
+            self._pump()
+
+    def set_profiling(self, profile: bool) -> None:
+        """Change queues, once the present one is empty: order holds only within one."""
+        queue = self._make_queue(profile)
+        if self._next_queue is None:
+            self.pause()
+        self._next_queue = queue
+        if not self.inflight:
+            self._change_queue()
+
+    def _change_queue(self) -> None:
+        assert self._next_queue is not None
+        self.queue, self._next_queue = self._next_queue, None
+        self.resume()
+
+    def lose(self, failure: Failure) -> None:
+        """The device is gone, and so is all that is in flight or in line."""
+        self.pause()
+        self._lost, self.unflushed = True, False
+        self.lost_events += [node.event for node in self.inflight]
+        nodes = [*self.inflight, *(node for node in self.ready if node.state == HELD)]
+        self.inflight.clear()
+        self.ready.clear()
+        for node in nodes:
+            self._graph.fail(node, failure)
+
+    def close(self) -> None:
+        self._next_queue = None
+        del self.queue
+
+
+def _status_of(node: Node) -> int:
+    """The worst status of a node's commands, which are over."""
+    return min(api.status_of(event) for event in (*node.earlier_events, node.event))

@@ -1,0 +1,397 @@
+"""Writes, reads and migrations, on each of the routes that `routes.py` chooses from."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from aiocl._driver import api, gil, layout
+from aiocl._driver.blocks import Bytes
+from aiocl._exec import routes
+from aiocl._exec.device import DeviceState
+from aiocl._exec.limiter import Limiter
+from aiocl._exec.routes import ON_THE_SPOT, RIDE, STREAM, WAIT, Routed, route_of
+from aiocl._exec.staging import CopyThreads, DeviceEnd, End, Move, StagedCopy, Trouble
+from aiocl._exec.stream import Stream
+from aiocl._loop import Lock
+from aiocl._memory.bounce import BouncePool, Piece
+from aiocl._memory.pinned import is_pinned
+from aiocl._memory.storage import HostSource, Storage
+from aiocl._plan.coherence import Run
+from aiocl._plan.graph import Graph
+from aiocl._plan.node import NO_QUEUE, RETIRED, Node, Use
+
+
+@dataclass(frozen=True, slots=True)
+class Means:
+    """What every transfer may need, with or without a device."""
+
+    graph: Graph
+    lock: Lock
+    bounces: BouncePool
+    threads: CopyThreads
+
+
+class Transfer(Routed):
+    __slots__ = ("_flat", "_means")
+
+    may_ride: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        name: str,
+        means: Means,
+        device: DeviceState | None,
+        use: Use,
+        stream: Stream | None,
+        flat: Bytes | None,
+    ) -> None:
+        """`stream` is None if one driver command cannot do it. `flat` is its end on the host."""
+        self.name = name
+        self.device = device
+        self.uses = (use,)
+        self.nbytes = nbytes = use[2] - use[1]
+        self.stream = stream
+        self.origin = None
+        self._means = means
+        self._flat: Any = flat
+        self.queue, self.needs_bounce = NO_QUEUE, False
+        if stream is not None and device is not None:
+            self.pace = device.transfer_paces[nbytes.bit_length()]
+            if flat is not None:
+                self.queue = device.compute
+                self.needs_bounce = device.quirks.stages and not is_pinned(flat)
+
+    def start(self, node: Node) -> bool | None:
+        device: DeviceState | None = self.device
+        if device is None:
+            self._use_threads(node)
+            return None
+        queued = _unfinished(node)
+        in_place = device.quirks.in_place
+        if in_place and (block := self.uses[0][0].blocks.get(device.memory)) is not None:
+            in_place = block.host is not None  # An adopted buffer is the driver's own.
+        route = route_of(self, device, node, queued, in_place)
+        if route is RIDE:
+            device.compute.offer(node, self)
+        elif route is WAIT:
+            self._means.graph.wait_for(node, queued)
+        elif route is STREAM and self.stream is not None:
+            self.stream.offer(node, self)
+        elif route is ON_THE_SPOT:
+            return self._copy_on_the_spot(node)
+        else:
+            self._use_threads(node)
+        return None
+
+    # One driver command.
+
+    def submit(self, node: Node, stream: Stream) -> api.Event | None:
+        keep_gil = stream.away and self.device.quirks.prompt_copies
+        calls: Any = gil if keep_gil else api
+        if not self.needs_bounce:
+            if self._overtakes_a_bounce(node):
+                self._means.graph.wait_for(node, _unfinished(node))
+                return None
+            event = self._enqueue(calls, stream.queue, None)
+            node.cleanup = self._finish
+            return event
+        bounces = self._means.bounces
+        piece = bounces.take(self.nbytes)
+        if piece is None:
+            if queued := _unfinished(node):
+                self._means.graph.wait_for(node, queued)
+            else:
+                self._use_threads(node)
+            return None
+        try:
+            event = self._enqueue(calls, stream.queue, piece)
+        except Exception:
+            bounces.give(piece)
+            raise
+        node.cleanup = functools.partial(self._finish_bounce, piece)
+        return event
+
+    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+        raise NotImplementedError
+
+    def _overtakes_a_bounce(self, node: Node) -> bool:
+        return False
+
+    def _finish_bounce(self, piece: Piece, node: Node) -> None:
+        if node.failure is None:
+            if self.kind == "read":
+                self._flat.data[:] = piece.view[: self.nbytes]
+            self._count()
+        if node.failure is None or not self.device.lost:
+            self._means.bounces.give(piece)
+
+    def _finish(self, node: Node) -> None:
+        if node.failure is None:
+            self._count()
+            if isinstance(node.event, api.NannyEvent):
+                # pyopencl's event keeps the array until it is waited for, which gives up the GIL.
+                self._means.lock.outside(functools.partial(api.status_of, node.event))
+
+    def _count(self) -> None:
+        raise NotImplementedError
+
+    # On the spot.
+
+    def _copy_on_the_spot(self, node: Node) -> bool:
+        start = perf_counter_ns()
+        try:
+            self._copy_in_place()
+        except (api.Error, MemoryError) as error:
+            self.device.refuse(node, api.code_of(error))
+            return False
+        node.times = start, perf_counter_ns()
+        self._count()
+        return True
+
+    def _copy_in_place(self) -> None:
+        raise NotImplementedError
+
+    # The copy threads.
+
+    def _limiter(self) -> Limiter:
+        limiter: Limiter = self.device.inbound
+        return limiter
+
+    def _stage(self) -> StagedCopy:
+        """What the threads are to copy. It takes device memory, and so may raise."""
+        raise NotImplementedError
+
+    def _use_threads(self, node: Node) -> None:
+        self._limiter().offer(node, self._begin, small=self.nbytes <= routes.SMALL)
+
+    def _begin(self, node: Node) -> None:
+        device = self.device
+        if device is not None and device.lost:
+            self._end(node, Trouble(device, api.DEVICE_NOT_AVAILABLE))
+            return
+        try:
+            staged = self._stage()
+        except (api.Error, MemoryError) as error:
+            self._end(node, Trouble(device, error))
+            return
+        self._means.graph.submitted(node)
+        node.times = perf_counter_ns(), 0
+        staged.start(functools.partial(self._end, node), routes.INLINE)
+
+    def _end(self, node: Node, trouble: Trouble | None, event: api.Event | None = None) -> None:
+        graph = self._means.graph
+        if trouble is None:
+            assert node.times is not None
+            node.times, node.event = (node.times[0], perf_counter_ns()), event
+            self._count()
+            graph.retire((node,))
+        elif trouble.device is None or trouble.code is None:
+            graph.fail_with(node, trouble.error)
+        elif trouble.code in api.OUT_OF_MEMORY:
+            graph.take_back(node)  # Copying the same bytes again does no harm.
+            trouble.device.refuse(node, trouble.code)
+        else:
+            trouble.device.fail(node, trouble.code)
+        self._limiter().leave()
+
+
+def _unfinished(node: Node) -> list[Node]:
+    found = []
+    for earlier in node.sources + node.after:
+        if earlier.state != RETIRED:
+            found.append(earlier)
+    return found
+
+
+def _source_end(place: DeviceState | HostSource, storage: Storage) -> End:
+    if isinstance(place, HostSource):
+        return place.bytes
+    return DeviceEnd(place, place.memory.block_of(storage), place.staging_queues["download"])
+
+
+def _target_end(device: DeviceState, storage: Storage) -> End:
+    return DeviceEnd(device, device.memory.block_to_write(storage), device.staging_queues["upload"])
+
+
+class Write(Transfer):
+    """From the user's array, or from a replica on the host that the Op called `cause` needs."""
+
+    __slots__ = ("_array", "_cause")
+
+    kind: ClassVar[str] = "write"
+
+    def __init__(
+        self,
+        name: str,
+        means: Means,
+        device: DeviceState,
+        use: Use,
+        array: NDArray[Any],
+        flat: Bytes | None,
+        cause: str = "",
+    ) -> None:
+        stream = None if flat is None else device.upload
+        Transfer.__init__(self, name, means, device, use, stream, flat)
+        self._array = array
+        self._cause = cause
+
+    def details(self) -> dict[str, object]:
+        return super().details() | ({"cause": self._cause} if self._cause else {})
+
+    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+        storage, lo, _, _ = self.uses[0]
+        host, block = self._flat, self.device.memory.block_to_write(storage)
+        if piece is not None:
+            piece.view[: self.nbytes] = host.data
+            host = piece.bytes[: self.nbytes]
+        event: api.Event = calls.write(queue, block.mem, host, lo, None, False)
+        return event
+
+    def _copy_in_place(self) -> None:
+        storage, lo, hi, _ = self.uses[0]
+        self.device.memory.block_to_write(storage).host.data[lo:hi] = self._flat.data
+
+    def _stage(self) -> StagedCopy:
+        storage, lo, hi, _ = self.uses[0]
+        target, flat, first = _target_end(self.device, storage), self._flat, None
+        if flat is None:
+            packed, flat = layout.packed_like(self._array)
+            first = packed, self._array
+        return StagedCopy(self._means.threads, [Move(flat, 0, target, lo, hi - lo)], first=first)
+
+    def _count(self) -> None:
+        self.device.counters.bytes_in += self.nbytes
+
+
+class Read(Transfer):
+    __slots__ = ("_array", "_parts")
+
+    kind: ClassVar[str] = "read"
+
+    def __init__(
+        self, means: Means, use: Use, runs: list[Run], array: NDArray[Any], flat: Bytes | None
+    ) -> None:
+        device = stream = None
+        parts: list[tuple[DeviceState | HostSource, int, int]] = []
+        for run in runs:
+            parts.append((run.place, run.lo, run.hi))
+            if device is None and type(run.place) is DeviceState:
+                device = run.place
+                if flat is not None and run.hi - run.lo == use[2] - use[1]:
+                    stream = device.download
+        Transfer.__init__(self, "read", means, device, use, stream, flat)
+        self._array = array
+        self._parts = parts
+
+    def storages_on(self, device: object) -> list[Any]:
+        return [self.uses[0][0] for place, _, _ in self._parts if place is device]
+
+    def _overtakes_a_bounce(self, node: Node) -> bool:
+        """An earlier read fills its array only as it retires, so queue order does not cover it."""
+        return any(type(n.command) is Read and n.command.needs_bounce for n in node.after)
+
+    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+        storage, lo, _, _ = self.uses[0]
+        host = self._flat if piece is None else piece.bytes[: self.nbytes]
+        block = self.device.memory.block_of(storage)
+        event: api.Event = calls.read(queue, block.mem, host, lo, None, False)
+        return event
+
+    def _copy_in_place(self) -> None:
+        storage, lo, hi, _ = self.uses[0]
+        self._flat.data[:] = self.device.memory.block_of(storage).host.data[lo:hi]
+
+    def _limiter(self) -> Limiter:
+        return self._means.threads.on_host if self.device is None else self.device.outbound
+
+    def _stage(self) -> StagedCopy:
+        storage, start, _, _ = self.uses[0]
+        flat, last = self._flat, None
+        if flat is None:
+            packed, flat = layout.packed_like(self._array)
+            last = self._array, packed
+        moves = [
+            Move(_source_end(place, storage), lo, flat, lo - start, hi - lo)
+            for place, lo, hi in self._parts
+        ]
+        return StagedCopy(self._means.threads, moves, last=last)
+
+    def _count(self) -> None:
+        for place, lo, hi in self._parts:
+            if type(place) is DeviceState:
+                place.counters.bytes_out += hi - lo
+
+
+class Migration(Transfer):
+    """Brings a range from one device to another, because the Op called `cause` needs it."""
+
+    __slots__ = ("_cause", "_origin")
+
+    kind: ClassVar[str] = "migration"
+
+    def __init__(
+        self, means: Means, device: DeviceState, use: Use, origin: DeviceState, cause: str
+    ) -> None:
+        # A device that is not in place may cache memory that aiocl writes by itself. And two
+        # such devices may not use one OpenCL buffer at once, even in different rows.
+        in_place, whole = device.quirks.in_place, use[2] - use[1] == use[0].nbytes
+        direct = origin.context is device.context and origin.quirks.in_place == in_place
+        stream = device.upload if direct and (in_place or whole) else None
+        Transfer.__init__(self, "migration", means, device, use, stream, None)
+        self.origin = self._origin = origin
+        self._cause = cause
+
+    def storages_on(self, device: object) -> list[Any]:
+        return [self.uses[0][0]] if device in (self.device, self.origin) else []
+
+    def details(self) -> dict[str, object]:
+        origin = f"{self._origin.index}: {self._origin.name}"
+        return super().details() | {"cause": self._cause, "from": origin}
+
+    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+        storage, lo, hi, _ = self.uses[0]
+        source = self._origin.memory.block_of(storage)
+        target = self.device.memory.block_to_write(storage)
+        return api.copy(queue, source.mem, target.mem, hi - lo, lo, lo)
+
+    def start(self, node: Node) -> bool | None:
+        if self._origin.memory not in self.uses[0][0].blocks:
+            return True  # Every writer of its rows has failed, and their readers know.
+        return super().start(node)
+
+    def _stage(self) -> StagedCopy:
+        storage, lo, hi, _ = self.uses[0]
+        source, target = _source_end(self._origin, storage), _target_end(self.device, storage)
+        return StagedCopy(self._means.threads, [Move(source, lo, target, lo, hi - lo)])
+
+    def _count(self) -> None:
+        counters = self.device.counters
+        counters.bytes_in += self.nbytes
+        counters.migrations += 1
+        counters.migrated_bytes += self.nbytes
+        self._origin.counters.bytes_out += self.nbytes
+
+
+class Pack(Transfer):
+    """Makes the C-ordered, native copy of a lent array that is neither."""
+
+    __slots__ = ("_arrays",)
+
+    def __init__(self, means: Means, packed: NDArray[Any], array: NDArray[Any]) -> None:
+        Transfer.__init__(self, "packing an array", means, None, (None, 0, 0, 0), None, None)
+        self.uses = ()
+        self._arrays = packed, array
+
+    def _limiter(self) -> Limiter:
+        return self._means.threads.on_host
+
+    def _stage(self) -> StagedCopy:
+        return StagedCopy(self._means.threads, [], first=self._arrays)
+
+    def _count(self) -> None:
+        pass

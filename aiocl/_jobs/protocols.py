@@ -1,0 +1,28 @@
+"""What jobs need to know of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def lost(self) -> bool: ...
+
+    @property
+    def runtime(self) -> object: ...
+
+    def __hash__(self) -> int: ...
+
+    def _job_scope(self) -> AbstractAsyncContextManager[None]: ...
+
+
+Job: TypeAlias = Callable[[Any, T], Awaitable[R]]

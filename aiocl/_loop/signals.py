@@ -1,0 +1,118 @@
+"""Keeping Ctrl-C, and any other signal whose handler raises, out of the engine's bookkeeping.
+
+Python runs a handler in the main thread between any two steps of whatever that thread is doing.
+So while a runtime is open there, each handler is wrapped:
+
+- If the main thread holds an engine's lock, the handler runs when the lock is released.
+- If the handler raises where the exception would be lost, or would lose a task, the signal is
+  sent again, and the exception is raised then.
+
+Programs and notebooks install handlers at any time, so the engine calls `guard` now and then.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK"
+_NUMBERS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+# The public getsignal makes an enum of its answer, which takes as long as a launch.
+_handler_of: Callable[[int], Any] = _signal.getsignal
+
+deferred: list[int] = []  # Signals that came while the main thread held a lock.
+_locks: dict[Callable[[], bool], None] = {}  # Each tells whether this thread holds it.
+_seen: list[object] = []
+
+
+class _Guarded:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+        self._postponed: BaseException | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if any(is_held() for is_held in list(_locks)):
+            deferred.append(number)
+            return
+        try:
+            self._run(number, frame)
+        except BaseException as error:
+            if not _is_fragile(frame):
+                raise
+            self._postponed = error
+            _thread.start_new_thread(_send_again, (number,))
+            return
+        # ipykernel's handler queues a cancellation, but leaves the loop asleep.
+        if (loop := asyncio._get_running_loop()) is not None:
+            loop.call_soon_threadsafe(lambda: None)
+
+    def _run(self, number: int, frame: FrameType | None) -> None:
+        error, self._postponed = self._postponed, None
+        if error is not None:
+            raise error
+        self.handler(number, frame)
+
+
+def _is_fragile(frame: FrameType | None) -> bool:
+    """Whether an exception here would be dropped by a finaliser, or drop a task's next step."""
+    if frame is not None and str(frame.f_globals.get("__name__")).startswith("asyncio."):
+        return True
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("aiocl."):
+        if frame.f_code.co_name in ("__del__", "_note_dropped", "run_afterwards"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _send_again(number: int) -> None:
+    if hasattr(signal, "pthread_kill"):  # This also wakes a loop that sleeps.
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        _thread.interrupt_main(signal.Signals(number))
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def protect(is_held: Callable[[], bool]) -> None:
+    """Main thread. Defer signals whenever `is_held()`."""
+    _locks[is_held] = None
+    guard()
+
+
+def guard() -> None:
+    """Main thread. Wrap the handlers that are new since the last call."""
+    if list(map(_handler_of, _NUMBERS)) == _seen or not _locks:
+        return
+    for number in _NUMBERS:
+        handler = _handler_of(number)
+        if callable(handler) and not isinstance(handler, _Guarded):
+            signal.signal(number, _Guarded(handler))
+    _seen[:] = map(_handler_of, _NUMBERS)
+
+
+def unprotect(is_held: Callable[[], bool]) -> None:
+    """Any thread. With the last lock gone, the main thread puts the handlers back."""
+    _locks.pop(is_held, None)
+    if not _locks and on_main_thread():
+        for number in _NUMBERS:
+            if isinstance(handler := _handler_of(number), _Guarded):
+                signal.signal(number, handler.handler)
+        _seen.clear()
+
+
+def deliver_deferred() -> None:
+    while deferred and on_main_thread():
+        number = deferred.pop(0)
+        if callable(handler := _handler_of(number)):
+            handler(number, sys._getframe())
+            if any(is_held() for is_held in list(_locks)):  # It was deferred again.
+                return

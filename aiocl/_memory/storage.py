@@ -1,0 +1,67 @@
+"""What a Buffer and its views share: the coherence map, and memory on each device."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, ClassVar
+
+from aiocl._driver.blocks import Block, Bytes
+from aiocl._driver.images import ImageSpec
+from aiocl._native import mypyc_attr
+from aiocl._plan.coherence import Coherence
+from aiocl._plan.node import GIVEN, Node
+from aiocl._plan.scopes import current_scope
+
+
+@mypyc_attr(weakrefs=True)
+class HostSource:
+    """A replica on the host, which is never written: a snapshot, a lent array, or zeros.
+
+    Only the coherence map and pending copies refer to it, so it is freed once overwritten.
+    """
+
+    __slots__ = ("__weakref__", "bytes", "lent_to")
+
+    lost: ClassVar[bool] = False
+
+    def __init__(self, data: Bytes | None) -> None:
+        self.bytes = data  # None stands for zeros.
+        self.lent_to: weakref.ref[Storage] | None = None  # Set if the array is the user's.
+
+    def is_current(self) -> bool:
+        """Whether a later Op could still read a lent array."""
+        storage = self.lent_to() if self.lent_to else None
+        return storage is not None and any(self in s.replicas for s in storage.segments)
+
+
+ZEROS = HostSource(None)
+
+
+class Storage(Coherence):
+    __slots__ = (
+        "blocks",
+        "bounces",
+        "image",
+        "moved",
+        "owner",
+        "release",
+        "scope",
+        "seen_in",
+    )
+
+    def __init__(
+        self, owner: object, nbytes: int, source: HostSource | None = None, node: Node = GIVEN
+    ) -> None:
+        Coherence.__init__(self, nbytes, {} if source is None else {source: node})
+        self.owner = owner  # The planner that it belongs to, or None once it is released.
+        self.blocks: dict[Any, Block] = {}  # By DeviceMemory, which alone writes this.
+        self.scope = current_scope.get()
+        self.image: ImageSpec | None = None
+        self.release: Node | None = None  # Frees the memory, after every pending use.
+        self.moved = False  # Between devices, since a launch last looked.
+        self.bounces = 0
+        self.seen_in = 0  # The number of the last launch that had it as an argument.
+
+    @property
+    def released(self) -> bool:
+        return self.owner is None

@@ -1,0 +1,130 @@
+"""A command, and the node that tracks one run of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Final
+
+from aiocl._native import mypyc_attr
+from aiocl._plan.failures import Failure
+
+# A node's states. `graph.py` has the table of changes between them.
+HELD: Final = 0
+SUBMITTED: Final = 1
+FAILED: Final = 2
+RETIRED: Final = 3
+
+READ: Final = 1
+WRITE: Final = 2
+READ_WRITE: Final = READ | WRITE
+
+NO_QUEUE: Final[Any] = object()
+
+Use = tuple[Any, int, int, int]  # A buffer's storage, a range of its bytes, and READ or WRITE.
+Waiters = dict[Any, Callable[[Any], None]]  # Tokens, each with the function that wakes it.
+
+
+class Command:
+    """An immutable description of some work. This base does nothing but join prerequisites."""
+
+    __slots__ = ("device", "name", "queue", "uses")
+
+    kind: ClassVar[str] = "join"
+
+    def __init__(self, name: str, device: Any = None, uses: Sequence[Use] = ()) -> None:
+        self.name = name
+        self.device = device
+        self.uses = uses  # They also keep the buffers alive.
+        # An in-order queue. The command may start once its prerequisites in that queue are
+        # submitted, without waiting for them to end.
+        self.queue: Any = NO_QUEUE
+
+    def start(self, node: Node) -> bool | None:
+        """Nothing blocks `node`: submit it, or put it in line. Returns True if that finished it."""
+        return True
+
+    def storages_on(self, device: object) -> list[Any]:
+        """The buffers whose memory on `device` it needs."""
+        return [use[0] for use in self.uses] if device is self.device else []
+
+    def details(self) -> dict[str, object]:
+        """What a trace shows beside the name."""
+        return {"bytes": self.uses[0][2] - self.uses[0][1]} if self.uses else {}
+
+
+NOTHING: Final = Command("nothing")
+NONE: Final[list[Node]] = []  # Shared by all nodes that have no prerequisites left.
+
+
+@mypyc_attr(weakrefs=True)
+class Node:
+    __slots__ = (
+        "__weakref__",
+        "after",
+        "blockers",
+        "cleanup",
+        "command",
+        "device",
+        "earlier_events",
+        "epoch",
+        "event",
+        "failure",
+        "internal",
+        "loan",
+        "name",
+        "queue",
+        "scope",
+        "sources",
+        "state",
+        "successors",
+        "times",
+        "waiters",
+    )
+
+    # These are set by `Graph.add`.
+    after: list[Node]  # Earlier users of what it writes.
+    sources: list[Node]  # Prerequisites whose failure it shares.
+
+    def __init__(self, command: Command, internal: bool = False) -> None:
+        self.name = command.name  # These two outlive the command.
+        self.device = command.device
+        self.internal = internal  # Made by the runtime, so no Op stands for it.
+        self.waiters: Waiters | None = None  # Made by the first task that waits.
+        self.loan: Any = None  # Its use of a host array, set by the planner.
+
+        # Only the graph writes these.
+        self.command = command
+        self.state = HELD
+        self.queue: object = None  # The in-order queue that has it.
+        self.blockers = 0
+        self.successors: list[Node] | None = None
+        self.failure: Failure | None = None
+        self.epoch: set[Node] | None = None
+        self.scope: Any = None
+
+        # Whoever runs the command writes these.
+        self.event: Any = None  # Of its last driver command.
+        self.earlier_events: Sequence[Any] = ()
+        self.times: tuple[int, int] | None = None  # Start and end, on the host's clock.
+        self.cleanup: Callable[[Node], None] | None = None  # Called as it retires.
+
+    def is_done(self) -> bool:
+        return self.state >= FAILED
+
+    def waiting_list(self) -> Waiters:
+        """The loop's thread. The graph looks for this only after it has changed the state."""
+        if self.waiters is None:
+            self.waiters = {}
+        return self.waiters
+
+    def describe(self) -> str:
+        return self.name if self.device is None else f"{self.name} on {self.device.name}"
+
+
+def _given() -> Node:
+    node = Node(NOTHING, internal=True)
+    node.state, node.after, node.sources = RETIRED, NONE, NONE
+    return node
+
+
+GIVEN: Final = _given()  # The node that "wrote" data that was there from the start.

@@ -1,0 +1,131 @@
+"""A signal whose handler raises may come at any moment."""
+
+import os
+import signal
+import sys
+
+import anyio
+import pytest
+
+import aiocl
+from tests.support import SOURCE, run_python, two_devices, wrap_driver
+
+pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupt(number, frame):
+    raise Interrupt
+
+
+@pytest.fixture
+def handler():
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    yield
+    signal.signal(signal.SIGUSR1, before)
+
+
+async def test_a_signal_at_each_line_of_an_enqueue_leaves_it_whole_or_undone(handler, rt, program):
+    a, x = rt.devices[0], rt.zeros((2, 3), "int32")
+    await a.prefetch(x)
+
+    def trace(frame, event, arg):
+        nonlocal lines_left
+        if not frame.f_globals["__name__"].startswith("aiocl."):
+            return None
+        lines_left -= event == "line"
+        if lines_left == 0:
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGUSR1)
+        return trace
+
+    interrupted = 0
+    for at in range(1, 600, 3):
+        lines_left, tracer = at, sys.gettrace()
+        try:
+            sys.settrace(trace)
+            program.add(a, (3,), (1,), x[1], 1)
+        except Interrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(tracer)
+        await rt.finish()
+        assert (await x[1].read() == rt.stats().devices[0].kernels).all()
+    assert interrupted > 5
+    assert rt.stats().pending == 0
+
+
+async def test_a_handler_that_is_installed_later_waits_for_the_enqueue_too(
+    rt, program, monkeypatch
+):
+    a, x = rt.devices[0], rt.zeros(1, "int32")
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        for _ in range(50):
+            await program.add(a, (1,), None, x, 1)
+        with monkeypatch.context() as patch, pytest.raises(Interrupt):
+            wrap_driver(
+                patch, "launch", lambda real, *v: signal.raise_signal(signal.SIGUSR1) or real(*v)
+            )
+            program.add(a, (1,), None, x, 1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert await x.read() == [51]
+
+
+async def test_closing_puts_the_handlers_back(handler):
+    before = signal.getsignal(signal.SIGINT)
+    async with aiocl.Runtime(two_devices()[-1:]) as rt:
+        await rt.build(SOURCE)
+        await anyio.sleep(0)
+    assert (signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGINT)) == (
+        interrupt,
+        before,
+    )
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("run", "number"),
+    [
+        ("trio.run(main)", "SIGINT"),
+        ("asyncio.run(main())", "SIGTERM"),
+        ("uvloop.run(main())", "SIGTERM"),
+    ],
+)
+def test_a_signal_at_a_random_moment_closes_the_runtime(anyio_backend, run, number):
+    pytest.importorskip(run.split(".")[0])
+    child = run_python(
+        f"""
+        import {run.split(".")[0]}, os, random, signal, sys, threading, numpy as np, aiocl
+        from tests.support import two_devices
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        random.seed(1)
+
+        async def main():
+            async with aiocl.Runtime(two_devices()[-1:] * 2) as rt:
+                runtimes.append(rt)
+                a, b = rt.devices
+                x, host = rt.zeros((64, 64), "int32"), np.ones((64, 64), "int32")
+                delay = random.uniform(0.005, 0.02)
+                threading.Timer(delay, os.kill, (os.getpid(), signal.{number})).start()
+                while True:
+                    for i in range(20):
+                        a.write(x, host), a.fill(rt.empty(4, "int32"), 1), b.copy(x[i + 1], x[i])
+                        read = x.read(out=host)
+                    await read
+
+        runtimes = []
+        for _ in range(25):
+            try:
+                {run}
+            except (KeyboardInterrupt, SystemExit):
+                pass
+        print(set(map(repr, runtimes)), [t for t in threading.enumerate() if "aiocl" in t.name])
+        """
+    )
+    assert child.stdout == "{'<Runtime, closed>'} []\n", child.stderr
