@@ -15,7 +15,18 @@ from pathlib import Path
 
 from benchmarks.harness import Row, main_device
 
-NAMES = ["latency", "streaming", "stalls", "growth", "balance", "contexts", "search", "cluster"]
+NAMES = [
+    "programs",
+    "crowded",
+    "latency",
+    "streaming",
+    "stalls",
+    "growth",
+    "balance",
+    "contexts",
+    "search",
+    "cluster",
+]
 _MARK = "row:"
 
 
@@ -55,7 +66,7 @@ def main() -> int:
     for name in options.names or NAMES:
         command = [sys.executable, "-m", "benchmarks", "--here", name]
         # Without this, PoCL's sub-devices share their cores.
-        env = {"POCL_AFFINITY": str(int(name in ("balance", "contexts"))), **os.environ}
+        env = {"POCL_AFFINITY": str(int(name in ("crowded", "balance", "contexts"))), **os.environ}
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as child:
             for line in child.stdout or ():
                 if not line.startswith(_MARK):

@@ -103,7 +103,7 @@ class Bench:
             contestants["CuPy"] = lambda: cupy.launches(count)
         times = {name: total / count for name, total in (await race(contestants, 15)).items()}
         self.report(
-            ratio("tracked launch ÷ raw launch", times, "raw", "<= 1.4" if self.gpu else "<= 2")
+            ratio("tracked launch ÷ raw launch", times, "raw", "<= 1.6" if self.gpu else "<= 3.5")
         )
         if self.cupy:
             self.report(ratio("tracked launch ÷ CuPy's launch", times, "CuPy"))

@@ -68,7 +68,7 @@ class DeviceState:
         self.kind = kind_of(hardware)
         self.alignment = hardware.mem_base_addr_align // 8
         self.local_memory = hardware.local_mem_size
-        self.call_queue = self._make_queue(profile)
+        self.call_queue: Any = self._make_queue(profile)
         self.quirks = quirks = quirks_of(hardware)
         if quirks.in_place and not blocks.works_in_place(self.call_queue):
             self.quirks = quirks = replace(
@@ -179,6 +179,6 @@ class DeviceState:
         """Drop the queues and samplers, once no thread uses them."""
         for stream in self.streams:
             stream.close()
-        del self.call_queue
+        self.call_queue = None
         self.staging_queues.clear()
         self._samplers.clear()

@@ -18,7 +18,7 @@ from aiocl._exec.device import DeviceState
 from aiocl._exec.progress import Progress
 from aiocl._loop import Lock
 from aiocl._plan.graph import Graph
-from aiocl._plan.node import SUBMITTED, Command, Node, Use
+from aiocl._plan.node import GIVEN, SUBMITTED, Command, Node, Use
 
 
 def event_error(status: int) -> DeviceError:
@@ -201,7 +201,7 @@ class _Run:
         node.times, node.event = times, self._events[-1] if self._events else None
         node.cleanup = binding.release
         self._events.clear()
-        del self._node
+        self._node = GIVEN
         if isinstance(raised, StopIteration):  # It cannot pass through an await.
             cause, raised = raised, RuntimeError(f"{node.name} raised StopIteration.")
             raised.__cause__ = cause

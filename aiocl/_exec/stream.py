@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter, perf_counter_ns
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from aiocl._driver import api, gil
 from aiocl._driver.threads import SHORTEST_NAP, nap_after
@@ -71,7 +71,7 @@ class Stream:
         window: float,
         takes_riders: bool = False,
     ) -> None:
-        self.queue = make_queue(profile)
+        self.queue: Any = make_queue(profile)  # None once closed.
         self.inflight: list[Node] = []  # Oldest first.
         self.ready: deque[Node] = deque()
         self.load = 0.0  # The expected seconds of what is in flight.
@@ -329,8 +329,7 @@ class Stream:
             self._graph.fail(node, failure)
 
     def close(self) -> None:
-        self._next_queue = None
-        del self.queue
+        self.queue = self._next_queue = None
 
 
 def _status_of(node: Node) -> int:
