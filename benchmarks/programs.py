@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl import cltypes
 
 import aiocl
 from benchmarks.harness import SOURCE, Contestant, Raw, Report, Row, is_gpu, main_device, race
@@ -57,7 +56,6 @@ kernel void turn(global float *p, global const float *r, global const float *now
 """
 SCALARS = {
     "with_local": [None] * 3,
-    "with_vector": [None] * 3,
     "laplace": [None, None, np.int32],
     "products": [None] * 4,
     "total": [None, None, np.int32],
@@ -201,13 +199,13 @@ class Bench:
         rt, device, ours, raw, queue = self.rt, self.device, self.program, self.raw, self.raw.queue
         x, y, rows, odd = (rt.zeros(s, "float32") for s in (1024, 1024, (8, 128), (8, 100)))
         raw_x, raw_y = raw.buffer(4096), raw.buffer(4096)
-        scratch, vector = cl.LocalMemory(256), cltypes.make_float4(1, 2, 3, 4)
+        scratch = cl.LocalMemory(256)
 
         def bare(i: int) -> object:
             return raw.saxpy(queue, GROUP, GROUP, 2.0, raw_x, raw_y)
 
         whole, views = (3.5, 1.6), (5, 2.3)
-        # Views and new outputs are measured against the bare launch, which pyopencl cannot beat.
+        # Where pyopencl's own way is slower than its bare launch, the bare launch is the baseline.
         cases = {
             "bare": (whole, lambda i: ours.saxpy(device, GROUP, GROUP, 2.0, x, y), bare),
             "In and InOut": (
@@ -223,7 +221,7 @@ class Bench:
             "a vector": (
                 whole,
                 lambda i: ours.with_vector(device, GROUP, GROUP, x, y, (1, 2, 3, 4)),
-                lambda i: raw.with_vector(queue, GROUP, GROUP, raw_x, raw_y, vector),
+                bare,
             ),
             "changing sizes": (
                 whole,

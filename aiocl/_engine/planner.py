@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
+from time import perf_counter
 from typing import Any
 
 from numpy.typing import NDArray
@@ -81,7 +82,7 @@ class Planner:
         lock.acquire()
         try:
             self._countdown -= 1
-            if self._countdown < 0 or self._progress.dozing:
+            if self._countdown < 0 or perf_counter() > self._progress.poll_by:
                 self._keep_up()
             node = Node(command)
             after: list[Node] = []
@@ -109,7 +110,7 @@ class Planner:
         storage: Storage = use[0]
         with self._lock:
             self._countdown -= 1
-            if self._countdown < 0 or self._progress.dozing:
+            if self._countdown < 0 or perf_counter() > self._progress.poll_by:
                 self._keep_up()
             runs = storage.locate(use[1], use[2])
             if not runs:
@@ -141,13 +142,10 @@ class Planner:
 
     def _keep_up(self) -> None:
         """While the caller enqueues, the loop does not run, and the devices must not wait."""
-        graph = self._graph
-        if self._countdown < 0:
-            self._guard_signals()
-            self._progress.advance(demand=True)
-            room = self._max_pending - graph.pending
-            self._countdown = min(room, _POLL_EVERY) - 1
+        self._guard_signals()
+        self._progress.advance(demand=True)
         self._progress.attend()
+        self._countdown = min(self._max_pending - self._graph.pending, _POLL_EVERY) - 1
         if self._countdown < 0:
             raise OverloadedError(
                 f"{self._max_pending:,} Ops are pending, which is max_pending. Await some, "

@@ -16,7 +16,7 @@ from aiocl._plan.node import Node
 
 _MIN_LEAD, _MAX_LEAD = 60e-6, 500e-6  # How far ahead of the end the loop is woken.
 _LONGEST = 0.02  # In a longer command, two wake-ups do not show.
-_SURE = 3  # Steady runs in a row, after which the forecast is trusted.
+_SURE = 2  # Steady runs in a row, after which the forecast is trusted.
 
 
 class Forecast:
@@ -25,8 +25,7 @@ class Forecast:
         self._loop: Loop | None = loop  # None once there can be no alarm.
         self._on_alarm = on_alarm
         self._alarm: Alarm | None = None
-        self._ending: tuple[Stream, Node] | None = None
-        self._misses = 0
+        self._ending: Node | None = None
 
     def arm(self, streams: list[Stream], now: float) -> float:
         """Under the lock. Returns when the loop will look again, or zero if it will not."""
@@ -38,22 +37,18 @@ class Forecast:
             return 0.0
         # Nothing else watches the stream, so look now and then in case the forecast is off.
         wait = min(left - self.lead, LONGEST_NAP)
-        self._ending = None if wait == LONGEST_NAP else (busy[0], busy[0].inflight[0])
+        self._ending = None if wait == LONGEST_NAP else busy[0].inflight[0]
         alarm.set(wait - (perf_counter() - now))
         return now + wait + self.lead
 
     def rang(self, poll: Callable[[], object]) -> None:
         """Under the lock. Poll, and learn from whether the alarm was in time."""
         ending, self._ending = self._ending, None
-        if ending is None or ending[1].is_done():
-            return
-        stream, node = ending
-        if self._misses < 2:  # After more, the kind may well have become much quicker.
-            stream.ended_just_now(node.event)
-        poll()
-        # These steps settle where one wake-up in four is a little late.
-        self._misses = self._misses + 1 if node.is_done() else 0
-        self.lead = min(max(self.lead + (30e-6 if self._misses else -10e-6), _MIN_LEAD), _MAX_LEAD)
+        if ending is not None and not ending.is_done():
+            poll()
+            # These steps settle where one wake-up in four is a little late.
+            step = 30e-6 if ending.is_done() else -10e-6
+            self.lead = min(max(self.lead + step, _MIN_LEAD), _MAX_LEAD)
 
     def _get_alarm(self) -> Alarm | None:
         if self._loop is None or not self._loop.is_current():

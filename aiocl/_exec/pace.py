@@ -8,13 +8,22 @@ UNKNOWN = 1.0  # The seconds of a kernel that has never run. It is more than any
 
 
 class Pace:
-    __slots__ = ("depth", "seconds", "steady")
+    __slots__ = ("_unwatched", "depth", "seconds", "steady")
 
     def __init__(self, seconds: float, depth: int = 2) -> None:
         self.seconds = seconds
         # However long they take, this many may be in a queue: one running and one behind it.
         self.depth = depth
         self.steady = 0  # How many in a row have taken about as long as expected.
+        self._unwatched = 0
+
+    def learn(self, seconds: float, watched: bool = True) -> None:
+        """One command of this kind took this long, or perhaps much less if nobody `watched`."""
+        # Whoever trusts the pace sleeps through the command, and would never see it get quicker.
+        self._unwatched = 0 if watched else self._unwatched + 1
+        alike = 0.75 * seconds < self.seconds < 1.25 * seconds
+        self.steady = self.steady + 1 if alike and self._unwatched % 4 != 3 else 0
+        self.seconds, self.depth = seconds, 2
 
 
 def paces_by_size() -> list[Pace]:
@@ -22,13 +31,15 @@ def paces_by_size() -> list[Pace]:
     return [Pace(10e-6 + (1 << bits) / 2 / _BYTES_PER_SECOND) for bits in range(65)]
 
 
-def learn(paces: set[Pace], expected: float, took: float) -> None:
-    """Commands of these kinds were expected to take one time together, and took another.
+def share(paces: list[Pace], seconds: float, at_most: bool) -> None:
+    """One command for each of `paces` took this long together, or `at_most` this long.
 
     The error is shared in proportion, so a slow kind among quick ones gets most of it.
     """
-    scale = took / max(expected, _LEAST)
+    expected = 0.0
     for pace in paces:
-        pace.seconds = max(min(pace.seconds * scale, took), _LEAST)
-        pace.steady = 0
-        pace.depth = 2
+        expected += pace.seconds
+    scale = seconds / max(expected, _LEAST)
+    if scale < 0.75 or (scale > 1.25 and not at_most):
+        for pace in set(paces):
+            pace.learn(max(pace.seconds * scale, _LEAST))

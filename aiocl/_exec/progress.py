@@ -48,8 +48,8 @@ class Progress:
         self.limiters: list[Limiter] = []
         self.memories: list[DeviceMemory] = []
         self.chores: dict[Chore, None] = {}
-        # The thread will not look within a millisecond, so whoever adds work must `attend`.
-        self.dozing = True
+        self.poll_by = 0.0  # Whoever enqueues after this time must `advance` and `attend`.
+        self._dozing = True  # The thread will not look within a millisecond.
         self._lock = lock
         self._graph = graph
         self._waiters: dict[Stream, Workers] = {}
@@ -104,16 +104,16 @@ class Progress:
     def attend(self) -> float:
         """The loop's thread is here. The progress thread takes over if it does not come back."""
         now = perf_counter()
-        self._attended_until = now + _ATTENTION
+        self._attended_until, self.poll_by = now + _ATTENTION, now + _ATTENTION / 2
         if self._away_until and now > self._away_until:
             self._set_away(0.0)
-        if self.dozing:
+        if self._dozing:
             self._look_by(self._attended_until, now)
         return now
 
     def hand_over(self, back_at: float = 0.0) -> None:
         """The loop's thread will not poll for now, or not until it is `back_at` some time."""
-        self._attended_until = back_at and back_at + _ATTENTION
+        self._attended_until, self.poll_by = back_at and back_at + _ATTENTION, 0.0
         self._plan_next_look()
 
     def deliver(self, callback: Callable[..., None], *args: object) -> None:
@@ -132,7 +132,7 @@ class Progress:
     def nudge(self) -> None:
         """Any thread, also in a finaliser that has left a note. Have somebody advance soon."""
         self._noted = True
-        if self.dozing:
+        if self._dozing:
             now = perf_counter()
             self._look_by(now + _ATTENTION, now)
 
@@ -172,7 +172,7 @@ class Progress:
 
     def _begin_look(self, now: float, late: bool) -> None:
         # Before anything is looked at: a note that comes too late for this turn then rings.
-        self._due, self.dozing = math.inf, True
+        self._due, self._dozing, self.poll_by = math.inf, True, 0.0
         if late:
             self._set_away(now + _AWAY_FOR)
         elif self._away_until and now > self._away_until:
@@ -204,13 +204,13 @@ class Progress:
             elif stream not in self._waiters:
                 nap = min(nap, stream.nap(now))
             elif stream not in self._awaited:
-                event = self._awaited[stream] = stream.inflight[0].event
+                event = self._awaited[stream] = stream.event_to_await()
                 self._waiters[stream].submit(functools.partial(self._wait, stream, event))
         self._look_by(now + nap, now)
 
     def _look_by(self, when: float, now: float) -> None:
         if when <= now + _ATTENTION:
-            self.dozing = False
+            self._dozing = False
         if when < self._due:
             self._due = when
             if threading.get_ident() != self.thread.ident:

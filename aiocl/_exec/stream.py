@@ -87,6 +87,7 @@ class Stream:
         self._count = 0  # The driver's commands in flight, apart from riders.
         self._since = 0.0  # When the oldest command in flight could start,
         self._running_at = 0.0  # and when it was last seen unfinished.
+        self._just_ended = False
         self._pauses = 0
         self._lost = False
         self._has_doomed = False
@@ -181,7 +182,7 @@ class Stream:
                     trouble = trouble or node.failure is not None or _status_of(node) < 0
                 count += 1
             if not count:
-                self._running_at = perf_counter()
+                self._running_at, self._just_ended = perf_counter(), False
                 return False
             if not trouble:  # Only a wait is a synchronisation point.
                 (gil.wait if self.away else api.wait)(inflight[count - 1].event)
@@ -208,22 +209,21 @@ class Stream:
     def _resize(self, finished: list[Node], demand: bool) -> None:
         """Learn from the time that `finished` took, and set the limit."""
         inflight, now = self.inflight, perf_counter()
-        load, count = self._weigh() if inflight else (0.0, 0)
-        expected, took = self.load - load, now - self._since
-        if not inflight:  # They ended at some time after they were last seen running.
-            least = self._running_at - self._since
-            took = (least + took) / 2
-            if least <= expected < took:
-                took = expected
         first = command_of(finished[0]).pace
-        if 0.75 * expected < took < 1.25 * expected and first.depth > 1:
-            if len(finished) == 1:
-                first.seconds, first.steady = took, first.steady + 1
+        if len(finished) == 1:
+            # It ended at some time after it was last seen running.
+            least, most = self._running_at - self._since, now - self._since
+            if (demand or self.ready) and not inflight and least <= first.seconds < most:
+                first.learn(
+                    first.seconds
+                )  # Python is the slow party, so the window must not shrink.
+            else:
+                first.learn(most, watched=self._just_ended or 2 * least > most)
         else:
-            pace.learn({command_of(node).pace for node in finished}, expected, took)
-            load = self._weigh()[0]
-        self.load, self._count = load, count
+            self._learn_from_several(finished, now)
+        self.load, self._count = self._weigh() if inflight else (0.0, 0)
         self._since = self._running_at = now
+        self._just_ended = False
         if not self._limit:
             return
         if not (inflight or demand or self.ready):
@@ -232,6 +232,18 @@ class Stream:
             self._limit = _MOST_AWAY
         elif self._limit != _MOST:
             self._limit = min(self._limit + 2 * len(finished), _MOST)
+
+    def _learn_from_several(self, finished: list[Node], now: float) -> None:
+        paces = [command_of(node).pace for node in finished]
+        waited = self._running_at - self._since
+        if waited:
+            # The first was seen running, so all the others ran since. If one of them is of its
+            # kind, it was slow only because the driver's threads had to wait for a core.
+            first = paces.pop(0)
+            if first not in paces and (waited > first.seconds or first.depth == 1):
+                first.learn(waited)
+        # A queue that has run dry may have done so long ago, which says nothing of its commands.
+        pace.share(paces, now - self._running_at, at_most=not self.inflight)
 
     def _weigh(self) -> tuple[float, int]:
         load, count = 0.0, 0
@@ -288,10 +300,22 @@ class Stream:
             return nap_after(now - self._since)
         return max(left - _EARLY, SHORTEST_NAP) if left > 0 else nap_after(-2 * left)
 
+    def event_to_await(self) -> api.Event:
+        """The next event whose end matters. A thread that woke at each of many brief commands
+        would take the core from the driver's own threads."""
+        seconds, inflight = 0.0, self.inflight
+        node = inflight[0]
+        for node in inflight[: len(inflight) // 2] if self.ready else ():
+            seconds += command_of(node).pace.seconds
+            if node.waiters or node.successors or seconds > self._window / 4:
+                break
+        event: api.Event = node.event
+        return event
+
     def ended_just_now(self, event: api.Event) -> None:
-        """If this is the oldest event and it has ended, it did so only a moment ago."""
+        """A thread's wait for this event has returned, which times it exactly."""
         if self.inflight and self.inflight[0].event is event:
-            self._running_at = perf_counter()
+            self._just_ended = True
 
     def pause(self) -> None:
         self._pauses += 1
