@@ -245,7 +245,7 @@ class Bench:
             ),
         }
         if crowded:
-            cases = {"bare, on a crowded host": ((3.5, None), *cases["bare"][1:])}
+            cases = {"bare, on a crowded host": ((None, None), *cases["bare"][1:])}
         for name, (goals, our_launch, their_launch) in cases.items():
 
             async def our_burst(launch: Callable[[int], object] = our_launch) -> None:
