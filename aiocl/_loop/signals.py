@@ -4,8 +4,7 @@ Python runs a handler in the main thread between any two steps of whatever that 
 So while a runtime is open there, each handler is wrapped:
 
 - If the main thread holds an engine's lock, the handler runs when the lock is released.
-- If the handler raises where the exception would be lost, or would lose a task, the signal is
-  sent again, and the exception is raised then.
+- Where an exception would be lost, or would lose a task, the signal is sent again instead.
 
 Programs and notebooks install handlers at any time, so the engine calls `guard` now and then.
 """
@@ -26,6 +25,9 @@ _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR
 _NUMBERS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 # The public getsignal makes an enum of its answer, which takes as long as a launch.
 _handler_of: Callable[[int], Any] = _signal.getsignal
+_RESENDS = 20
+# The loops' own handlers do nothing but wake them, and must not see a signal twice.
+_OF_A_LOOP = "asyncio.unix_events", "uvloop.loop"
 
 deferred: list[int] = []  # Signals that came while the main thread held a lock.
 _locks: dict[Callable[[], bool], None] = {}  # Each tells whether this thread holds it.
@@ -35,29 +37,20 @@ _seen: list[object] = []
 class _Guarded:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
-        self._postponed: BaseException | None = None
+        self._resent = 0
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if any(is_held() for is_held in list(_locks)):
             deferred.append(number)
-            return
-        try:
-            self._run(number, frame)
-        except BaseException as error:
-            if not _is_fragile(frame):
-                raise
-            self._postponed = error
+        elif self._resent < _RESENDS and _is_fragile(frame):
+            self._resent += 1
             _thread.start_new_thread(_send_again, (number,))
-            return
-        # ipykernel's handler queues a cancellation, but leaves the loop asleep.
-        if (loop := asyncio._get_running_loop()) is not None:
-            loop.call_soon_threadsafe(lambda: None)
-
-    def _run(self, number: int, frame: FrameType | None) -> None:
-        error, self._postponed = self._postponed, None
-        if error is not None:
-            raise error
-        self.handler(number, frame)
+        else:
+            self._resent = 0
+            self.handler(number, frame)
+            # ipykernel's handler queues a cancellation, but leaves the loop asleep.
+            if (loop := asyncio._get_running_loop()) is not None:
+                loop.call_soon_threadsafe(lambda: None)
 
 
 def _is_fragile(frame: FrameType | None) -> bool:
@@ -94,7 +87,8 @@ def guard() -> None:
         return
     for number in _NUMBERS:
         handler = _handler_of(number)
-        if callable(handler) and not isinstance(handler, _Guarded):
+        wrapped = isinstance(handler, _Guarded) or getattr(handler, "__module__", "") in _OF_A_LOOP
+        if callable(handler) and not wrapped:
             signal.signal(number, _Guarded(handler))
     _seen[:] = map(_handler_of, _NUMBERS)
 
