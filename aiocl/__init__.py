@@ -8,9 +8,9 @@ from aiocl._api.batcher import Batcher
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.device import Device
 from aiocl._api.op import Op, Profile
-from aiocl._api.parameters import Sampler
 from aiocl._api.program import Kernel, Program
 from aiocl._api.runtime import Runtime
+from aiocl._api.sampler import Sampler
 from aiocl._api.stats import DeviceStats, Stats
 from aiocl._api.waiting import as_completed, gather, wrap
 from aiocl._driver.api import LocalMemory

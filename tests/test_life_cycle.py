@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import weakref
 
 import anyio
 import numpy as np
@@ -220,3 +221,14 @@ async def test_a_finaliser_inside_an_enqueue_may_release_but_not_enqueue(rt, pro
     program.add(a, (4,), None, x, 1)
     assert (await x.read() == 1).all()
     assert rt.stats().devices[0].memory_used == x.nbytes
+
+
+async def test_a_finaliser_that_runs_in_a_helper_thread_may_release(rt):
+    a, x, y = rt.devices[0], rt.empty((1000, 1000), "int32"), rt.zeros(4, "int32")
+    await a.prefetch(y)
+    host = np.asfortranarray(np.ones(x.shape, "int32"))
+    weakref.finalize(host, y.release)
+    a.write(x, host)
+    del host
+    await a.prefetch(x)
+    await until(lambda: rt.stats().devices[0].memory_used == x.nbytes)

@@ -139,3 +139,16 @@ async def test_wrap_leaves_a_finished_events_queue_alone(rt, faults):
     await op
     faults.refuse("flush", -36)
     assert await aiocl.wrap(op.event) is None
+
+
+async def test_a_quick_burst_long_ago_does_not_widen_the_window(rt, program, faults):
+    (a, b), x, y = rt.devices, rt.zeros(4, "int32"), rt.empty(4, "int32")
+    for _ in range(300):
+        last = program.add(a, (4,), None, x, 1)
+    while "done" not in repr(last):  # Enqueues for another device see the burst end.
+        b.fill(y, 1)
+    await rt.finish()
+    await settle()
+    with faults.latch():
+        ops = [program.add(a, (4,), None, x, 1) for _ in range(40)]
+        assert sum(op.withdraw() for op in reversed(ops)) == 38

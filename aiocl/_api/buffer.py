@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._driver import layout
+from aiocl._driver.threads import in_helper_thread
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import READ, Command
 
@@ -131,15 +133,17 @@ class Data:
         storage, engine = self._storage, self._runtime._engine
         if storage.released or engine.admission.closing:
             return
-        if engine.lock.is_held():  # This is a finaliser, which has interrupted the engine.
-            engine.lock.outside(self.release)
-            return
-        engine.admission.check()
-        with engine.lock:
-            adopted = any(block.adopted for block in storage.blocks.values())
+        # A finaliser runs wherever its object is dropped, even inside the engine.
+        in_finaliser = engine.lock.is_held() or in_helper_thread()
+        if not in_finaliser:
+            engine.admission.check()
+        adopted = any(block.adopted for block in list(storage.blocks.values()))
         if self.nbytes != storage.nbytes and not adopted:
             raise ValueError("release: this is a view of some rows. Release the whole buffer.")
-        engine.planner.release(storage)
+        if in_finaliser:
+            engine.progress.post(functools.partial(engine.planner.release, storage))
+        else:
+            engine.planner.release(storage)
 
     def _refuse(self, what: str, argument: str) -> NoReturn:
         if self._storage.released:

@@ -18,6 +18,7 @@ from aiocl._errors import PerformanceWarning
 from aiocl._exec.builds import Build
 from aiocl._exec.compute import Launch, Sizes, View
 from aiocl._exec.kernels import Entry
+from aiocl._memory.storage import Storage
 from aiocl._plan.node import Command, Node, Use
 
 _BOUNCES = 8
@@ -87,17 +88,16 @@ class Launcher:
             data = args[position]
             if type(data) is not Buffer and isinstance(data, Access):
                 mode, data = data._mode, data._data
-            # A buffer like the last one, of this runtime, needs no closer look.
-            usual = (
-                type(data) is Buffer
-                and data._dtype is converter.accepted
-                and data._storage.owner is planner
-                and data._storage.nbytes <= converter.largest
-            )
+            # A buffer of the same type as the last one needs no closer look.
+            usual = type(data) is Buffer and data._dtype is converter.accepted
             if not usual and not converter.takes(data):
                 values[position] = None
                 continue
-            storage, lo, hi = data._storage, data._lo, data._hi
+            storage: Storage = data._storage
+            if storage.owner is not planner or storage.nbytes > converter.largest:
+                converter.takes(data)  # It raises, and says why.
+            lo: int = data._lo
+            hi: int = data._hi
             values[position] = storage
             use = storage, lo, hi, mode
             if storage.seen_in == call or lo == hi:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from aiocl._api.access import check_usable
 from aiocl._api.buffer import Buffer, Data, Image
+from aiocl._api.sampler import Sampler
 from aiocl._driver import api, images
 from aiocl._driver.compiler import Parameter
 from aiocl._driver.layout import native
@@ -29,35 +29,13 @@ _NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np
 _REFUSALS = struct.error, OverflowError, TypeError
 
 
-@dataclass(frozen=True, slots=True)
-class Sampler:
-    """A value for a `sampler_t` parameter, good on every device.
-
-    Attributes:
-        normalized_coords: Whether coordinates run from 0 to 1 instead of counting pixels.
-        addressing: `"none"`, `"clamp_to_edge"`, `"clamp"`, `"repeat"` or `"mirrored_repeat"`.
-        filter: `"nearest"` or `"linear"`.
-    """
-
-    normalized_coords: bool = False
-    addressing: str = "clamp_to_edge"
-    filter: str = "nearest"
-
-    def __post_init__(self) -> None:
-        for name, choices in (("addressing", images.ADDRESSING), ("filter", images.FILTERS)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
-        if "repeat" in self.addressing and not self.normalized_coords:
-            raise ValueError(f"addressing={self.addressing!r} needs normalized_coords=True.")
-
-
-@dataclass(frozen=True, slots=True)
 class Target:
     """A kernel's name, the device that it is prepared for, and the planner of that device."""
 
-    kernel: str
-    device: DeviceState
-    owner: object
+    def __init__(self, kernel: str, device: DeviceState, owner: object) -> None:
+        self.kernel = kernel
+        self.device = device
+        self.owner = owner
 
 
 class Converter:

@@ -36,6 +36,10 @@ def wait_quietly(event: api.Event, spins: bool) -> int:
     return status
 
 
+def in_helper_thread() -> bool:
+    return threading.current_thread().name.startswith("aiocl-")
+
+
 class Bell:
     """Lets one thread sleep until it is rung, or for a time as short as a nap.
 

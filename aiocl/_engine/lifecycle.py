@@ -161,7 +161,7 @@ class Lifecycle:
             binary.release()
         for device in engine.devices:
             if device.lost:
-                leak([[stream.lost_events for stream in device.streams], blocks.pop(device)])
+                leak([[stream.lost_work for stream in device.streams], blocks.pop(device)])
             for block in blocks.get(device, ()):
                 block.release()
         engine.pinned.close()

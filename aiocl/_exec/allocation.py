@@ -64,6 +64,11 @@ class AllocationQueue:
                 del self._line[node]
                 self._trying &= node is not self._first
                 continue
+            if self._context.awaited_builds and not self._trying:
+                self._first = (
+                    None  # Launches that may free memory are held, so it starts anew.
+                )
+                return True
             if node is not self._first:
                 self._promote(node)
             if self._trying or self._context.has_deferred or not self._step(node):

@@ -148,6 +148,7 @@ class Build:
         """
         group = self._group_of[device]
         if entry_points := self._entry_points.pop(group, ""):
+            device.context.awaited_builds += 1
             self._second_builds[group] = device.graph.stand_for(Command("a build"))
             self._tool.start(
                 group,
@@ -168,12 +169,13 @@ class Build:
                 # With more registers in use, it might not take the same work-groups.
                 if twin is not None and twin.work_group_size >= entry.work_group_size:
                     twin.pointers = offsets.pointers_of(self.signatures[device][name])
-                    entry.with_offsets = twin
+                    entry.with_offsets, entry.depth = twin, 1  # Its first launch is to come.
 
     def _end_offsets(self, group: Group, error: Exception | None) -> None:
         if error is not None:
             message = "Views are copied for this program, as its entry points did not build: %s"
             self._tool.lock.outside(functools.partial(_log.info, message, error))
+        group[0].context.awaited_builds -= 1
         group[0].graph.retire((self._second_builds.pop(group),))
 
     def __del__(self) -> None:

@@ -38,6 +38,7 @@ class Context:
         self.scratch: api.Context | None = None  # Where to compile, if that needs an idle context.
         self.members: list[Member] = []
         self.running = False
+        self.awaited_builds = 0  # Those for which launches are held.
         self._progress = progress
         self._janitor = janitor
         self._deferred: list[Callable[[], None]] = []

@@ -197,7 +197,7 @@ class _Run:
         node, device, binding, raised = self._node, self._device, self._binding, self._raised
         self._raised = None
         # The function and its arguments are the user's, and may have finalisers.
-        self._lock.outside([node.command].clear)
+        self._lock.outside([self._call().function, self._call().args].clear)
         node.times, node.event = times, self._events[-1] if self._events else None
         node.cleanup = binding.release
         self._events.clear()

@@ -63,8 +63,9 @@ class Entry(Pace):
             index += 1
             kind = type(value)
             if kind is Storage:
-                block = value.blocks.get(memory) or memory.block_of(value)
-                api.set_object(kernel, index, block.mem)
+                storage: Storage = value
+                block = storage.blocks.get(memory)
+                api.set_object(kernel, index, (block or memory.block_of(storage)).mem)
             elif kind is bytes:
                 api.set_bytes(kernel, index, value)
             elif kind is LocalBytes or kind is SamplerValue:

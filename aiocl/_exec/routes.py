@@ -12,7 +12,7 @@ INLINE = 64 << 10  # Up to this size, a copy on the host costs less than handing
 SMALL = 1 << 20  # A kernel is not held up for long behind a transfer of this size.
 BOUNCE = 2 << 20  # Beyond this size, several threads copy faster than one.
 # While the loop is away, each hand-over to a thread costs 5 ms, so much larger transfers ride.
-_SMALL_AWAY = 16 << 20
+_SMALL_AWAY = 8 << 20
 # The most expected work that a transfer rides behind, since it cannot be withdrawn from there.
 _BRIEF, _BRIEF_AWAY = 0.5e-3, 0.1
 _FEW_PENDING = 8

@@ -49,6 +49,10 @@ class Queued(Command):
         raises for lack of memory. `None` says that it has sent the node another way."""
         raise NotImplementedError
 
+    def host_memory(self) -> object:
+        """What the driver's command reads or writes there."""
+        return None
+
 
 def command_of(node: Node) -> Queued:
     """The command of a node that is in a stream."""
@@ -77,7 +81,9 @@ class Stream:
         self.load = 0.0  # The expected seconds of what is in flight.
         self.away = False
         self.unflushed = False
-        self.lost_events: list[api.Event] = []  # Dropping that of an unfinished copy would block.
+        # Of a lost device. Dropping an unfinished copy's event would block, and the driver may
+        # still use its array.
+        self.lost_work: list[object] = []
         self._make_queue = make_queue
         self._graph = graph
         self._faults = faults
@@ -154,7 +160,10 @@ class Stream:
             api.flush(self.queue)
         except api.Error:
             self.unflushed = True  # The next poll meets the error again, and handles it.
-        self._since = self._running_at = perf_counter()
+        now = perf_counter()
+        if self._limit and now - self._since > self._window:  # A new burst begins.
+            self._limit = _FIRST_LIMIT
+        self._since = self._running_at = now
 
     def _refused(self, node: Node, error: Exception) -> None:
         if isinstance(error, api.Error | MemoryError):
@@ -189,7 +198,7 @@ class Stream:
         except api.Error as error:
             # A driver that cannot even answer has lost its device, whatever the code.
             code, node = api.code_of(error), inflight.pop(0)
-            self.lost_events.append(node.event)
+            self.lost_work.append(_remains(node))
             self._faults.fail(node, code if code in api.LOST else api.DEVICE_NOT_AVAILABLE)
             return True
 
@@ -345,7 +354,7 @@ class Stream:
         """The device is gone, and so is all that is in flight or in line."""
         self.pause()
         self._lost, self.unflushed = True, False
-        self.lost_events += [node.event for node in self.inflight]
+        self.lost_work += map(_remains, self.inflight)
         nodes = [*self.inflight, *(node for node in self.ready if node.state == HELD)]
         self.inflight.clear()
         self.ready.clear()
@@ -354,6 +363,10 @@ class Stream:
 
     def close(self) -> None:
         self.queue = self._next_queue = None
+
+
+def _remains(node: Node) -> object:
+    return node.event, command_of(node).host_memory()
 
 
 def _status_of(node: Node) -> int:

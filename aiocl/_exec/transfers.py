@@ -119,6 +119,9 @@ class Transfer(Routed):
     def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         raise NotImplementedError
 
+    def host_memory(self) -> object:
+        return self._flat
+
     def _overtakes_a_bounce(self, node: Node) -> bool:
         return False
 

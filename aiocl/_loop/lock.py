@@ -1,13 +1,14 @@
 """The one lock round an engine's state.
 
 Whoever holds it may advance the engine: the caller of an enqueue, an awaiting task, or a helper
-thread. Nothing under it blocks or runs the user's code. What might, such as logging, is put off
-until the lock is released, and so are signal handlers.
+thread. Nothing under it blocks or calls the user's code. What might, such as logging, is put off
+until the lock is released, and so are signal handlers. Only a finaliser can still run there.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from typing import Any
 
 from aiocl._loop import signals
 from aiocl._loop.base import Waiters, wake_all
+
+_log = logging.getLogger("aiocl")
 
 
 class Lock:
@@ -51,7 +54,10 @@ class Lock:
                 callback = self.afterwards.popleft()
             except IndexError:  # Another thread has taken the last one.
                 return
-            callback()
+            try:
+                callback()
+            except Exception:  # The wake-ups behind it must not be lost.
+                _log.exception("A deferred call failed.")
 
     def outside(self, callback: Callable[[], object]) -> None:
         """Call back at once or, if this thread holds the lock, when it is released."""

@@ -132,3 +132,18 @@ async def test_a_kernel_built_after_the_loss_fails_through_its_op(rt, faults):
     program = await rt.build(SOURCE)
     with pytest.raises(aiocl.DeviceLostError):
         await program.add(a, (8,), None, None, 1)
+
+
+async def test_a_stream_of_calls_much_larger_than_the_device_gets_through(rt, small):
+    ops = [small.call(lambda _, x: x.get()[0], rt.array(ints(2 * N, k))) for k in range(10)]
+    assert await aiocl.gather(*ops) == list(range(10))
+
+
+async def test_a_stream_of_views_gets_through_while_their_entry_points_build(rt, program, small):
+    results = []
+    for k in range(10):
+        x = rt.array(ints(N, k))
+        program.add(small, (1,), None, x[32:], 1)
+        results.append(x.read())
+    del x
+    assert [result[32] for result in await aiocl.gather(*results)] == list(range(33, 43))
