@@ -1,7 +1,8 @@
 """With AIOCL_COMPILE=1, a wheel gets the engine's hot modules compiled by mypyc.
 
-They are the same files that Python otherwise interprets. The public classes are never compiled,
-so that they keep their docstrings and their own checks of arguments.
+They are the same files that Python otherwise interprets. Two kinds of module must stay out:
+those that check users' arguments, since compiled code raises its own TypeError for a value that
+does not fit an annotation, and those that await, since cancelling compiled code warns on 3.12.
 """
 
 from __future__ import annotations
@@ -19,12 +20,10 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # A compiled class can be subclassed only by a compiled class, so each comes with its subclasses.
 HOT_MODULES = {
-    "_api": "checks launcher making parameters",
+    "_api": "launcher",
     "_driver": "layout",
     "_engine": "admission planner",
-    "_exec": "binding compute device foreign kernels limiter pace progress routes stream "
-    "transfers waiting",
-    "_jobs": "balancer speed",
+    "_exec": "binding compute device foreign kernels limiter pace progress routes stream transfers",
     "_loop": "lock",
     "_memory": "bounce pool residency storage",
     "_plan": "coherence graph loans node ranges scopes",

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
+import warnings
 from typing import Any
 
 
@@ -74,6 +77,14 @@ class PerformanceWarning(UserWarning):
 # Tracebacks and pickles name them as users import them.
 for _kind in (Error, *Error.__subclasses__(), *DeviceError.__subclasses__(), PerformanceWarning):
     _kind.__module__ = "aiocl"
+
+
+def warn_of_performance(message: str) -> None:
+    """The warning points at the first frame outside aiocl."""
+    frames = traceback.walk_stack(sys._getframe())
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    level = next((n for n, name in enumerate(names, 1) if not name.startswith("aiocl.")), 1)
+    warnings.warn(message, PerformanceWarning, stacklevel=level)
 
 
 def copy_error(error: BaseException) -> BaseException:

@@ -55,7 +55,6 @@ kernel void turn(global float *p, global const float *r, global const float *now
 }
 """
 SCALARS = {
-    "with_local": [None] * 3,
     "laplace": [None, None, np.int32],
     "products": [None] * 4,
     "total": [None, None, np.int32],
@@ -216,7 +215,7 @@ class Bench:
             "local memory": (
                 whole,
                 lambda i: ours.with_local(device, GROUP, GROUP, x, y, scratch),
-                lambda i: raw.with_local(queue, GROUP, GROUP, raw_x, raw_y, scratch),
+                bare,
             ),
             "a vector": (
                 whole,

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
-import traceback
-import warnings
 from typing import Any, NoReturn
 
 from aiocl._api import checks
@@ -14,7 +11,7 @@ from aiocl._api.buffer import Buffer, Data
 from aiocl._api.parameters import DataConverter, Target, converter_for
 from aiocl._driver.compiler import Parameter
 from aiocl._engine.planner import Planner, Prerequisites
-from aiocl._errors import PerformanceWarning
+from aiocl._errors import warn_of_performance
 from aiocl._exec.builds import Build
 from aiocl._exec.compute import Launch, Sizes, View
 from aiocl._exec.kernels import Entry
@@ -162,20 +159,10 @@ class Launcher:
             if guessed and arg.nbytes == storage.nbytes:
                 storage.bounces += 1
                 if storage.bounces == _BOUNCES:
-                    warnings.warn(
+                    warn_of_performance(
                         f"{self._name}: the buffer in {converter.label} keeps bouncing between "
                         "devices, because a pointer that is not const counts as written. If "
                         "the kernel only reads it, add const, or use aiocl.In() or "
                         f'kernel.declare({converter.parameter.name}="in"). If the moves are '
-                        'intended, declare it "inout".',
-                        PerformanceWarning,
-                        stacklevel=_callers_level(),
+                        'intended, declare it "inout".'
                     )
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame outside aiocl."""
-    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
-        if not str(frame.f_globals.get("__name__")).startswith("aiocl."):
-            return level
-    return 1

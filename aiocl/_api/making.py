@@ -28,7 +28,9 @@ def blank(
 
 def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
     array, dtype = _host_array(rt, "array", host)
-    return Buffer(rt, rt._engine.planner.snapshot(array, copy), array.shape, dtype, 0, array.nbytes)
+    return Buffer(
+        rt, rt._engine.planner.snapshot(array, bool(copy)), array.shape, dtype, 0, array.nbytes
+    )
 
 
 def image(rt: Runtime, host: ArrayLike, channels: int, normalized: bool) -> Image:

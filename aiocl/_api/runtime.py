@@ -71,7 +71,7 @@ class Runtime:
     ) -> None:
         self._selector = discovery.checked(devices)
         self._shared_context = shared_context
-        self._profile = profile
+        self._profile = bool(profile)
         self._max_pending = count_of("max_pending", max_pending)
         self._opening = False
         self._devices: tuple[Device, ...] = ()

@@ -20,9 +20,9 @@ SHORTEST_NAP = 20e-6
 LONGEST_NAP = 4e-3
 
 
-def nap_after(elapsed: float) -> float:
+def nap_after(elapsed: float, longest: float = LONGEST_NAP) -> float:
     """How long to sleep between polls: lateness stays a few percent of the wait so far."""
-    return min(max(elapsed / 16, SHORTEST_NAP), LONGEST_NAP)
+    return min(max(elapsed / 16, SHORTEST_NAP), longest)
 
 
 def wait_quietly(event: api.Event, spins: bool) -> int:

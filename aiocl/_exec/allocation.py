@@ -65,9 +65,7 @@ class AllocationQueue:
                 self._trying &= node is not self._first
                 continue
             if self._context.awaited_builds and not self._trying:
-                self._first = (
-                    None  # Launches that may free memory are held, so it starts anew.
-                )
+                self._first = None  # Launches that may free memory are held, so it starts anew.
                 return True
             if node is not self._first:
                 self._promote(node)

@@ -91,7 +91,8 @@ class Call(Command):
         function: Callable[..., Any],
         args: list[Any],
     ) -> None:
-        super().__init__(getattr(function, "__name__", type(function).__name__), device, uses)
+        name = str(getattr(function, "__name__", type(function).__name__))
+        super().__init__(name, device, uses)
         self.function = function
         self.args = args
         self.result: list[Any] = []  # Shared with the Op, which alone keeps it afterwards.

@@ -198,11 +198,13 @@ class Progress:
         for stream in self.streams:
             if not stream.inflight:
                 continue
-            nap = min(nap, LONGEST_NAP)
+            # A long command is looked at more and more seldom, but noticed within 1/64 of its time.
+            longest = max(LONGEST_NAP, stream.running_for(now) / 64)
+            nap = min(nap, longest)
             if stream.unflushed:
                 nap = SHORTEST_NAP
             elif stream not in self._waiters:
-                nap = min(nap, stream.nap(now))
+                nap = min(nap, stream.nap(now, longest))
             elif stream not in self._awaited:
                 event = self._awaited[stream] = stream.event_to_await()
                 self._waiters[stream].submit(functools.partial(self._wait, stream, event))

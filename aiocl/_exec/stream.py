@@ -302,12 +302,12 @@ class Stream:
     def running_for(self, now: float) -> float:
         return now - self._since
 
-    def nap(self, now: float) -> float:
+    def nap(self, now: float, longest: float) -> float:
         """How long a thread should sleep before it polls again."""
         left = self.time_left(now)
         if left is None:
-            return nap_after(now - self._since)
-        return max(left - _EARLY, SHORTEST_NAP) if left > 0 else nap_after(-2 * left)
+            return nap_after(now - self._since, longest)
+        return max(left - _EARLY, SHORTEST_NAP) if left > 0 else nap_after(-2 * left, longest)
 
     def event_to_await(self) -> api.Event:
         """The next event whose end matters. A thread that woke at each of many brief commands
