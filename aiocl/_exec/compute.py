@@ -25,6 +25,7 @@ View = tuple[int, Use, bool]
 
 _pack_offset = struct.Struct("=Q").pack
 _NO_OFFSET = _pack_offset(0)
+_NO_VIEWS: list[View] = []  # Shared, since each object of a long backlog slows the collector.
 
 
 class _Computed(Queued):
@@ -110,7 +111,7 @@ class Launch(_Computed):
         self._build = build  # It also keeps the program from being released.
         self._sizes = sizes
         self._values = values
-        self._views = views
+        self._views = views or _NO_VIEWS
 
     def details(self) -> dict[str, object]:
         return {}

@@ -101,7 +101,10 @@ class Graph:
             if (
                 earlier.queue is not queue and earlier.state != RETIRED
             ) or earlier.failure is not None:
-                if not self.may_start(node) or self._block(node, sources + after, queue):
+                # For a buffer that is read and written the lists are equal, and one will do.
+                node.after = sources if after == sources else after
+                prerequisites = sources if node.after is sources else sources + after
+                if not self.may_start(node) or self._block(node, prerequisites, queue):
                     return
                 break
         if not start or self.runnable:
