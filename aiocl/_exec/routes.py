@@ -57,7 +57,9 @@ def route_of(
             return ON_THE_SPOT if inline else THREADS
     if transfer.origin is None:
         size, load = (_SMALL_AWAY, _BRIEF_AWAY) if compute.away else (SMALL, _BRIEF)
-        fits = nbytes <= size or (compute.away and not transfer.needs_bounce and bool(queued))
+        # Pinned memory costs the host nothing to copy, whatever its size.
+        pinned = device.quirks.stages and not transfer.needs_bounce
+        fits = nbytes <= size or (compute.away and pinned and bool(queued))
         if fits and compute.takes_rider(queued, load):
             return RIDE
     if queued:
