@@ -19,7 +19,8 @@ import aiocl
 from aiocl._driver import api, blocks, compiler, gil, offsets, threads
 from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._exec import device as device_state
-from aiocl._exec import forecast, progress, routes, staging, waiting
+from aiocl._exec import progress, routes, staging, waiting
+from aiocl._loop import Timer
 from aiocl._memory import bounce
 
 ROOT = Path(__file__).parent.parent
@@ -121,11 +122,13 @@ def refuse_entry_points(monkeypatch):
     monkeypatch.setattr(compiler, "_Program", refusing)
 
 
-def no_alarm(monkeypatch):
-    def missing(*_):
+def no_timers(monkeypatch):
+    """As on any system but Linux."""
+
+    def missing(*_, **__):
         raise OSError
 
-    monkeypatch.setattr(forecast, "Alarm", missing)
+    monkeypatch.setattr(Timer, "__init__", missing)
 
 
 def expect_steady(kernel, device, seconds):
@@ -137,9 +140,10 @@ def expect_steady(kernel, device, seconds):
 @contextlib.contextmanager
 def naps_taken():
     """Lists each time that one of the runtime's threads goes to sleep between polls."""
-    naps, sleep = [], threads.Bell.sleep
+    naps, sleep, read = [], threads.Bell.sleep, Timer.read
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threads.Bell, "sleep", lambda *args: naps.append(1) or sleep(*args))
+        patch.setattr(Timer, "read", lambda timer: naps.append(1) or read(timer))
         yield naps
 
 

@@ -7,7 +7,7 @@
 - Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each stream has a
   thread that waits for its oldest event.
 - The progress thread, when nobody has attended for a millisecond. It naps between polls while a
-  driver has work, and otherwise sleeps until it is rung.
+  driver has work, and otherwise sleeps until it is needed.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from time import perf_counter
 from typing import Protocol
 
 from aiocl._driver import api
-from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, Bell, Workers, wait_quietly
+from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, Workers, wait_quietly
+from aiocl._exec.deadline import Deadline
 from aiocl._exec.limiter import Limiter
 from aiocl._exec.stream import Stream
 from aiocl._loop import Lock
@@ -33,6 +34,7 @@ _ATTENTION = 1e-3
 _LATE = 2.5e-3  # Half of the time for which Python code may keep the GIL from another thread.
 _AWAY_FOR = 0.02  # After one late turn, the next ones are expected to be late for this long.
 _LONGEST_TURN = 2e-3
+_SHORTEST_SLEEP = 70e-6  # With less, the thread would hardly leave its core.
 
 _log = logging.getLogger("aiocl")
 
@@ -49,7 +51,7 @@ class Progress:
         self.memories: list[DeviceMemory] = []
         self.chores: dict[Chore, None] = {}
         self.poll_by = 0.0  # Whoever enqueues after this time must `advance` and `attend`.
-        self._dozing = True  # The thread will not look within a millisecond.
+        self._dozing = True  # Nobody will look within a millisecond or so.
         self._lock = lock
         self._graph = graph
         self._waiters: dict[Stream, Workers] = {}
@@ -58,8 +60,7 @@ class Progress:
         self._noted = False
         self._attended_until = 0.0
         self._away_until = 0.0
-        self._due = math.inf  # When the thread looks next.
-        self._bell = Bell()
+        self._next_look = Deadline()  # The thread's.
         self._stopped = False
         self._last_act: Callable[[], None] | None = None
         self.thread = threading.Thread(target=self._serve, name="aiocl-progress", daemon=True)
@@ -107,8 +108,8 @@ class Progress:
         self._attended_until, self.poll_by = now + _ATTENTION, now + _ATTENTION / 2
         if self._away_until and now > self._away_until:
             self._set_away(0.0)
-        if self._dozing:
-            self._look_by(self._attended_until, now)
+        if self._dozing or self._next_look.due < self._attended_until:
+            self._stand_by()
         return now
 
     def hand_over(self, back_at: float = 0.0) -> None:
@@ -140,7 +141,7 @@ class Progress:
         """Nothing advances from now on. The progress thread ends, after its `last_act`."""
         if not self._stopped:
             self._stopped, self._last_act = True, last_act
-            self._bell.ring()
+            self._next_look.move(0.0)
 
     def join_waiters(self) -> None:
         for waiter in self._waiters.values():
@@ -150,29 +151,24 @@ class Progress:
 
     def _serve(self) -> None:
         """The progress thread."""
-        tick = _ATTENTION
+        look = self._next_look
         while not self._stopped:
-            now, due = perf_counter(), self._due
-            if now < due:
-                self._bell.sleep(None if due == math.inf else due - now)
-            elif now < self._attended_until:
-                # Each wake-up takes the GIL from the loop, so they thin out while it attends.
-                self._due = max(self._attended_until, now + tick)
-                tick = min(2 * tick, LONGEST_NAP)
-            else:
-                tick = _ATTENTION
-                try:
-                    self.deliver(self._begin_look, now, now - due > _LATE)
-                except Exception:
-                    _log.exception("The progress thread met an error.")
-                    self._due = now + LONGEST_NAP
+            look.wait()
+            now = perf_counter()
+            try:
+                self.deliver(self._begin_look, now, now - look.due > _LATE)
+            except Exception:
+                _log.exception("The progress thread met an error.")
+                look.move(now + LONGEST_NAP)
+        look.close()
         last_act, self._last_act = self._last_act, None
         if last_act is not None:
             last_act()
 
     def _begin_look(self, now: float, late: bool) -> None:
         # Before anything is looked at: a note that comes too late for this turn then rings.
-        self._due, self._dozing, self.poll_by = math.inf, True, 0.0
+        self._next_look.move(math.inf)
+        self._dozing, self.poll_by = True, 0.0
         if late:
             self._set_away(now + _AWAY_FOR)
         elif self._away_until and now > self._away_until:
@@ -188,7 +184,7 @@ class Progress:
     def _plan_next_look(self) -> None:
         now = perf_counter()
         if now < self._attended_until:
-            self._look_by(self._attended_until, now)
+            self._stand_by()
             return
         nap = LONGEST_NAP if self.chores else math.inf
         if self._graph.runnable or self._graph.cascades:
@@ -208,15 +204,20 @@ class Progress:
             elif stream not in self._awaited:
                 event = self._awaited[stream] = stream.event_to_await()
                 self._waiters[stream].submit(functools.partial(self._wait, stream, event))
-        self._look_by(now + nap, now)
+        self._look_by(now + max(nap, _SHORTEST_SLEEP), now)
 
     def _look_by(self, when: float, now: float) -> None:
         if when <= now + _ATTENTION:
             self._dozing = False
-        if when < self._due:
-            self._due = when
-            if threading.get_ident() != self.thread.ident:
-                self._bell.ring()
+        if when < self._next_look.due:
+            self._next_look.move(when)
+
+    def _stand_by(self) -> None:
+        """Have the thread look just after the loop's attention has lapsed, and no sooner."""
+        look, lapse = self._next_look, self._attended_until
+        self._dozing = False
+        if not self._stopped and not lapse <= look.due <= lapse + look.step:
+            look.move(lapse + look.step)
 
     def _wait(self, stream: Stream, event: api.Event) -> None:
         """A stream's waiting thread."""

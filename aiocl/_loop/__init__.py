@@ -9,8 +9,9 @@ from aiocl._loop.alarm import Alarm
 from aiocl._loop.base import Loop, Steps, Waiters, wake_all
 from aiocl._loop.lock import Lock
 from aiocl._loop.on_asyncio import AsyncioLoop
+from aiocl._loop.timer import Timer
 
-__all__ = ["Alarm", "Lock", "Loop", "Steps", "Waiters", "current_loop", "wake_all"]
+__all__ = ["Alarm", "Lock", "Loop", "Steps", "Timer", "Waiters", "current_loop", "wake_all"]
 
 
 def current_loop() -> Loop:

@@ -16,7 +16,7 @@ from tests.support import (
     expect_steady,
     ints,
     naps_taken,
-    no_alarm,
+    no_timers,
     replace_yield,
     run_python,
     settle,
@@ -48,6 +48,18 @@ async def test_a_long_chain_over_two_devices_ends_while_the_loop_is_blocked(
         block_until(lambda read=read: repr(read).endswith("done>"), host)
         assert out[0] == 600
         assert_array_equal(out[1:], ints(n)[1:])
+
+
+@pytest.mark.parametrize("host", HOST_WORK)
+async def test_work_advances_on_a_system_without_timers(either_driver, monkeypatch, host):
+    no_timers(monkeypatch)
+    async with aiocl.Runtime(two_devices()[:1]) as rt:
+        a, program, x = rt.devices[0], await rt.build(SOURCE), rt.zeros(1, "int32")
+        for _ in range(600):
+            program.add(a, (1,), None, x, 1)
+        read = x.read()
+        block_until(lambda: repr(read).endswith("done>"), host)
+        assert await read == [600]
 
 
 async def test_rounds_of_transfers_and_kernels_are_right_beside_pure_python(
@@ -93,7 +105,7 @@ async def test_a_kernel_that_defies_its_forecast_is_noticed(
     a, x = rt.devices[0], rt.zeros(1, "int32")
     await program.add(a, (1,), None, x, 1)
     if not alarm:
-        no_alarm(monkeypatch)
+        no_timers(monkeypatch)
 
     async def wait(op):
         await op
