@@ -13,7 +13,7 @@ from aiocl._driver.compiler import Parameter
 from aiocl._engine.planner import Planner, Prerequisites
 from aiocl._errors import warn_of_performance
 from aiocl._exec.builds import Build
-from aiocl._exec.compute import Launch, Sizes, View
+from aiocl._exec.compute import Launch, Size, Sizes, View
 from aiocl._exec.kernels import Entry
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import Command, Node, Use
@@ -123,15 +123,21 @@ class Launcher:
             f"sizes ({names}), but got {len(args)}."
         )
 
-    def _check_sizes(self, global_size: Any, local_size: Any, offset: Any) -> Sizes:
+    def _check_sizes(self, global_size: Any, group: Any, offset: Any) -> Sizes:
+        work = checks.shape_of(self._labels[0], global_size) or (1,)
+        last = self._sizes
+        # Most often only the global size is new, and the others still suit it.
+        same = group is last[1] and offset is last[2] and len(work) == len(last[0])
+        if same and sum(work) < _TOO_LARGE:
+            self._sizes = work, group, offset
+        else:
+            self._sizes = self._check_together(work, group, offset)
+        return self._sizes
+
+    def _check_together(self, work: Size, local_size: Any, offset: Any) -> Sizes:
         name, labels = self._name, self._labels
-        work = checks.shape_of(labels[0], global_size) or (1,)
-        group = self._sizes[1]
-        largest = max(work) if len(work) > 1 else work[0]
-        if local_size is not group:
-            group = None if local_size is None else checks.shape_of(labels[1], local_size)
-            largest = max((largest, *(group or ())))
-        if len(work) > 3 or largest >= _TOO_LARGE:
+        group = None if local_size is None else checks.shape_of(labels[1], local_size)
+        if len(work) > 3 or max(work + (group or ())) >= _TOO_LARGE:
             raise ValueError(
                 f"{name}: global_size is {work}, but OpenCL takes at most three dimensions, "
                 "each below 2**63. Flatten it, as in (x.size,)."
@@ -145,8 +151,7 @@ class Launcher:
             offset = checks.shape_of(labels[2], offset)
             if len(offset) != len(work) or max(offset) >= _TOO_LARGE:
                 raise ValueError(f"{name}: global_offset needs {len(work)} number(s) below 2**63.")
-        self._sizes = work, group, offset
-        return self._sizes
+        return work, group, offset
 
     def _note_moves(self, args: tuple[Any, ...]) -> None:
         """This launch needs a migration. Warn if a missing `const` may be the cause, again."""

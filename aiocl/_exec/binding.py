@@ -9,13 +9,21 @@ from aiocl._exec.device import DeviceState
 from aiocl._plan.node import READ, WRITE, Node, Use
 
 
+def alias_for(device: DeviceState, use: Use) -> api.Memory | None:
+    """Where a device uses host memory in place, an aligned view is a second buffer over it."""
+    storage, lo, hi, _ = use
+    if not device.quirks.in_place or lo % device.alignment:
+        return None
+    block = device.memory.block_of(storage)
+    return None if block.host is None else block.alias(lo, hi)
+
+
 class Binding:
     """The OpenCL objects for one node's uses, and the copies that they take.
 
-    Where a device uses host memory in place, an aligned view is a second buffer over that memory.
-    Any other view is copied into a spare block and back. An image lives in a buffer, so that it
-    moves like one, and is copied likewise to and from a real OpenCL image beside it, unless the
-    two can share their memory.
+    A view that has no alias is copied into a spare block and back. An image lives in a buffer, so
+    that it moves like one, and is copied likewise to and from a real OpenCL image beside it, unless
+    the two can share their memory.
     """
 
     __slots__ = ("_copies", "_device", "_images")
@@ -39,9 +47,7 @@ class Binding:
             return block.image
         if hi - lo == storage.nbytes:
             memory = block.mem
-        elif block.host is not None and lo % device.alignment == 0:
-            memory = block.alias(lo, hi)
-        else:
+        elif (memory := alias_for(device, use)) is None:
             spare = device.memory.take(hi - lo)
             self._copies.append((block, spare, lo, hi - lo, mode))
             block, memory = spare, spare.mem

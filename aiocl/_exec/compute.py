@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from aiocl._driver import api, offsets
-from aiocl._exec.binding import Binding
+from aiocl._exec.binding import Binding, alias_for
 from aiocl._exec.builds import Build
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
 from aiocl._exec.stream import Queued, Stream
+from aiocl._memory.storage import Storage
 from aiocl._plan.node import READ, Node, Use
 
 Size = tuple[int, ...]
@@ -125,20 +126,24 @@ class Launch(_Computed):
         return event
 
     def _submit_with_views(self, node: Node, queue: api.Queue) -> api.Event | None:
-        """Pass each view as an offset if that is safe, and otherwise leave it to a Binding."""
+        """Pass each view as an alias, or as an offset, and otherwise leave it to a Binding."""
         entry, device, values = self._entry, self._entry.device, self._values.copy()
         binding, memories, shifts = None, {}, {}
         try:
             for position, use, bounded in self._views:
                 if use not in self.uses:  # Another argument is the same view, in another mode.
                     use = next(other for other in self.uses if other[:3] == use[:3])
+                storage: Storage
                 storage, lo, _, mode = use
                 # All of a constant argument's memory counts against a small limit. But if the
                 # view is also written, both arguments must get the same memory.
                 if storage.image is None and not (mode == READ and self._is_bounded(use, bounded)):
                     if not lo:
                         continue
-                    if lo % offsets.ALIGNMENT == 0 and not self._is_in_place(use):
+                    if (alias := alias_for(device, use)) is not None:
+                        values[position] = alias
+                        continue
+                    if lo % offsets.ALIGNMENT == 0:
                         if entry.with_offsets is None and (
                             build := self._build.add_offsets(device)
                         ):
@@ -168,10 +173,6 @@ class Launch(_Computed):
 
     def _is_bounded(self, use: Use, bounded: bool) -> bool:
         return bounded or (len(self._views) > 1 and any(b and u == use for _, u, b in self._views))
-
-    def _is_in_place(self, use: Use) -> bool:
-        device = self._entry.device
-        return device.quirks.in_place and device.memory.block_of(use[0]).host is not None
 
     def _launch_between_copies(
         self, node: Node, queue: api.Queue, kernel: api.RawKernel, binding: Binding

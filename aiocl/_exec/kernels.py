@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +54,7 @@ class Entry(Pace):
         self._kernels = kernels  # Emptied when the program is released.
         self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.
 
-    def bind(self, values: Sequence[Any]) -> api.RawKernel:
+    def bind(self, values: list[Any]) -> api.RawKernel:
         """Set the arguments. Each is a Storage, bytes, LocalBytes, SamplerValue, None or memory."""
         kernel, memory = self._kernels[self._name], self.device.memory
         index = -1

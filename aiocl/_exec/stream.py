@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter, perf_counter_ns
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from aiocl._driver import api, gil
 from aiocl._driver.threads import SHORTEST_NAP, nap_after
@@ -41,7 +41,6 @@ class Queued(Command):
 
     __slots__ = ("pace",)
 
-    may_ride: ClassVar[bool] = False
     pace: pace.Pace
 
     def submit(self, node: Node, stream: Stream) -> api.Event | None:
@@ -188,7 +187,9 @@ class Stream:
                 if status or node.earlier_events:
                     if status > 0:
                         break
-                    trouble = trouble or node.failure is not None or _status_of(node) < 0
+                    trouble = trouble or status < 0 or node.failure is not None
+                    for earlier in node.earlier_events:
+                        trouble = trouble or query(earlier, what) != 0
                 count += 1
             if not count:
                 self._running_at, self._just_ended = perf_counter(), False

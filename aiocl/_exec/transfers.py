@@ -248,7 +248,8 @@ class Write(Transfer):
 
     def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         storage, lo, _, _ = self.uses[0]
-        host, block = self._flat, self.device.memory.block_to_write(storage)
+        device: DeviceState = self.device
+        host, block = self._flat, device.memory.block_to_write(storage)
         if piece is not None:
             piece.view[: self.nbytes] = host.data
             host = piece.bytes[: self.nbytes]
@@ -257,7 +258,9 @@ class Write(Transfer):
 
     def _copy_in_place(self) -> None:
         storage, lo, hi, _ = self.uses[0]
-        self.device.memory.block_to_write(storage).host.data[lo:hi] = self._flat.data
+        device: DeviceState = self.device
+        host: Any = device.memory.block_to_write(storage).host
+        host.data[lo:hi] = self._flat.data
 
     def _stage(self) -> StagedCopy:
         storage, lo, hi, _ = self.uses[0]
@@ -268,7 +271,8 @@ class Write(Transfer):
         return StagedCopy(self._means.threads, [Move(flat, 0, target, lo, hi - lo)], first=first)
 
     def _count(self) -> None:
-        self.device.counters.bytes_in += self.nbytes
+        device: DeviceState = self.device
+        device.counters.bytes_in += self.nbytes
 
 
 class Read(Transfer):
@@ -296,12 +300,15 @@ class Read(Transfer):
 
     def _overtakes_a_bounce(self, node: Node) -> bool:
         """An earlier read fills its array only as it retires, so queue order does not cover it."""
-        return any(type(n.command) is Read and n.command.needs_bounce for n in node.after)
+        return bool(node.after) and any(
+            type(earlier.command) is Read and earlier.command.needs_bounce for earlier in node.after
+        )
 
     def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         storage, lo, _, _ = self.uses[0]
         host = self._flat if piece is None else piece.bytes[: self.nbytes]
-        block = self.device.memory.block_of(storage)
+        device: DeviceState = self.device
+        block = device.memory.block_of(storage)
         event: api.Event = calls.read(queue, block.mem, host, lo, None, False)
         return event
 

@@ -197,7 +197,8 @@ class Balancer:
 
     def join(self, line: Line, ticket: Ticket, *, front: bool = False) -> None:
         line.tickets[ticket] = None
-        line.tickets.move_to_end(ticket, last=not front)
+        if front:
+            line.tickets.move_to_end(ticket, last=False)
         line.cost += ticket.cost
         self._lines[line] = None
 
@@ -261,6 +262,8 @@ class Balancer:
                     if self._closed
                     else DeviceLostError("Every device that this job may use has been lost.")
                 )
+            return False
+        if line.running >= line.limit * len(line.seats):
             return False
         for candidate in seats:
             if _has_room(line, candidate, len(seats)):

@@ -14,7 +14,6 @@ The map shows the state *after* all enqueued work. Its rules:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from aiocl._plan.node import READ, RETIRED, WRITE, Node, Use
@@ -75,15 +74,17 @@ def _unfitness(replica: tuple[Place, Node]) -> tuple[bool, bool, bool]:
     return node.failure is not None, place.lost, node.state != RETIRED
 
 
-@dataclass(slots=True)
 class Run:
     """Neighbouring segments that can be fetched from one place in one copy."""
 
-    place: Any
-    lo: int
-    hi: int
-    sources: list[Node]  # One for each segment.
-    segments: list[Segment]
+    __slots__ = ("hi", "lo", "place", "segments", "sources")
+
+    def __init__(self, place: Any, first: Segment) -> None:
+        self.place = place
+        self.lo = first.lo
+        self.hi = first.hi
+        self.segments = [first]
+        self.sources = [first.replicas[place]]  # One for each segment.
 
 
 # Plans the copy of a run for the node that needs it. Returns, for each of the run's segments,
@@ -105,6 +106,7 @@ def record(
     """
     place = node.device
     coherence: Coherence
+    segment: Segment | None
     for coherence, lo, hi, mode in uses:
         segment = coherence.whole
         if segment is None or hi - lo != segment.hi:
@@ -161,7 +163,7 @@ def _fetch(coherence: Coherence, segment: Segment, node: Node, migrate: Migrate)
     origin = segment.best_place()
     source = segment.replicas[origin]
     if source.failure is None:
-        run = Run(origin, segment.lo, segment.hi, [source], [segment])
+        run = Run(origin, segment)
         source = segment.replicas[node.device] = migrate(coherence, run, node)[0]
     return source
 
@@ -174,7 +176,7 @@ def _runs(segments: list[Segment]) -> list[Run]:
             continue
         place = segment.best_place()
         if run is None or run.place is not place or run.hi != segment.lo:
-            run = Run(place, segment.lo, segment.hi, [segment.replicas[place]], [segment])
+            run = Run(place, segment)
             runs.append(run)
         else:
             run.hi = segment.hi
@@ -194,7 +196,7 @@ def settle(node: Node, uses: Sequence[Use]) -> None:
     """Forget a retired node, and join the segments that only it kept apart."""
     coherence: Coherence
     for coherence, lo, hi, mode in uses:
-        whole = coherence.whole
+        whole: Segment | None = coherence.whole
         if whole is None:
             listed = False
             for segment in coherence.overlapping(lo, hi):

@@ -179,7 +179,11 @@ class Graph:
                 others.append(successor)
                 continue
             successor.blockers -= 1
-            if not successor.blockers:
+            if successor.blockers:
+                continue
+            if successor.command.may_ride:
+                self.runnable.appendleft(successor)
+            else:
                 self.runnable.append(successor)
         node.successors = others or None
 

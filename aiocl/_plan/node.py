@@ -30,6 +30,7 @@ class Command:
     __slots__ = ("device", "name", "queue", "uses")
 
     kind: ClassVar[str] = "join"
+    may_ride: ClassVar[bool] = False  # It can use its `queue` only right behind a prerequisite.
 
     def __init__(self, name: str, device: Any = None, uses: Sequence[Use] = ()) -> None:
         self.name = name

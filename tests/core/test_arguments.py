@@ -239,3 +239,17 @@ async def test_a_declared_input_neither_bounces_nor_warns(rt, program):
         program.assign.declare(x="in")(rt.devices[i % 2], (4,), None, x, outputs[i % 2])
     await rt.finish()
     assert rt.stats().migrations <= 1
+
+
+@pytest.mark.parametrize(
+    "size",
+    [(2, 2), (1 << 63,), (-1,), (1, 1, 1, 1), (2.0,)],
+    ids=["2-D", "huge", "-1", "4-D", "float"],
+)
+async def test_a_wrong_size_is_refused_after_a_right_one_with_the_same_local_size(rt, size):
+    program, x, group = await rt.build(SOURCE), rt.zeros(16, "int32"), (2,)
+    program.ids(rt.devices[0], (2,), group, x)
+    with pytest.raises((TypeError, ValueError), match="_size"):
+        program.ids(rt.devices[0], size, group, x)
+    program.ids(rt.devices[0], (4,), group, x)
+    assert_array_equal(await x[:5].read(), [21, 21, 21, 21, 0])

@@ -26,6 +26,14 @@ def test_queue_order_covers_only_a_prerequisite_that_is_submitted_to_the_same_qu
     assert plan.started[-1] is other
 
 
+def test_a_rider_starts_before_other_nodes_can_get_between_it_and_its_source(plan):
+    first = plan.add(queue="a")
+    other, rider = (plan.add(sources=[first], queue="a") for _ in range(2))
+    rider.command.may_ride = True
+    plan.submit(first, "a")
+    assert plan.started == [first, rider, other]
+
+
 def test_failure_follows_sources_and_not_mere_order(plan):
     first = plan.add()
     reader, overwriter = plan.add(sources=[first]), plan.add(after=[first])
