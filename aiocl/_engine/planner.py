@@ -197,7 +197,7 @@ class Planner:
             node = Node(Fill(device, use, b"\0"), internal=True)
         else:
             flat = origin.bytes[run.lo : run.hi]
-            upload = Write("upload", self.means, device, use, flat, flat, cause.command)
+            upload = Write("upload", self.means, device, use, flat, flat, cause.name)
             node = Node(upload, internal=True)
             if origin.lent_to is not None:
                 node.loan = graph.loans.read(node, flat, after, [])

@@ -32,13 +32,12 @@ RIDE, WAIT, STREAM, ON_THE_SPOT, THREADS = Route
 class Routed(Queued):
     """What the choice needs to know of a transfer."""
 
-    __slots__ = ("feeds_compute", "nbytes", "needs_bounce", "origin", "stream")
+    __slots__ = ("nbytes", "needs_bounce", "origin", "stream")
 
     nbytes: int
     stream: Stream | None  # None if one driver command cannot do it.
     origin: DeviceState | None  # Of a migration.
     needs_bounce: bool
-    feeds_compute: bool  # It is made for a command of the compute stream.
 
 
 def route_of(
@@ -61,9 +60,7 @@ def route_of(
         # Pinned memory costs the host nothing to copy, whatever its size.
         pinned = device.quirks.stages and not transfer.needs_bounce
         fits = nbytes <= size or (compute.away and pinned and bool(queued))
-        # That command queues behind the same kernels anyway, and so tiny a copy overlaps nothing.
-        anywhere = transfer.feeds_compute and nbytes <= INLINE
-        if fits and compute.takes_rider(None if anywhere else queued, load):
+        if fits and compute.takes_rider(queued, load):
             return RIDE
     if queued:
         return WAIT

@@ -98,13 +98,10 @@ class Stream:
         self._has_doomed = False
         self._next_queue: api.Queue | None = None
 
-    def takes_rider(self, prerequisites: list[Node] | None, load: float) -> bool:
-        """Whether a transfer could join behind at most this `load`, and without waiting for any
-        kernel but its `prerequisites`. With `None`, it may wait for any."""
+    def takes_rider(self, prerequisites: list[Node], load: float) -> bool:
+        """Whether a transfer could join without waiting for any unrelated kernel."""
         if self.load > load or not self._limit or len(self.inflight) - self._count >= _MOST_RIDERS:
             return False
-        if prerequisites is None:
-            return True
         for node in self.inflight[: -_LOOK_BACK - 1 : -1]:
             if node in prerequisites:
                 return True

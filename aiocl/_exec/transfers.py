@@ -23,7 +23,7 @@ from aiocl._memory.pinned import is_pinned
 from aiocl._memory.storage import HostSource, Storage
 from aiocl._plan.coherence import Run
 from aiocl._plan.graph import Graph
-from aiocl._plan.node import NO_QUEUE, RETIRED, Command, Node, Use
+from aiocl._plan.node import NO_QUEUE, RETIRED, Node, Use
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +59,7 @@ class Transfer(Routed):
         self.origin = None
         self._means = means
         self._flat: Any = flat
-        self.queue = NO_QUEUE
-        self.needs_bounce = self.feeds_compute = False
+        self.queue, self.needs_bounce = NO_QUEUE, False
         if stream is not None and device is not None:
             self.pace = device.transfer_paces[nbytes.bit_length()]
             if flat is not None:
@@ -223,7 +222,7 @@ def _target_end(device: DeviceState, storage: Storage) -> End:
 
 
 class Write(Transfer):
-    """From the user's array, or from a replica on the host that the command `cause` needs."""
+    """From the user's array, or from a replica on the host that the Op called `cause` needs."""
 
     __slots__ = ("_array", "_cause")
 
@@ -237,14 +236,12 @@ class Write(Transfer):
         use: Use,
         array: NDArray[Any],
         flat: Bytes | None,
-        cause: Command | None = None,
+        cause: str = "",
     ) -> None:
         stream = None if flat is None else device.upload
         Transfer.__init__(self, name, means, device, use, stream, flat)
         self._array = array
-        self._cause = ""
-        if cause is not None:
-            self._cause, self.feeds_compute = cause.name, cause.queue is device.compute
+        self._cause = cause
 
     def details(self) -> dict[str, object]:
         return super().details() | ({"cause": self._cause} if self._cause else {})

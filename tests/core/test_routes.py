@@ -47,17 +47,6 @@ async def test_a_small_job_reaches_the_driver_within_its_calls(rt, program, x, f
     assert_array_equal(await ops[-1], ints(4, 1))
 
 
-async def test_a_small_snapshot_goes_with_its_kernel_behind_an_unrelated_one(
-    rt, program, x, faults, brief
-):
-    a, y = rt.devices[0], rt.array(ints(4))
-    with faults.latch():
-        program.add(a, (4,), None, x, 1)
-        assert program.add(a, (4,), None, y, 1).event is not None
-        await a.prefetch(rt.array(ints(4)))  # This one has no reason to wait.
-    assert_array_equal(await y.read(), ints(4, 1))
-
-
 @pytest.mark.parametrize("how", ["refuse", "fail"])
 async def test_a_small_writes_failure_arrives_through_its_op(rt, x, faults, how):
     getattr(faults, how)("write", -5, times=-1)
