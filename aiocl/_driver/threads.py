@@ -59,7 +59,8 @@ class Bell:
 
     def sleep(self, seconds: float | None) -> None:
         if seconds is not None and sys.platform == "win32":
-            time.sleep(seconds)  # A lock's timeout follows a 16 ms tick there.
+            # A lock's timeout follows a 16 ms tick there. This cannot be rung, so it ends early.
+            time.sleep(min(seconds, LONGEST_NAP))
         else:
             self._lock.acquire(timeout=-1 if seconds is None else seconds)
 

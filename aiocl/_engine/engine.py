@@ -130,7 +130,6 @@ class Engine:
     def poll(self) -> None:
         if not self.lock.is_held():
             with self.lock:
-                self.progress.advance()
                 self.progress.attend()
 
     def see(self, failure: Failure) -> None:
@@ -155,7 +154,7 @@ class Engine:
             scope.close(early, self.graph.withdraw)
             if had_nodes:
                 self.graph.advance()
-                self.progress.attend()
+                self.progress.nudge()
 
     def observe(self, observer: Observer, on: bool) -> None:
         with self.lock:
@@ -168,4 +167,4 @@ class Engine:
                 for device in self.devices:
                     for stream in () if device.lost else device.streams:
                         stream.set_profiling(on)
-                self.progress.attend()
+                self.progress.nudge()

@@ -143,8 +143,7 @@ class Planner:
     def _keep_up(self) -> None:
         """While the caller enqueues, the loop does not run, and the devices must not wait."""
         self._guard_signals()
-        self._progress.advance(demand=True)
-        self._progress.attend()
+        self._progress.attend(demand=True)
         self._countdown = min(self._max_pending - self._graph.pending, _POLL_EVERY) - 1
         if self._countdown < 0:
             raise OverloadedError(
@@ -302,13 +301,13 @@ class Planner:
         with self._lock:
             withdrawn = self._graph.withdraw(node)
             self._graph.advance()
-            self._progress.attend()
+            self._progress.nudge()
             return withdrawn
 
     def _add(self, node: Node, after: list[Node], sources: list[Node]) -> None:
         self._graph.add(node, after, sources)
         self._graph.advance()
-        self._progress.attend()
+        self._progress.nudge()
 
 
 class _Release(Command):

@@ -6,7 +6,7 @@
   the engine for the next millisecond, and the others keep out of its way.
 - Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each stream has a
   thread that waits for its oldest event.
-- The progress thread, when nobody has attended for a millisecond. It naps between polls while a
+- The progress thread, soon after that attention has lapsed. It naps between polls while a
   driver has work, and otherwise sleeps until it is needed.
 """
 
@@ -35,6 +35,7 @@ _LATE = 2.5e-3  # Half of the time for which Python code may keep the GIL from a
 _AWAY_FOR = 0.02  # After one late turn, the next ones are expected to be late for this long.
 _LONGEST_TURN = 2e-3
 _SHORTEST_SLEEP = 70e-6  # With less, the thread would hardly leave its core.
+_LONGEST_SLEEP = 0.016  # While a driver has work.
 
 _log = logging.getLogger("aiocl")
 
@@ -50,7 +51,7 @@ class Progress:
         self.limiters: list[Limiter] = []
         self.memories: list[DeviceMemory] = []
         self.chores: dict[Chore, None] = {}
-        self.poll_by = 0.0  # Whoever enqueues after this time must `advance` and `attend`.
+        self.poll_by = 0.0  # Whoever enqueues after this time must `attend`.
         self._dozing = True  # Nobody will look within a millisecond or so.
         self._lock = lock
         self._graph = graph
@@ -102,15 +103,16 @@ class Progress:
             or any(limiter.running for limiter in self.limiters)
         )
 
-    def attend(self) -> float:
-        """The loop's thread is here. The progress thread takes over if it does not come back."""
+    def attend(self, demand: bool = False) -> bool:
+        """`advance`, in the loop's thread. The progress thread takes over if it is not back."""
+        finished = self.advance(demand)
         now = perf_counter()
         self._attended_until, self.poll_by = now + _ATTENTION, now + _ATTENTION / 2
         if self._away_until and now > self._away_until:
             self._set_away(0.0)
         if self._dozing or self._next_look.due < self._attended_until:
             self._stand_by()
-        return now
+        return finished
 
     def hand_over(self, back_at: float = 0.0) -> None:
         """The loop's thread will not poll for now, or not until it is `back_at` some time."""
@@ -194,8 +196,8 @@ class Progress:
         for stream in self.streams:
             if not stream.inflight:
                 continue
-            # A long command is looked at more and more seldom, but noticed within 1/64 of its time.
-            longest = max(LONGEST_NAP, stream.running_for(now) / 64)
+            # A long command is looked at more seldom, but noticed within 1/64 of its time.
+            longest = min(max(LONGEST_NAP, stream.running_for(now) / 64), _LONGEST_SLEEP)
             nap = min(nap, longest)
             if stream.unflushed:
                 nap = SHORTEST_NAP

@@ -97,10 +97,10 @@ class Waiting:
         progress, lock = self._progress, self._lock
         lock.acquire()
         try:
-            finished = progress.advance()
-            now = progress.attend()
+            finished = progress.attend()
             if done():
                 return True
+            now = perf_counter()
             if finished or not self._spin_until:
                 self._spin_until = now + SPIN_SECONDS
             if self._graph.runnable or self._graph.cascades:

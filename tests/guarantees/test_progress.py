@@ -20,6 +20,7 @@ from tests.support import (
     replace_yield,
     run_python,
     settle,
+    spins_for,
     two_devices,
 )
 
@@ -82,6 +83,18 @@ async def test_calls_events_and_releases_advance_while_the_loop_is_blocked(rt, g
     gates.open()
     block_until(lambda: rt.stats().devices[0].memory_used == 0 and seen)
     assert seen == [3] * 4
+
+
+@pytest.mark.parametrize("call", ["release", "withdraw"])
+async def test_calls_that_enqueue_nothing_do_not_hold_work_up(either_driver, rt, program, call):
+    a, x = rt.devices[0], rt.zeros(1, "int32")
+    await (done := program.add(a, (1,), None, x, 1))
+    calls = {"release": lambda: rt.empty(1, "int32").release(), "withdraw": done.withdraw}
+    n = await spins_for(program, a, 0.001)
+    for _ in range(200):
+        last = program.spin(a, (1,), None, x, n)
+    block_until(lambda: calls[call]() or repr(last).endswith("done>"), "computing")
+    assert await x.read() == [201]
 
 
 async def test_an_idle_runtime_neither_polls_nor_wakes(either_driver, rt, program):
