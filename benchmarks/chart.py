@@ -10,22 +10,27 @@ import matplotlib.pyplot as plt
 
 # A row's name, its label, and whether the row is a time, so that less is better.
 ROWS = [
-    ("await a 2 ms kernel ÷ set_callback", "await a 2 ms kernel, vs set_callback", True),
+    ("200 ms of kernels beside a host that is pure Python", "kernels beside host Python", True),
+    ("20 rounds beside tasks that are pure Python", "rounds beside other tasks", True),
+    ("the job at 32 MiB, through rt.map", "32 MiB jobs, through rt.map", True),
+    ("the job at 8 MiB, through rt.map", "8 MiB jobs, through rt.map", True),
+    ("the job at 1 MiB, through rt.map", "1 MiB jobs, through rt.map", True),
+    ("the job at 4 KiB, through rt.map", "4 KiB jobs, through rt.map", True),
+    ("the job at 4 KiB, in a loop", "4 KiB jobs, in a loop", True),
+    ("conjugate gradients, 7 launches a turn", "conjugate gradients, 4,096 unknowns", True),
+    ("a launch: bare", "tiny launches", True),
+    ("a launch: an aligned view", "tiny launches on aligned views", True),
+    ("a launch: an unaligned view", "tiny launches on unaligned views", True),
+    ("streaming ordinary arrays ÷ raw, three queues", "streaming 1 GiB", False),
     ("search, 64 callers: batched queries/s / to_thread", "batched search, vs to_thread", False),
     ("await an empty kernel ÷ to_thread", "await an empty kernel, vs to_thread", True),
-    ("streaming ordinary arrays ÷ raw, three queues", "stream ordinary arrays, vs raw", False),
     ("requests/s from 64 tasks ÷ to_thread", "requests from 64 tasks, vs to_thread", False),
-    ("streaming pinned arrays ÷ raw, three queues", "stream pinned arrays, vs raw", False),
-    ("await a 2 ms kernel ÷ blocking wait()", "await a 2 ms kernel, vs blocking wait()", True),
-    ("await an empty kernel ÷ blocking wait()", "await an empty kernel, vs blocking wait()", True),
-    ("tracked launch ÷ raw launch", "tracked launch, vs raw launch", True),
-    ("tracked launch ÷ CuPy's launch", "tracked launch, vs CuPy", True),
 ]
 
 
 def main(out: str, *runs: str) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "aiocl"})
-    figure, axes = plt.subplots(figsize=(9, 4.8), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 7.5), layout="constrained")
     height = 0.8 / len(runs)
     for index, run in enumerate(runs):
         label, path = run.split("=", 1)
@@ -38,10 +43,8 @@ def main(out: str, *runs: str) -> None:
         widths = [speed - 1 for speed in speeds.values()]
         bars = axes.barh(list(speeds), widths, height, left=1, label=label)
         axes.bar_label(bars, [f"{speed:.2g}×" for speed in speeds.values()], padding=3, size=8)
-    ticks = [0.25, 0.5, 1, 2, 4, 8, 16]
-    axes.set(
-        xscale="log", xlim=(0.25, 16), xlabel="aiocl's speed ÷ the baseline's; right is faster"
-    )
+    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10]
+    axes.set(xscale="log", xlim=(0.08, 10), xlabel="aiocl's speed ÷ pyopencl's; right is faster")
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.set_yticks(range(len(ROWS)), [label for _, label, _ in ROWS])
     axes.minorticks_off()
