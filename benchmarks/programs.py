@@ -196,7 +196,8 @@ class Bench:
 
     async def launches(self, crowded: bool = False, count: int = 3000) -> None:
         rt, device, ours, raw, queue = self.rt, self.device, self.program, self.raw, self.raw.queue
-        x, y, rows, odd = (rt.zeros(s, "float32") for s in (1024, 1024, (8, 128), (8, 100)))
+        x, y, rows, odd = (rt.zeros(s, "float32") for s in (1024, 1024, (9, 128), (9, 101)))
+        rows, odd = rows[1:], odd[1:]  # A view of the first row would be passed as the buffer.
         raw_x, raw_y = raw.buffer(4096), raw.buffer(4096)
         scratch = cl.LocalMemory(256)
 
