@@ -1,6 +1,7 @@
 """How drivers differ. docs/architecture.md has the measurements behind each entry.
 
-A driver that nobody has measured gets the cautious answer to every question.
+A GPU that nobody has measured gets the cautious answers, which are the defaults, but does not stage
+if it shares the host's memory. An unknown CPU driver is trusted with no shortcut.
 """
 
 from __future__ import annotations
