@@ -255,8 +255,6 @@ class _RangeError(IndexError, ValueError):
 
 
 def _row(index: Any, length: int, last: int) -> int:
-    if type(index) is int and 0 <= index <= last:
-        return index
     try:
         row = operator.index(index)
     except TypeError:

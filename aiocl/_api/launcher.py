@@ -128,7 +128,7 @@ class Launcher:
         last = self._sizes
         # Most often only the global size is new, and the others still suit it.
         same = group is last[1] and offset is last[2] and len(work) == len(last[0])
-        if same and sum(work) < _TOO_LARGE:
+        if same and max(work) < _TOO_LARGE:
             self._sizes = work, group, offset
         else:
             self._sizes = self._check_together(work, group, offset)

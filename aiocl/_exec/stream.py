@@ -105,7 +105,7 @@ class Stream:
         for node in self.inflight[: -_LOOK_BACK - 1 : -1]:
             if node in prerequisites:
                 return True
-            if not command_of(node).may_ride:
+            if not node.command.may_ride:
                 return False
         return len(self.inflight) < _LOOK_BACK
 
@@ -188,7 +188,7 @@ class Stream:
                     if status > 0:
                         break
                     trouble = trouble or status < 0 or node.failure is not None
-                    for earlier in node.earlier_events:
+                    for earlier in node.earlier_events:  # `_status_of` would wait for each.
                         trouble = trouble or query(earlier, what) != 0
                 count += 1
             if not count:

@@ -138,7 +138,7 @@ class Waiting:
             oldest = stream.inflight[0]
             if (
                 oldest.device.quirks.wait_spins
-                and command_of(oldest).may_ride
+                and oldest.command.may_ride
                 and (oldest.successors or command_of(oldest).pace.seconds < 4 * SPIN_SECONDS)
                 and stream.running_for(now) < _SHORT_COPY
             ):

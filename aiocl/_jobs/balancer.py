@@ -263,7 +263,7 @@ class Balancer:
                     else DeviceLostError("Every device that this job may use has been lost.")
                 )
             return False
-        if line.running >= line.limit * len(line.seats):
+        if line.running >= line.limit * len(line.seats):  # Every seat is full, so ask none.
             return False
         for candidate in seats:
             if _has_room(line, candidate, len(seats)):
