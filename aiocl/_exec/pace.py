@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 _LEAST = 1e-6
+_STEEPEST_FALL = 4
 _BYTES_PER_SECOND = 5e9  # A first guess for copies and fills.
 UNKNOWN = 1.0  # The seconds of a kernel that has never run. It is more than any window.
 
@@ -23,6 +24,9 @@ class Pace:
         self._unwatched = 0 if watched else self._unwatched + 1
         alike = 0.75 * seconds < self.seconds < 1.25 * seconds
         self.steady = self.steady + 1 if alike and self._unwatched % 4 != 3 else 0
+        # If the end of the one before was noticed late, this one seems much quicker than it was.
+        if self.depth > 1 and seconds * _STEEPEST_FALL < self.seconds:
+            seconds = self.seconds / _STEEPEST_FALL
         self.seconds, self.depth = seconds, 2
 
 

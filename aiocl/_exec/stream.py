@@ -125,6 +125,8 @@ class Stream:
             return False
         graph = self._graph
         before = perf_counter_ns() if graph.observers else 0
+        # Not after the call: the driver's threads may take this one's core and run it all.
+        began = 0.0 if self.inflight else perf_counter()
         try:
             event = node.event = command.submit(node, self)
         except Exception as error:
@@ -141,7 +143,7 @@ class Stream:
         if self.inflight:
             self.unflushed = True
         else:
-            self._get_going()
+            self._get_going(began)
         self.inflight.append(node)
         return True
 
@@ -153,16 +155,15 @@ class Stream:
         else:
             self.ready.append(node)
 
-    def _get_going(self) -> None:
+    def _get_going(self, began: float) -> None:
         """The first command is in, and the device should start before anything else is done."""
         try:
             api.flush(self.queue)
         except api.Error:
             self.unflushed = True  # The next poll meets the error again, and handles it.
-        now = perf_counter()
-        if self._limit and now - self._since > self._window:  # A new burst begins.
+        if self._limit and began - self._since > self._window:  # A new burst begins.
             self._limit = _FIRST_LIMIT
-        self._since = self._running_at = now
+        self._since = self._running_at = began
 
     def _refused(self, node: Node, error: Exception) -> None:
         if isinstance(error, api.Error | MemoryError):
