@@ -47,7 +47,7 @@ class DeviceError(Error):
 
 
 class OutOfMemoryError(DeviceError):
-    """The device had no room, even after the runtime gave back all that it could."""
+    """An Op's own arguments do not fit on the device, or nothing more could be evicted."""
 
 
 class DeviceLostError(DeviceError):

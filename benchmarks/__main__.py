@@ -20,6 +20,7 @@ NAMES = [
     "crowded",
     "latency",
     "streaming",
+    "spilling",
     "stalls",
     "growth",
     "balance",

@@ -6,6 +6,8 @@ import asyncio
 import functools
 import gc
 import time
+import warnings
+from collections.abc import Awaitable, Callable
 
 import numpy as np
 import psutil
@@ -15,6 +17,8 @@ import aiocl
 from benchmarks.harness import SOURCE, Report, Row, main_device, race
 
 ONE = (1,)
+
+PerOp = Callable[[int], Awaitable[float]]
 
 
 class Cases:
@@ -88,6 +92,32 @@ async def memory_growth(rt: aiocl.Runtime, program: aiocl.Program) -> float:
     return (await work(1_000_000) - before) / 1e6
 
 
+async def victims(count: int) -> float:
+    """Seconds for each Op, with ten held for each buffer, and room for half of the buffers."""
+    order = np.random.default_rng(0).integers(count, size=10 * count).tolist()
+    limits = {"memory_limit": count // 2 * 256, "max_pending": 200_000}
+    async with aiocl.Runtime([main_device()], **limits) as rt:
+        device, program = rt.devices[0], await rt.build(SOURCE)
+        buffers = [rt.zeros(64, "float32") for _ in range(count)]
+        await program.bump(device, ONE, None, buffers[0])
+        event = cl.UserEvent(device.context)
+        gate = program.bump(device, ONE, None, buffers[0], wait_for=event)
+        start = time.perf_counter()
+        for index in order:
+            program.bump(device, ONE, None, buffers[index], wait_for=gate)
+        event.set_status(cl.command_execution_status.COMPLETE)
+        await rt.finish()
+        return (time.perf_counter() - start) / len(order)
+
+
+async def compare(report: Report, what: str, per_op: PerOp, n: int) -> None:
+    sizes = {"usual": n // 10, "large": n}
+    times = await race({key: functools.partial(per_op, size) for key, size in sizes.items()}, 3)
+    detail = f"{times['large'] * 1e6:.1f} µs, {times['usual'] * 1e6:.1f} µs"
+    name = f"cost each: {n:,} {what} ÷ a tenth"
+    report(Row(name, times["large"] / times["usual"], "x", "<= 1.5", detail))
+
+
 async def run(report: Report) -> None:
     async with aiocl.Runtime([main_device()], max_pending=200_000) as rt:
         program = await rt.build(SOURCE)
@@ -105,14 +135,6 @@ async def run(report: Report) -> None:
             10_000,
         )
         for case, n in {"pending_ops": 100_000, **sizes}.items():
-            per_op = functools.partial(cases.per_op, case)
-            times = await race(
-                {
-                    "usual": functools.partial(per_op, n // 10),
-                    "large": functools.partial(per_op, n),
-                },
-                3,
-            )
-            name = f"cost each: {n:,} {case.replace('_', ' ')} ÷ a tenth"
-            detail = f"{times['large'] * 1e6:.1f} µs, {times['usual'] * 1e6:.1f} µs"
-            report(Row(name, times["large"] / times["usual"], "x", "<= 1.5", detail))
+            await compare(report, case.replace("_", " "), functools.partial(cases.per_op, case), n)
+    with warnings.catch_warnings(action="ignore", category=aiocl.PerformanceWarning):
+        await compare(report, "buffers to evict", victims, 10_000)

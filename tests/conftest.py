@@ -52,12 +52,13 @@ def either_driver(request, monkeypatch):
 
 
 @pytest.fixture
-async def rt(anyio_backend, gates):
+async def rt(anyio_backend, gates, request):
     """A runtime on two devices. A stray exception in the loop fails the test."""
     stray = []
     if anyio_backend != "trio":
         asyncio.get_running_loop().set_exception_handler(lambda _, context: stray.append(context))
-    async with aiocl.Runtime(two_devices()) as runtime:
+    limits = request.node.get_closest_marker("limits")
+    async with aiocl.Runtime(two_devices(), **(limits.kwargs if limits else {})) as runtime:
         yield runtime
         gates.open()
     assert not stray

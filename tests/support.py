@@ -21,7 +21,7 @@ from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._exec import device as device_state
 from aiocl._exec import progress, routes, staging, waiting
 from aiocl._loop import Timer
-from aiocl._memory import bounce
+from aiocl._memory import bounce, host
 
 ROOT = Path(__file__).parent.parent
 
@@ -84,9 +84,72 @@ def compute_queue(device):
     return device._state.compute.queue
 
 
-def memory_of(device):
-    """To shrink its `capacity`, its `max_allocation` or its `pool.cap`."""
-    return device._state.memory
+def stages(device):
+    return device._state.quirks.stages
+
+
+def pool_nothing(device):
+    """Freed memory then goes back to the driver."""
+    device._state.memory.pool.cap = 0
+
+
+def limit_allocations(device, nbytes):
+    """As on a device whose largest buffer is this small."""
+    device._state.memory.max_allocation = nbytes
+
+
+def others_hold_memory(monkeypatch, left, lazily=True):
+    """The driver has only `left[0]` bytes. NVIDIA's says so at a buffer's first use."""
+    sizes, backed, bound, lock = {}, set(), set(), threading.RLock()
+    release = blocks.Block.release
+
+    def back(*memories):
+        with lock:
+            new = {memory.int_ptr for memory in memories} & sizes.keys() - backed
+            if new and sum(sizes[pointer] for pointer in backed | new) > left[0]:
+                raise driver_error(-4)
+            backed.update(new)
+
+    def allocating(real, *args):
+        block = real(*args)
+        with lock:
+            sizes[block.mem.int_ptr] = block.size
+            backed.discard(block.mem.int_ptr)
+        if not lazily:
+            back(block.mem)
+        return block
+
+    def releasing(block):
+        with lock:
+            backed.discard(block.mem.int_ptr)
+        release(block)
+
+    def using(real, *args):
+        back(*(arg for arg in args if isinstance(arg, cl.Buffer)))
+        return real(*args)
+
+    def binding(real, kernel, index, value):
+        if isinstance(value, cl.Buffer):
+            bound.add(value)
+        real(kernel, index, value)
+
+    def launching(real, *args):
+        memories = list(bound)
+        bound.clear()
+        back(*memories)
+        return real(*args)
+
+    monkeypatch.setattr(blocks.Block, "release", releasing)
+    wrappers = {"allocate": allocating, "set_object": binding, "launch": launching}
+    for call in ("write", "read", "copy", "fill", *wrappers):
+        wrap_driver(monkeypatch, call, wrappers.get(call, using))
+
+
+def in_a_container(monkeypatch, folder, memberships):
+    """`folder` stands for the tree of control groups."""
+    (folder / "memberships").write_text(memberships)
+    monkeypatch.setattr(host, "_MEMBERSHIPS", folder / "memberships")
+    monkeypatch.setattr(host, "_GROUPS", folder)
 
 
 def all_kernels_are_brief(monkeypatch):
@@ -262,8 +325,8 @@ def imitate_gpu(monkeypatch):
         real = real_quirks(device)
         return Quirks(prompt_copies=real.prompt_copies, builds_apart=real.builds_apart)
 
-    def eager_write(queue, memory, host, *rest):
-        return write(queue, memory, host.copy() if host.nbytes <= 1 << 16 else host, *rest)
+    def eager_write(queue, memory, array, *rest):
+        return write(queue, memory, array.copy() if array.nbytes <= 1 << 16 else array, *rest)
 
     monkeypatch.setattr(device_state, "quirks_of", quirks_of)
     monkeypatch.setattr(api, "write", eager_write)

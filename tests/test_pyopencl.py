@@ -15,7 +15,7 @@ from pyopencl.scan import InclusiveScanKernel
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import aiocl
-from tests.support import ROOT, SOURCE, ints, memory_of, settle, two_devices, until
+from tests.support import ROOT, SOURCE, ints, settle, two_devices, until
 
 # pyopencl reports whatever a compiler prints for its own kernels.
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
@@ -350,9 +350,9 @@ async def test_an_array_that_a_call_hands_out_never_shows_another_buffer(either_
 
 
 @anyio_test
+@pytest.mark.limits(memory_limit=3 * 4096, spill_limit=0)
 async def test_the_memory_of_a_dropped_result_is_reused(rt):
     device = rt.devices[0]
-    memory_of(device).capacity = 3 * 4096
     for _ in range(20):
         await device.call(lambda queue, array: array, aiocl.Out(rt.empty(1024, "int32")))
     assert rt.stats().devices[0].memory_used == 0

@@ -15,7 +15,7 @@ from tests.support import (
     SOURCE,
     driver_error,
     ints,
-    memory_of,
+    pool_nothing,
     settle,
     stay_attentive,
     two_devices,
@@ -133,7 +133,7 @@ async def test_a_queue_never_gets_the_1020_copies_that_block_it(rt, monkeypatch,
 async def test_memory_is_not_released_beside_a_running_kernel(rt, program, faults, spy):
     a, x, garbage = rt.devices[0], rt.zeros(4, "int32"), rt.zeros(1024, "int32")
     await aiocl.gather(a.prefetch(x), a.prefetch(garbage))
-    memory_of(a).pool.cap = 0
+    pool_nothing(a)
     releases = spy(blocks.Block, "release", lambda _: on_the_loop())
     with faults.latch():
         program.add(a, (4,), None, x, 1)

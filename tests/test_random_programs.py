@@ -50,9 +50,10 @@ class Model:
 
 
 class Program(RuleBasedStateMachine):
-    def __init__(self, portal, rt, kernels):
+    def __init__(self, portal, rt, kernels, cramped):
         super().__init__()
         self.call, self.rt, self.kernels = portal.call, rt, kernels
+        self.cramped = cramped
         self.gates = Gates()
         self.log = []
         self.queued = []
@@ -247,6 +248,12 @@ class Program(RuleBasedStateMachine):
 
         self.call(request)
 
+    @rule(b=buffers, span=spans)
+    def evict(self, b, span):
+        x, _ = self.view(b, span)
+        if self.cramped:
+            self.enqueue(lambda _: x.evict(), [], None, None)
+
     @rule(computing=st.booleans())
     def block_the_loop(self, computing):
         def step():
@@ -296,6 +303,7 @@ class Program(RuleBasedStateMachine):
         for (op, reads, target, compute, fails), outcome in zip(log, outcomes, strict=True):
             fails = fails or any(model.spoiled[rows].any() for model, rows in reads)
             assert isinstance(outcome, aiocl.Error) == fails, (op, outcome)
+            assert not isinstance(outcome, aiocl.OutOfMemoryError), op
             values = [model.values[rows].copy() for model, rows in reads]
             if target == "result":
                 assert fails or (outcome == values[0]).all()
@@ -345,10 +353,36 @@ def sabotage(faults, monkeypatch):
 
 @pytest.mark.parametrize("shared_context", [False, True], ids=["separate", "shared"])
 @pytest.mark.parametrize("routes", ["own", "gpu", "threads", "gpu-threads", "platforms"])
-def test_random_programs_match_numpy(
-    anyio_backend, shared_context, routes, request, monkeypatch, faults, caplog
+def test_random_programs_match_numpy(anyio_backend, shared_context, routes, request):
+    run_programs(request, anyio_backend, routes, shared_context=shared_context)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("routes", "shared_context", "room"),
+    [
+        ("own", False, 2),
+        ("own", True, 2.5),
+        ("gpu", False, 3),
+        ("gpu", True, 2),
+        ("threads", True, 4),
+        ("gpu-threads", False, 2),
+        ("platforms", False, 2),
+    ],
+)
+def test_random_programs_with_room_for_a_few_buffers(
+    anyio_backend, routes, shared_context, room, request
 ):
-    chosen = two_devices()
+    limit = int(room * 4 * ROWS)
+    stats = run_programs(
+        request, anyio_backend, routes, shared_context=shared_context, memory_limit=limit
+    )
+    assert all(device.evicted_bytes for device in stats.devices)
+
+
+def run_programs(request, anyio_backend, routes, **settings_of_runtime):
+    monkeypatch, faults, caplog = map(request.getfixturevalue, ["monkeypatch", "faults", "caplog"])
+    chosen, cramped = two_devices(), "memory_limit" in settings_of_runtime
     if "gpu" in routes:
         request.getfixturevalue("like_a_gpu")
     if "threads" in routes:  # Small buffers then take the routes of large ones.
@@ -365,14 +399,12 @@ def test_random_programs_match_numpy(
     with (
         warnings.catch_warnings(action="ignore", category=aiocl.PerformanceWarning),
         start_blocking_portal(backend, options) as portal,
-        portal.wrap_async_context_manager(
-            aiocl.Runtime(chosen, shared_context=shared_context)
-        ) as rt,
+        portal.wrap_async_context_manager(aiocl.Runtime(chosen, **settings_of_runtime)) as rt,
     ):
         program = portal.call(rt.build, SOURCE)
         run_state_machine_as_test(
             seed(zlib.crc32(request.node.name.encode()))(
-                lambda: Program(portal, rt, FixedGroups(program))
+                lambda: Program(portal, rt, FixedGroups(program), cramped)
             ),
             settings=settings(
                 max_examples=int(os.environ.get("AIOCL_TEST_EXAMPLES", "12")),
@@ -383,6 +415,7 @@ def test_random_programs_match_numpy(
                 suppress_health_check=list(HealthCheck),
             ),
         )
+        return portal.call(rt.stats)
 
 
 class FixedGroups:

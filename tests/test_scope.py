@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import SOURCE, ints, memory_of, settle, spins_for, two_devices, until
+from tests.support import SOURCE, ints, pool_nothing, settle, spins_for, two_devices, until
 
 anyio_test = pytest.mark.anyio
 INVALID_WORK_GROUP_SIZE = -54
@@ -324,7 +324,7 @@ async def test_a_build_and_a_release_complete_under_constant_load(either_driver)
             fresh.seven(device, (1,), None, aiocl.Out(y))
             assert await y.read() == 7
 
-            memory_of(device).pool.cap = big.nbytes - 1  # So it goes back to the driver.
+            pool_nothing(device)
             (block,) = big._storage.blocks.values()
             big.release()
             await until(lambda: block.mem is None)

@@ -57,11 +57,6 @@ def check_usable(
     storage = data._storage
     if storage.owner is not owner:
         data._refuse(what, argument)
-    if storage.nbytes > device.memory.max_allocation:
-        raise ValueError(
-            f"{what}: {argument} takes {storage.nbytes:,} bytes, but {device.name} allows "
-            f"{device.memory.max_allocation:,} in one buffer. Split it into several buffers."
-        )
     if storage.image is not None and (reason := device.image_refusal(storage.image)):
         raise ValueError(f"{what}: {device.name} cannot hold {argument}: {reason}.")
 

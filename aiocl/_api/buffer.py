@@ -81,8 +81,9 @@ class Data:
         """The devices that hold all its current data once enqueued work is done."""
         if self._storage.released or self._hi == self._lo or self._runtime._lifecycle.closed:
             return ()
-        with self._runtime._engine.lock:
-            places = self._storage.places(self._lo, self._hi)
+        engine, rows = self._runtime._engine, (self._storage, self._lo, self._hi)
+        with engine.lock:
+            places = [p for p in self._storage.places(*rows[1:]) if engine.pager.holds(p, *rows)]
         return tuple(device for device in self._runtime._devices if device._state in places)
 
     def read(
@@ -124,6 +125,25 @@ class Data:
             )
         return array
 
+    def evict(self) -> Op[None]:
+        """Move the data to the host once enqueued work on it is done, and free its device memory.
+
+        It comes back when a device needs it. Evicting a view may take other rows with it.
+        """
+        storage, runtime = self._storage, self._runtime
+        runtime._engine.admission.check()
+        if storage.released:
+            self._refuse("evict", "the buffer")
+        if self._is_adopted():
+            raise ValueError(
+                "evict: the buffer was adopted, so its memory is not aiocl's to free. Copy it "
+                "to another buffer, and release it."
+            )
+        return Op(runtime, runtime._engine.planner.evict((storage, self._lo, self._hi, READ)))
+
+    def _is_adopted(self) -> bool:
+        return any(block.adopted for block in list(self._storage.blocks.values()))
+
     def release(self) -> None:
         """Give the memory back once enqueued work is done, and refuse any further use.
 
@@ -137,8 +157,7 @@ class Data:
         in_finaliser = engine.lock.is_held() or in_helper_thread()
         if not in_finaliser:
             engine.admission.check()
-        adopted = any(block.adopted for block in list(storage.blocks.values()))
-        if self.nbytes != storage.nbytes and not adopted:
+        if self.nbytes != storage.nbytes and not self._is_adopted():
             raise ValueError("release: this is a view of some rows. Release the whole buffer.")
         if in_finaliser:
             engine.progress.post(functools.partial(engine.planner.release, storage))

@@ -10,9 +10,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from aiocl._checks import count_of
 from aiocl._driver.layout import native
 
 Shape = int | Iterable[int]
+
+MOST_BYTES = 1 << 48  # As much as a process can address.
 
 
 def shape_of(what: str, shape: Any) -> tuple[int, ...]:
@@ -31,6 +34,18 @@ def shape_of(what: str, shape: Any) -> tuple[int, ...]:
     if any(length < 0 for length in lengths):
         raise ValueError(f"{what} must not be negative, but is {shape!r}.")
     return lengths
+
+
+def limit_of(what: str, limit: object, least: int) -> int | None:
+    if limit is None:
+        return None
+    nbytes = count_of(f"{what}, a number of bytes,", limit, least)
+    if nbytes > MOST_BYTES or isinstance(limit, bool):
+        raise ValueError(
+            f"{what} is a number of bytes up to {MOST_BYTES:,}, not {limit}. "
+            "Pass None for the default."
+        )
+    return nbytes
 
 
 def dtype_of(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:

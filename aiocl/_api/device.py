@@ -16,7 +16,7 @@ from aiocl._api.buffer import Data, Image
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.scope import ScopeManager
 from aiocl._driver import discovery, layout
-from aiocl._exec.compute import Copy, Fill
+from aiocl._exec.compute import Copy, Fill, Prefetch
 from aiocl._exec.device import DeviceState
 from aiocl._exec.foreign import ArrayArgument, Call
 from aiocl._exec.transfers import Write
@@ -141,7 +141,7 @@ class Device:
         self._check("prefetch", "buffer", buffer)
         uses: list[Use] = []
         add_use("prefetch", uses, buffer, READ)
-        return self._enqueue(Command("prefetch", self._state, uses), wait_for)
+        return self._enqueue(Prefetch("prefetch", self._state, uses), wait_for)
 
     def call(self, fn: Callable[..., T], /, *args: Any, wait_for: WaitFor = None) -> Op[T]:
         """Run `fn(queue, *args)` in its turn, to bring pyopencl code into the graph.

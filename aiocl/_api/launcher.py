@@ -91,7 +91,7 @@ class Launcher:
                 values[position] = None
                 continue
             storage: Storage = data._storage
-            if storage.owner is not planner or storage.nbytes > converter.largest:
+            if storage.owner is not planner:
                 converter.takes(data)  # It raises, and says why.
             lo: int = data._lo
             hi: int = data._hi

@@ -22,19 +22,19 @@ def blank(
     rt: Runtime, what: str, shape: checks.Shape, dtype: DTypeLike, source: HostSource | None
 ) -> Buffer:
     lengths, element = checks.shape_of(f"{what}: shape", shape), checks.dtype_of(what, dtype)
-    nbytes = _fitting(rt, what, math.prod(lengths) * element.itemsize)
+    nbytes = _fitting(what, math.prod(lengths) * element.itemsize)
     return Buffer(rt, Storage(rt._engine.planner, nbytes, source), lengths, element, 0, nbytes)
 
 
 def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
-    array, dtype = _host_array(rt, "array", host)
+    array, dtype = _host_array("array", host)
     return Buffer(
         rt, rt._engine.planner.snapshot(array, bool(copy)), array.shape, dtype, 0, array.nbytes
     )
 
 
 def image(rt: Runtime, host: ArrayLike, channels: int, normalized: bool) -> Image:
-    array, dtype = _host_array(rt, "image", host)
+    array, dtype = _host_array("image", host)
     _check_channels("image", channels)
     if channels > 1 and array.shape[-1:] != (channels,):
         raise ValueError(
@@ -58,7 +58,7 @@ def empty_image(
         extent = extent[:-1]  # It is an array's shape, with the channel axis.
     spec = _spec(rt, what, extent, element, channels, normalized)
     full = (*extent, channels) if channels > 1 else extent
-    storage = Storage(rt._engine.planner, _fitting(rt, what, math.prod(full) * element.itemsize))
+    storage = Storage(rt._engine.planner, _fitting(what, math.prod(full) * element.itemsize))
     storage.image = spec
     return Image(rt, storage, full, element, 0, storage.nbytes)
 
@@ -89,20 +89,20 @@ def adopted(rt: Runtime, array: Any) -> Buffer:
     return Buffer(rt, storage, tuple(array.shape), array.dtype, offset, offset + array.nbytes)
 
 
-def _host_array(rt: Runtime, what: str, host: ArrayLike) -> tuple[NDArray[Any], np.dtype[Any]]:
+def _host_array(what: str, host: ArrayLike) -> tuple[NDArray[Any], np.dtype[Any]]:
     if isinstance(host, arrays.Array):
         raise TypeError(f"{what}: got a pyopencl array. Use rt.adopt(), or pass array.get().")
     array = np.asarray(host)
     dtype = checks.dtype_of(what, array.dtype)
-    _fitting(rt, what, array.nbytes)
+    _fitting(what, array.nbytes)
     return array, dtype
 
 
-def _fitting(rt: Runtime, what: str, nbytes: int) -> int:
-    if nbytes > rt._largest_buffer:
+def _fitting(what: str, nbytes: int) -> int:
+    if nbytes > checks.MOST_BYTES:
         raise ValueError(
-            f"{what}: the buffer would take {nbytes:,} bytes, but no device allows more than "
-            f"{rt._largest_buffer:,} in one. Split it into several buffers."
+            f"{what}: the buffer would take {nbytes:,} bytes, but the most is "
+            f"{checks.MOST_BYTES:,}. Split it into several buffers."
         )
     return nbytes
 

@@ -163,7 +163,6 @@ class DataConverter(Converter):
         self.mode = mode or (READ if parameter.read_only else READ_WRITE)
         self.guessed = mode is None and not parameter.read_only
         self.bounded = parameter.space == "constant"
-        self.largest: int = self.device.memory.max_allocation
         self.accepted: object = None  # The last dtype that a plain pointer has taken.
 
     def takes(self, data: Any) -> bool:

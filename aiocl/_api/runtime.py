@@ -23,7 +23,7 @@ from aiocl._checks import count_of
 from aiocl._driver import api, discovery
 from aiocl._driver.discovery import Selector
 from aiocl._engine import lifecycle
-from aiocl._engine.engine import Engine
+from aiocl._engine.engine import Engine, Settings
 from aiocl._errors import ClosedError, OutOfMemoryError
 from aiocl._jobs import mapping
 from aiocl._jobs.balancer import Balancer
@@ -55,6 +55,10 @@ class Runtime:
         shared_context: One context for each platform instead of one for each device.
         profile: Record `Op.profile`.
         max_pending: With this many Ops pending, an enqueue raises `OverloadedError`.
+        memory_limit: The most bytes that buffers may take on each device; by default, all of its
+            memory. Beyond that, data is evicted to the host.
+        spill_limit: The most bytes of evicted data on the host; by default, half of what the host
+            or its container has. With 0, nothing is written back.
     """
 
     _lifecycle: lifecycle.Lifecycle
@@ -68,11 +72,17 @@ class Runtime:
         shared_context: bool = False,
         profile: bool = False,
         max_pending: int = 100_000,
+        memory_limit: int | None = None,
+        spill_limit: int | None = None,
     ) -> None:
-        self._selector = discovery.checked(devices)
-        self._shared_context = shared_context
-        self._profile = bool(profile)
-        self._max_pending = count_of("max_pending", max_pending)
+        self._settings = Settings(
+            discovery.checked(devices),
+            shared_context,
+            bool(profile),
+            count_of("max_pending", max_pending),
+            checks.limit_of("memory_limit", memory_limit, least=256),
+            checks.limit_of("spill_limit", spill_limit, least=0),
+        )
         self._opening = False
         self._devices: tuple[Device, ...] = ()
 
@@ -84,15 +94,12 @@ class Runtime:
             raise ValueError("This runtime is open already.")
         self._opening = True
         try:
-            self._lifecycle = await lifecycle.open_engine(
-                self._selector, self._shared_context, self._profile, self._max_pending
-            )
+            self._lifecycle = await lifecycle.open_engine(self._settings)
         except BaseException:
             self._opening = False
             raise
         weakref.finalize(self, self._lifecycle.abandon).atexit = False  # type: ignore[misc, unused-ignore]
         self._engine = engine = self._lifecycle.engine
-        self._largest_buffer = max(state.memory.max_allocation for state in engine.devices)
         self._turnstile: tuple[Loop, anyio.Lock] | None = None
         devices = tuple(Device(self, state) for state in engine.devices)
         self._balancer = Balancer(devices)
@@ -343,14 +350,17 @@ class Runtime:
         return ScopeManager(self._open_engine())
 
     async def throttle(self) -> None:
-        """Return once the backlog is short. Waiters are admitted one at a time, in order."""
+        """Return once the backlog is short, in Ops and in bytes.
+
+        Waiters are admitted one at a time, in order.
+        """
         engine = self._open_engine()
         graph, admission = engine.graph, engine.admission
         if self._turnstile is None or not self._turnstile[0].is_current():
             self._turnstile = current_loop(), anyio.Lock()
 
         def has_room() -> bool:
-            return graph.pending < graph.short_backlog or admission.closing
+            return admission.closing or engine.backlog_is_short()
 
         # The lock is fair, and its next owner runs only after this task has enqueued its
         # work and reached another await.

@@ -16,6 +16,7 @@ class DeviceStats:
         kernels: Launches given to the driver.
         bytes_in: Bytes that have arrived, from the host or another device.
         bytes_out: Bytes that have left, likewise.
+        evicted_bytes: Those of them that were written back to the host by eviction.
         memory_used: Bytes that live buffers take on the device.
         memory_pooled: Bytes that are free and kept for reuse.
     """
@@ -26,6 +27,7 @@ class DeviceStats:
     bytes_out: int
     memory_used: int
     memory_pooled: int
+    evicted_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,7 @@ def snapshot(engine: Engine) -> Stats:
     with engine.lock:
         for device in engine.devices:
             device.memory.collect()
+        engine.pager.collect()
         counters = [device.counters for device in engine.devices]
         return Stats(
             pending=engine.graph.pending,
@@ -66,6 +69,7 @@ def snapshot(engine: Engine) -> Stats:
                     kernels=device.counters.kernels,
                     bytes_in=device.counters.bytes_in,
                     bytes_out=device.counters.bytes_out,
+                    evicted_bytes=device.counters.evicted_bytes,
                     memory_used=device.memory.used,
                     memory_pooled=device.memory.pool.nbytes,
                 )

@@ -50,15 +50,29 @@ class Block:
     aiocl makes no sub-buffers: NVIDIA's lose writes, and both its and PoCL's crash on release.
     """
 
-    __slots__ = ("_aliases", "_lent", "adopted", "host", "image", "image_is_current", "mem", "size")
+    __slots__ = (
+        "_aliases",
+        "_lent",
+        "adopted",
+        "borrowed",
+        "host",
+        "image",
+        "image_is_current",
+        "lo",
+        "mem",
+        "nbytes",
+        "size",
+    )
 
     def __init__(
         self, mem: api.Memory, size: int, host: Bytes | None = None, adopted: bool = False
     ) -> None:
         self.mem = mem
         self.size = size
+        self.lo, self.nbytes = 0, size  # The bytes of a buffer that it holds.
         self.host = host  # The memory itself, where the driver uses it in place.
         self.adopted = adopted
+        self.borrowed = False  # Its host memory is a snapshot's, and cannot serve another buffer.
         self.image: api.Memory = None
         self.image_is_current = False
         self._aliases: dict[tuple[int, int], api.Memory] = {}
@@ -104,11 +118,18 @@ class Block:
         self.host = None
 
 
-def allocate(context: api.Context, size: int, in_place: bool) -> Block:
+def allocate(context: Any, size: int, in_place: bool) -> Block:
     if not in_place:
         return Block(cl.Buffer(context, cl.mem_flags.READ_WRITE, size), size)
     host = host_memory(size)
     return Block(cl.Buffer(context, _IN_PLACE, hostbuf=host), size, host)
+
+
+def over(context: Any, host: Bytes) -> Block:
+    """A block that uses this memory in place."""
+    block = Block(cl.Buffer(context, _IN_PLACE, hostbuf=host), host.size, host)
+    block.borrowed = True
+    return block
 
 
 def works_in_place(queue: api.Queue) -> bool:

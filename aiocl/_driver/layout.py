@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,15 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[NDArray[Any], B
 def packed_like(array: NDArray[Any]) -> tuple[NDArray[Any], Bytes]:
     """Room for a copy that is laid out so, and its bytes."""
     return empty(array.shape, native(array.dtype))
+
+
+def cut(array: NDArray[Any], nbytes: int) -> Iterator[NDArray[Any]]:
+    """Views that follow each other in C order, each of at most `nbytes` or of one element."""
+    if array.nbytes <= nbytes or not array.ndim:
+        yield array
+    elif rows := nbytes // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows]
+    else:
+        for row in range(len(array)):
+            yield from cut(array[row, ...], nbytes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from aiocl._driver import api
@@ -23,12 +24,27 @@ from aiocl._exec.transfers import Means
 from aiocl._exec.waiting import Waiting
 from aiocl._loop import Lock, Loop, Waiters, signals, wake_all
 from aiocl._memory.bounce import BouncePool
+from aiocl._memory.host import HostPool, host_size
 from aiocl._memory.pinned import PinnedMemory
+from aiocl._paging.pager import Pager
+from aiocl._paging.spill import SpillStore
 from aiocl._plan.failures import Failure, Ledger
 from aiocl._plan.graph import Graph, Observer
 from aiocl._plan.scopes import Scope, current_scope
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The checked arguments of `Runtime`."""
+
+    selector: Selector
+    shared_context: bool
+    profile: bool
+    max_pending: int
+    memory_limit: int | None
+    spill_limit: int | None
 
 
 class Engine:
@@ -40,11 +56,13 @@ class Engine:
         home: int,
         on_main_thread: bool,
         count: int,
-        profile: bool,
-        max_pending: int,
+        settings: Settings,
     ) -> None:
         """Start the parts that `count` devices will share. `add_devices` comes next."""
-        self.profile = profile
+        self.profile, max_pending = settings.profile, settings.max_pending
+        self._settings = settings
+        self._traces = 0
+        self._host_size = host_size()
         self.devices: list[DeviceState] = []
         self.contexts: list[Context] = []
         self.lock = lock = Lock(home)
@@ -67,23 +85,32 @@ class Engine:
         threads = CopyThreads(self.copiers, self.pinned, progress, Limiter(graph))
         progress.limiters.append(threads.on_host)
         guard = signals.guard if on_main_thread else lambda: None
+        self.waiting = Waiting(loop, lock, graph, progress, guard)
+        means = Means(graph, lock, self.bounces, threads)
+        spill_limit = self._host_size // 2 if settings.spill_limit is None else settings.spill_limit
+        pool = HostPool(progress.post, self.janitor.submit)
+        store = SpillStore(spill_limit, pool, self.pinned, self.builders.submit, progress.post)
+        self.pager = Pager(means, progress, self.devices, store, self.waiting.running_loop)
+        self.snapshots = HostPool(progress.post, self.janitor.submit)
         self.planner: Planner = Planner(
             self.admission,
-            Means(graph, lock, self.bounces, threads),
+            means,
+            self.pager,
+            self.snapshots,
             progress,
             ForeignEvents(graph, progress, self.poller),
             max_pending,
             guard,
         )
-        self.waiting = Waiting(loop, lock, graph, progress, guard)
         progress.thread.start()
 
-    def add_devices(self, devices: list[api.Hardware], selector: Selector, shared: bool) -> None:
+    def add_devices(self, devices: list[api.Hardware]) -> None:
         """Set-up thread."""
+        selector = self._settings.selector
         given = selector if isinstance(selector, api.Context) else None
         groups: dict[object, dict[int, api.Hardware]] = {}
         for index, device in enumerate(devices):
-            together = shared or given is not None
+            together = self._settings.shared_context or given is not None
             groups.setdefault(device.platform if together else index, {})[index] = device
         for group in groups.values():
             try:
@@ -99,7 +126,16 @@ class Engine:
         context = Context(given or api.make_context(members), self.progress, self.janitor)
         self.contexts.append(context)
         for index, hardware in group.items():
-            device = DeviceState(hardware, index, context, self.graph, self.progress, self.profile)
+            device = DeviceState(
+                hardware,
+                index,
+                context,
+                self.graph,
+                self.progress,
+                self.profile,
+                self._settings.memory_limit,
+                self.pager.refused,
+            )
             self.devices.append(device)
             if device.quirks.needs_idle and context.scratch is None:
                 context.scratch = api.make_context(members)
@@ -132,6 +168,20 @@ class Engine:
             with self.lock:
                 self.progress.attend()
 
+    def backlog_is_short(self) -> bool:
+        """Whether few Ops are pending, and their buffers are small beside the devices and the host.
+
+        The largest does not count: all requests may share one matrix, and one Op is no backlog.
+        """
+        if self.graph.pending >= self.graph.short_backlog:
+            return False
+        with self.lock:
+            ops = [node for node in self.graph.unfinished() if not node.internal]
+            ranges = {use[:3] for node in ops for use in node.command.uses}
+        sizes = [hi - lo for _, lo, hi in ranges]
+        room = sum(device.memory.limit for device in self.devices)
+        return sum(sizes) - max(sizes, default=0) <= min(room // 2, self._host_size // 8)
+
     def see(self, failure: Failure) -> None:
         """The calling task is about to raise this failure."""
         with self.lock:
@@ -163,7 +213,8 @@ class Engine:
                 observers.append(observer)
             else:
                 observers.remove(observer)
-            if len(observers) == on and not self.profile and not self.admission.closing:
+            self._traces += 1 if on else -1
+            if self._traces == on and not self.profile and not self.admission.closing:
                 for device in self.devices:
                     for stream in () if device.lost else device.streams:
                         stream.set_profiling(on)

@@ -15,26 +15,23 @@ from collections.abc import Callable
 import anyio.lowlevel
 
 from aiocl._driver import api, discovery
-from aiocl._driver.discovery import Selector
 from aiocl._driver.release import last_release, leak
-from aiocl._engine.engine import Engine
+from aiocl._engine.engine import Engine, Settings
 from aiocl._loop import Waiters, current_loop, signals, wake_all
 from aiocl._plan.graph import Barrier
 
 _open: dict[Lifecycle, None] = {}
 
 
-async def open_engine(
-    selector: Selector, shared_context: bool, profile: bool, max_pending: int
-) -> Lifecycle:
+async def open_engine(settings: Settings) -> Lifecycle:
     loop, home, on_main_thread = current_loop(), threading.get_ident(), signals.on_main_thread()
     made: list[Lifecycle] = []
 
     def set_up() -> None:
-        devices = discovery.find_devices(selector)
-        engine = Engine(loop, home, on_main_thread, len(devices), profile, max_pending)
+        devices = discovery.find_devices(settings.selector)
+        engine = Engine(loop, home, on_main_thread, len(devices), settings)
         made.append(Lifecycle(engine))
-        engine.add_devices(devices, selector, shared_context)
+        engine.add_devices(devices)
 
     try:
         await loop.run_in_thread(set_up)
@@ -108,6 +105,7 @@ class Lifecycle:
             self._withdrawn = True
             for device in self.engine.devices:
                 device.stop_starting()
+            self.engine.pager.stop()
             self.engine.graph.withdraw_all(", because the runtime was closed")
             self.engine.progress.hand_over()
 
@@ -151,6 +149,8 @@ class Lifecycle:
     def _release_everything(self) -> None:
         engine = self.engine
         with engine.lock:
+            engine.pager.close()
+            engine.snapshots.close()
             calls = [call for context in engine.contexts for call in context.take_deferred()]
             binaries = engine.builds.close()
             blocks = {device: device.memory.close() for device in engine.devices}

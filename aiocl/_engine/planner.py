@@ -14,7 +14,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from aiocl._driver import api, layout
-from aiocl._driver.blocks import Block, Bytes
+from aiocl._driver.blocks import Block, Bytes, host_memory
 from aiocl._engine.admission import Admission
 from aiocl._errors import OverloadedError
 from aiocl._exec import routes
@@ -24,8 +24,11 @@ from aiocl._exec.foreign import ForeignEvents
 from aiocl._exec.progress import Progress
 from aiocl._exec.transfers import Means, Migration, Pack, Read, Write
 from aiocl._loop.signals import deferred
+from aiocl._memory.host import HostPool
 from aiocl._memory.storage import HostSource, Storage
-from aiocl._plan.coherence import Run, is_sound, record, record_read
+from aiocl._paging.pager import Pager
+from aiocl._paging.request import Evict
+from aiocl._plan.coherence import Run, is_sound, record, record_eviction, record_read
 from aiocl._plan.loans import Footprint
 from aiocl._plan.node import (
     FAILED,
@@ -33,7 +36,6 @@ from aiocl._plan.node import (
     HELD,
     READ,
     READ_WRITE,
-    RETIRED,
     WRITE,
     Command,
     Node,
@@ -51,6 +53,8 @@ class Planner:
         self,
         admission: Admission,
         means: Means,
+        pager: Pager,
+        snapshots: HostPool,
         progress: Progress,
         events: ForeignEvents,
         max_pending: int,
@@ -61,6 +65,8 @@ class Planner:
         self._admission = admission
         self._graph = means.graph
         self._lock = means.lock
+        self._pager = pager
+        self._snapshots = snapshots
         self._progress = progress
         self._events = events
         self._max_pending = max_pending
@@ -118,27 +124,25 @@ class Planner:
                     "read: nothing has been written to this buffer. Write it first, or make it "
                     "with rt.zeros()."
                 )
-            node = Node(Read(self.means, use, runs, array, flat))
-            after: list[Node] = []
+            ranges = [(run.place, run.lo, run.hi) for run in runs]
+            node = Node(Read("read", self.means, use, ranges, array, flat))
+            after = self._former_borrowers(array) if lent and self._has_lent else []
             sources = self._nodes(wait_for) if wait_for else []
             record_read(node, runs, sources)
             if lent:
                 node.loan = graph.loans.write(node, array, after)
             graph.add(node, after, sources, True)
-            if self._has_lent and node.state != RETIRED:
-                self._keep_lent_arrays(node, runs)
             if graph.runnable or graph.cascades:
                 graph.advance()
             return node
 
-    def _keep_lent_arrays(self, read: Node, runs: list[Run]) -> None:
-        """A lent array may be handed back to its owner before this read from it has run."""
-        for run in runs:
-            place = run.place
-            if type(place) is HostSource and place.lent_to and place.bytes is not None:
-                keeper = Node(Command("loan"), internal=True)
-                keeper.loan = self._graph.loans.read(keeper, place.bytes[run.lo : run.hi], [], [])
-                self._graph.add(keeper, [read], [])
+    def _former_borrowers(self, array: NDArray[Any]) -> list[Node]:
+        """The pending uses of buffers that `array` was lent to. They may have yet to read it."""
+        found: list[Node] = []
+        for source in self._lent_within(array):
+            if (storage := source.lent_to() if source.lent_to else None) is not None:
+                found += [storage.release] if storage.release else storage.unfinished()
+        return found
 
     def _keep_up(self) -> None:
         """While the caller enqueues, the loop does not run, and the devices must not wait."""
@@ -156,15 +160,16 @@ class Planner:
         if node.command.kind != "join":
             memory = node.device.memory
             for storage, _, _, _ in node.command.uses:
-                if memory not in storage.blocks:
-                    memory.reserve(storage, node)
+                if memory not in storage.blocks and not memory.claim(storage, node):
+                    self._pager.start()
+                    self._graph.advance()
 
     def drop(self, node: Node) -> None:
         """Under the lock. A node has failed without starting, so it waits for nothing now."""
         for source in node.sources:
             self._events.forget(source)
         for storage, _, _, _ in node.command.uses if node.device is not None else ():
-            node.device.memory.cancel_reservation(storage, node)
+            node.device.memory.cancel_claim(storage, node)
 
     def _nodes(self, wait_for: Prerequisites) -> list[Node]:
         return [p if isinstance(p, Node) else self._events.node_for(p) for p in wait_for]
@@ -193,10 +198,10 @@ class Planner:
             self.moves += 1
             node = Node(Migration(self.means, device, use, origin, cause.name), internal=True)
         elif origin.bytes is None:
-            node = Node(Fill(device, use, b"\0"), internal=True)
+            node = Node(Fill(device, use, b"\0", origin), internal=True)
         else:
             flat = origin.bytes[run.lo : run.hi]
-            upload = Write("upload", self.means, device, use, flat, flat, cause.name)
+            upload = Write("upload", self.means, device, use, flat, flat, cause.name, origin)
             node = Node(upload, internal=True)
             if origin.lent_to is not None:
                 node.loan = graph.loans.read(node, flat, after, [])
@@ -225,7 +230,7 @@ class Planner:
                             "Op first, or use device.write(), which waits for it."
                         )
         if flat is not None and copy:
-            return Storage(self, flat.size, HostSource(self._copy_of(flat)), node)
+            return Storage(self, flat.size, self._copy_of(flat), node)
         if flat is not None:
             source = HostSource(flat)
             storage = Storage(self, flat.size, source, node)
@@ -244,29 +249,35 @@ class Planner:
                 self._add(node, after, [])
         return Storage(self, flat.size, HostSource(flat), node)
 
-    def _copy_of(self, flat: Bytes) -> Bytes:
+    def _copy_of(self, flat: Bytes) -> HostSource:
+        """Into pinned memory for a GPU, or else into memory that a CPU device can take over."""
         if flat.size <= routes.INLINE:
-            return flat.copy()
+            return HostSource(flat.copy())
+        threads, pinned = self.means.threads, None
         with self._lock:
-            memory = self.means.bounces.take_for_snapshot(flat.size)
-        if memory is None:
-            memory = layout.packed_like(flat)[1]
-        self.means.threads.copy(memory, flat)
-        return memory
+            if threads.pinned.queue is None:
+                memory = self._snapshots.lend(flat.size)
+            elif (pinned := self.means.bounces.take_for_snapshot(flat.size)) is None:
+                memory = host_memory(flat.size)
+            else:
+                memory = pinned
+        threads.copy(memory, flat)
+        return HostSource(memory, may_be_taken=pinned is None)
 
     def is_lent_to_a_buffer(self, array: NDArray[Any]) -> bool:
         """Whether some buffer's current data is in this array."""
         if not self._lent:
             return False
-        footprint = Footprint(array)
         with self._lock:
-            return any(
-                lent.lo < footprint.hi
-                and footprint.lo < lent.hi
-                and lent.touches(footprint)
-                and source.is_current()
-                for source, lent in self._lent.items()
-            )
+            return any(source.is_current() for source in self._lent_within(array))
+
+    def _lent_within(self, array: NDArray[Any]) -> list[HostSource]:
+        footprint = Footprint(array)
+        return [
+            source
+            for source, lent in self._lent.items()
+            if lent.lo < footprint.hi and footprint.lo < lent.hi and lent.touches(footprint)
+        ]
 
     def adopt(self, device: DeviceState, memory: api.Memory, events: Prerequisites) -> Storage:
         """Adopting the same memory again gives the same storage, or follows its release."""
@@ -292,10 +303,22 @@ class Planner:
         with self._lock:
             if not storage.released:
                 storage.owner = None
-                storage.release = Node(_Release(storage), internal=True)
+                storage.release = Node(_Release(storage, self._pager), internal=True)
                 after = list(storage.unfinished())
                 storage.clear()
                 self._add(storage.release, after, [])
+
+    def evict(self, use: Use) -> Node:
+        if use[1] == use[2]:
+            return self.enqueue(Command("evict"), ())
+        with self._lock:
+            self._keep_up()
+            self._pager.start()
+            node = Node(Evict("evict", None, (use,)))
+            after: list[Node] = []
+            record_eviction(node, use, after)
+            self._add(node, after, [])
+        return node
 
     def withdraw(self, node: Node) -> bool:
         with self._lock:
@@ -311,13 +334,15 @@ class Planner:
 
 
 class _Release(Command):
-    __slots__ = ("_storage",)
+    __slots__ = ("_pager", "_storage")
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, pager: Pager) -> None:
         super().__init__("release")
         self._storage = storage
+        self._pager = pager
 
     def start(self, node: Node) -> bool:
         for memory in list(self._storage.blocks):
-            memory.evict(self._storage)
+            memory.vacate(self._storage)
+        self._pager.forget(self._storage)
         return True

@@ -9,13 +9,10 @@ from aiocl._exec.device import DeviceState
 from aiocl._plan.node import READ, WRITE, Node, Use
 
 
-def alias_for(device: DeviceState, use: Use) -> api.Memory | None:
+def alias_for(device: DeviceState, block: Block, lo: int, hi: int) -> api.Memory | None:
     """Where a device uses host memory in place, an aligned view is a second buffer over it."""
-    storage, lo, hi, _ = use
-    if not device.quirks.in_place or lo % device.alignment:
-        return None
-    block = device.memory.block_of(storage)
-    return None if block.host is None else block.alias(lo, hi)
+    at = lo - block.lo
+    return None if block.host is None or at % device.alignment else block.alias(at, hi - block.lo)
 
 
 class Binding:
@@ -33,11 +30,11 @@ class Binding:
         self._copies: list[tuple[Block, Block, int, int, int]] = []
         self._images: list[tuple[Block, ImageSpec, int]] = []
 
-    def memory_for(self, use: Use, foreign: bool = False) -> api.Memory:
+    def memory_for(self, node: Node, use: Use, foreign: bool = False) -> api.Memory:
         """Call it once for each use. `foreign` code may keep what it gets."""
         storage, lo, hi, mode = use
         device = self._device
-        block = device.memory.block_of(storage)
+        block = device.memory.block_of(storage, node, lo)
         if storage.image is not None:
             over = block.host if device.quirks.images_in_place else None
             if block.image is None:
@@ -45,11 +42,11 @@ class Binding:
             if over is None:
                 self._images.append((block, storage.image, mode))
             return block.image
-        if hi - lo == storage.nbytes:
+        if hi - lo == block.nbytes:
             memory = block.mem
-        elif (memory := alias_for(device, use)) is None:
+        elif (memory := alias_for(device, block, lo, hi)) is None:
             spare = device.memory.take(hi - lo)
-            self._copies.append((block, spare, lo, hi - lo, mode))
+            self._copies.append((block, spare, lo - block.lo, hi - lo, mode))
             block, memory = spare, spare.mem
         if foreign:
             block.lend(memory)

@@ -148,8 +148,10 @@ class Build:
         """
         group = self._group_of[device]
         if entry_points := self._entry_points.pop(group, ""):
-            device.context.awaited_builds += 1
-            self._second_builds[group] = device.graph.stand_for(Command("a build"))
+            # It is in the graph, so that the pager sees that the launch's wait will end.
+            node = self._second_builds[group] = Node(Command("a build"), internal=True)
+            device.graph.add(node, [], [])
+            device.graph.submitted(node)
             self._tool.start(
                 group,
                 self._source + entry_points,
@@ -175,7 +177,6 @@ class Build:
         if error is not None:
             message = "Views are copied for this program, as its entry points did not build: %s"
             self._tool.lock.outside(functools.partial(_log.info, message, error))
-        group[0].context.awaited_builds -= 1
         group[0].graph.retire((self._second_builds.pop(group),))
 
     def __del__(self) -> None:

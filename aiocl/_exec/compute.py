@@ -7,7 +7,7 @@ the running kernel, and hold up the transfers behind them.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from aiocl._driver import api, offsets
@@ -16,8 +16,8 @@ from aiocl._exec.builds import Build
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
 from aiocl._exec.stream import Queued, Stream
-from aiocl._memory.storage import Storage
-from aiocl._plan.node import READ, Node, Use
+from aiocl._memory.storage import HostSource, Storage
+from aiocl._plan.node import READ, WRITE, Command, Node, Use, cut_use
 
 Size = tuple[int, ...]
 Sizes = tuple[Size, Size | None, Size | None]  # Global, local, and the global offset.
@@ -31,6 +31,9 @@ _NO_VIEWS: list[View] = []  # Shared, since each object of a long backlog slows 
 
 class _Computed(Queued):
     __slots__ = ()
+
+    def needs(self) -> Sequence[Use]:
+        return self.uses
 
     def start(self, node: Node) -> None:
         stream: Stream = self.queue
@@ -49,20 +52,34 @@ class _Sized(_Computed):
 
 
 class Fill(_Sized):
-    __slots__ = ("_pattern",)
+    __slots__ = ("_pattern", "_source")
 
     kind: ClassVar[str] = "fill"
 
-    def __init__(self, device: DeviceState, use: Use, pattern: bytes) -> None:
+    def __init__(
+        self, device: DeviceState, use: Use, pattern: bytes, source: HostSource | None = None
+    ) -> None:
+        """With a `source`, it only brings the zeros that the buffer began with."""
         super().__init__("fill", device, (use,))
         if pattern == pattern[:1] * len(pattern):  # Drivers fill word by word much faster.
             pattern = pattern[:1] * next(n for n in (8, 4, 2, 1) if (use[1] | use[2]) % n == 0)
         self._pattern = pattern
+        self._source = source
+
+    def needs(self) -> Sequence[Use]:
+        return [(*self.uses[0][:3], WRITE)]
+
+    def host_source(self) -> HostSource | None:
+        return self._source
+
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        for use in cut_use(self.uses[0], nbytes):
+            yield Fill(self.device, use, self._pattern, self._source)
 
     def submit(self, node: Node, stream: Stream) -> api.Event:
         storage, lo, hi, _ = self.uses[0]
-        block = self.device.memory.block_to_write(storage)
-        return api.fill(stream.queue, block.mem, self._pattern, lo, hi - lo)
+        block = self.device.memory.block_to_write(storage, node, lo)
+        return api.fill(stream.queue, block.mem, self._pattern, lo - block.lo, hi - lo)
 
 
 class Copy(_Sized):
@@ -72,11 +89,27 @@ class Copy(_Sized):
 
     kind: ClassVar[str] = "copy"
 
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        for uses in zip(*(cut_use(use, nbytes) for use in self.uses), strict=True):
+            yield Copy(self.name, self.device, uses)
+
     def submit(self, node: Node, stream: Stream) -> api.Event:
         (source, lo, hi, _), (target, at, _, _) = self.uses
         memory = self.device.memory
-        origin, block = memory.block_of(source), memory.block_to_write(target)
-        return api.copy(stream.queue, origin.mem, block.mem, hi - lo, lo, at)
+        origin, block = memory.block_of(source, node, lo), memory.block_to_write(target, node, at)
+        return api.copy(stream.queue, origin.mem, block.mem, hi - lo, lo - origin.lo, at - block.lo)
+
+
+class Prefetch(Command):
+    """Its migrations do the work, unless the data is evicted. What cannot fit is left alone."""
+
+    __slots__ = ()
+
+    def needs(self) -> Sequence[Use]:
+        return self.uses
+
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        return iter(())
 
 
 class _Marker(_Sized):
@@ -117,11 +150,14 @@ class Launch(_Computed):
     def details(self) -> dict[str, object]:
         return {}
 
+    def copies_view(self, offset: int) -> bool:
+        return offset % offsets.ALIGNMENT != 0
+
     def submit(self, node: Node, stream: Stream) -> api.Event | None:
         if self._views:
             return self._submit_with_views(node, stream.queue)
         work, group, offset = self._sizes
-        event = api.launch(stream.queue, self._entry.bind(self._values), work, group, offset)
+        event = api.launch(stream.queue, self._entry.bind(node, self._values), work, group, offset)
         self._entry.device.counters.kernels += 1
         return event
 
@@ -134,32 +170,34 @@ class Launch(_Computed):
                 if use not in self.uses:  # Another argument is the same view, in another mode.
                     use = next(other for other in self.uses if other[:3] == use[:3])
                 storage: Storage
-                storage, lo, _, mode = use
+                storage, lo, hi, mode = use
                 # All of a constant argument's memory counts against a small limit. But if the
                 # view is also written, both arguments must get the same memory.
                 if storage.image is None and not (mode == READ and self._is_bounded(use, bounded)):
-                    if not lo:
+                    block = device.memory.block_of(storage, node, lo)
+                    values[position], at = block.mem, lo - block.lo
+                    if not at:
                         continue
-                    if (alias := alias_for(device, use)) is not None:
+                    if (alias := alias_for(device, block, lo, hi)) is not None:
                         values[position] = alias
                         continue
-                    if lo % offsets.ALIGNMENT == 0:
+                    if at % offsets.ALIGNMENT == 0:
                         if entry.with_offsets is None and (
                             build := self._build.add_offsets(device)
                         ):
                             device.graph.wait_for(node, (build,))
                             return None
                         if entry.with_offsets is not None:
-                            shifts[position] = _pack_offset(lo)
+                            shifts[position] = _pack_offset(at)
                             continue
                 if use not in memories:
                     binding = binding or Binding(device)
-                    memories[use] = binding.memory_for(use)
+                    memories[use] = binding.memory_for(node, use)
                 values[position] = memories[use]
             if shifts and entry.with_offsets is not None:
                 entry = entry.with_offsets
                 values += [shifts.get(position, _NO_OFFSET) for position in entry.pointers]
-            kernel = entry.bind(values)
+            kernel = entry.bind(node, values)
             if binding is None or not binding.has_copies():
                 event = api.launch(queue, kernel, *self._sizes)
             else:

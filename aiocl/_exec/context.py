@@ -38,16 +38,11 @@ class Context:
         self.scratch: api.Context | None = None  # Where to compile, if that needs an idle context.
         self.members: list[Member] = []
         self.running = False
-        self.awaited_builds = 0  # Those for which launches are held.
         self._progress = progress
         self._janitor = janitor
         self._deferred: list[Callable[[], None]] = []
         self._due = math.inf
         self._paused: set[Stream | Limiter] = set()
-
-    @property
-    def has_deferred(self) -> bool:
-        return bool(self._deferred or self.running)
 
     def defer(self, call: Callable[[], None], patience: float) -> None:
         """Run `call` in a helper thread, at a moment that suits the driver."""
@@ -57,7 +52,7 @@ class Context:
 
     def tend(self) -> bool:
         if not self._deferred or self.running:
-            return self.has_deferred
+            return self.running
         members = [member for member in self.members if not member.lost]
         if any(member.is_busy() for member in members):
             if perf_counter() < self._due:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,6 @@ from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
 from aiocl._driver.quirks import kind_of, quirks_of
 from aiocl._driver.threads import Workers
 from aiocl._errors import DeviceError, DeviceLostError, OutOfMemoryError
-from aiocl._exec.allocation import AllocationQueue
 from aiocl._exec.context import Context
 from aiocl._exec.limiter import Limiter
 from aiocl._exec.pace import paces_by_size
@@ -43,6 +43,7 @@ class Counters:
     kernels: int = 0
     bytes_in: int = 0
     bytes_out: int = 0
+    evicted_bytes: int = 0
     migrations: int = 0
     migrated_bytes: int = 0
     view_copies: int = 0
@@ -58,8 +59,10 @@ class DeviceState:
         graph: Graph,
         progress: Progress,
         profile: bool,
+        memory_limit: int | None,
+        on_shortage: Callable[[Node, int], None],
     ) -> None:
-        """Set-up thread."""
+        """Set-up thread. `on_shortage` gets each held node that finds no memory."""
         self.hardware = hardware
         self.index = index
         self.context = context
@@ -78,7 +81,13 @@ class DeviceState:
         self.handle: weakref.ref[Any] | None = None  # The Device, for errors to point to.
         self.counters = Counters()
         self.memory = DeviceMemory(
-            self, context.raw, hardware, quirks.in_place, context.defer, progress.nudge
+            self,
+            context.raw,
+            hardware,
+            memory_limit,
+            quirks.in_place,
+            context.defer,
+            progress.nudge,
         )
 
         common = self._make_queue, profile, graph, self
@@ -101,9 +110,7 @@ class DeviceState:
         self.staging_queues = {way: self._make_queue(False) for way in ("upload", "download")}
         self.staging_lock = threading.Lock() if self.kind == "cpu" else contextlib.nullcontext()
 
-        self._allocations: AllocationQueue | None = AllocationQueue(
-            self, self.memory, context, graph, progress, self.fail
-        )
+        self._on_shortage = on_shortage
         self._loss: Failure | None = None
         self._samplers: dict[SamplerSpec, api.Sampler] = {}
         self._image_limits: ImageLimits | None = None
@@ -139,8 +146,8 @@ class DeviceState:
         if code in api.OUT_OF_MEMORY:
             kind = OutOfMemoryError
             hint = (
-                f"Live buffers take {self.memory.used:,} bytes on this device. "
-                "Release some, or work in smaller pieces."
+                f"The driver has no room, though live buffers take only {self.memory.used:,} "
+                "bytes there. Other processes may hold the rest. Work in smaller pieces."
             )
         elif code in api.LOST:
             kind = DeviceLostError
@@ -150,8 +157,8 @@ class DeviceState:
 
     def refuse(self, node: Node, code: int) -> None:
         """The driver would not start a held node."""
-        if code in api.OUT_OF_MEMORY and not self.lost and self._allocations is not None:
-            self._allocations.join(node, code)
+        if code in api.OUT_OF_MEMORY and not self.lost:
+            self._on_shortage(node, code)
         else:
             self.fail(node, code)
 
@@ -171,7 +178,6 @@ class DeviceState:
 
     def stop_starting(self) -> None:
         """The runtime is closing, and its held work is being withdrawn."""
-        self._allocations = None
         for entrance in self.entrances:
             entrance.pause()
 

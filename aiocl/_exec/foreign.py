@@ -102,6 +102,12 @@ class Call(Command):
     def details(self) -> dict[str, object]:
         return {}
 
+    def needs(self) -> Sequence[Use]:
+        return self.uses
+
+    def copies_view(self, offset: int) -> bool:
+        return not self.device.quirks.in_place or offset % self.device.alignment != 0
+
     def start(self, node: Node) -> None:
         self.device.calls.offer(node, self._begin)
 
@@ -111,7 +117,7 @@ class Call(Command):
             if device.lost:
                 device.fail(node, api.DEVICE_NOT_AVAILABLE)
             else:
-                memories = [binding.memory_for(use, foreign=True) for use in self.uses]
+                memories = [binding.memory_for(node, use, foreign=True) for use in self.uses]
                 device.graph.submitted(node)
                 device.caller.submit(_Run(node, binding, memories, self._lock, self._progress).run)
                 return

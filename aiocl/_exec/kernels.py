@@ -10,6 +10,7 @@ from aiocl._driver.images import SamplerSpec
 from aiocl._exec.device import DeviceState
 from aiocl._exec.pace import UNKNOWN, Pace
 from aiocl._memory.storage import Storage
+from aiocl._plan.node import Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ class Entry(Pace):
         self._kernels = kernels  # Emptied when the program is released.
         self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.
 
-    def bind(self, values: list[Any]) -> api.RawKernel:
+    def bind(self, node: Node, values: list[Any]) -> api.RawKernel:
         """Set the arguments. Each is a Storage, bytes, LocalBytes, SamplerValue, None or memory."""
         kernel, memory = self._kernels[self._name], self.device.memory
         index = -1
@@ -64,7 +65,7 @@ class Entry(Pace):
             if kind is Storage:
                 storage: Storage = value
                 block = storage.blocks.get(memory)
-                api.set_object(kernel, index, (block or memory.block_of(storage)).mem)
+                api.set_object(kernel, index, (block or memory.block_of(storage, node, 0)).mem)
             elif kind is bytes:
                 api.set_bytes(kernel, index, value)
             elif kind is LocalBytes or kind is SamplerValue:

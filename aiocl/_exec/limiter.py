@@ -38,6 +38,12 @@ class Limiter:
         self.running -= 1
         self._pump()
 
+    def recall(self) -> list[Node]:
+        """Give up the nodes that are in line."""
+        nodes = [node for node, _ in self._line]
+        self._line.clear()
+        return nodes
+
     def pause(self) -> None:
         self._pauses += 1
 

@@ -211,11 +211,9 @@ class StagedCopy:
             if direct:
                 return
             source = slab
-        elif (
-            isinstance(target, DeviceEnd) and source is not None and not _is_direct(target, source)
-        ):
+        elif isinstance(target, DeviceEnd) and (source is None or not _is_direct(target, source)):
             slab = self._slab(move.size)
-            slab[:] = source
+            slab[:] = 0 if source is None else source
             source = slab
         if isinstance(target, DeviceEnd):
             self._command(api.write, target, source, move.target_at)

@@ -328,6 +328,12 @@ class Stream:
         if self.inflight and self.inflight[0].event is event:
             self._just_ended = True
 
+    def recall(self) -> list[Node]:
+        """Give up the nodes that are in line."""
+        nodes = list(self.ready)
+        self.ready.clear()
+        return nodes
+
     def pause(self) -> None:
         self._pauses += 1
         self._limit = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 from aiocl._driver import api, gil, layout
-from aiocl._driver.blocks import Bytes
+from aiocl._driver.blocks import Block, Bytes
 from aiocl._exec import routes
 from aiocl._exec.device import DeviceState
 from aiocl._exec.limiter import Limiter
@@ -20,10 +21,9 @@ from aiocl._exec.stream import Stream
 from aiocl._loop import Lock
 from aiocl._memory.bounce import BouncePool, Piece
 from aiocl._memory.pinned import is_pinned
-from aiocl._memory.storage import HostSource, Storage
-from aiocl._plan.coherence import Run
+from aiocl._memory.storage import HostSource
 from aiocl._plan.graph import Graph
-from aiocl._plan.node import NO_QUEUE, RETIRED, Node, Use
+from aiocl._plan.node import NO_QUEUE, RETIRED, WRITE, Command, Node, Use, cut_use
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +68,10 @@ class Transfer(Routed):
 
     def start(self, node: Node) -> bool | None:
         device: DeviceState | None = self.device
-        if device is None:
+        if device is None or (self._means.graph.gate is not None and self._is_scattered(node)):
             self._use_threads(node)
             return None
-        queued = _unfinished(node)
+        queued = unfinished_before(node)
         in_place = device.quirks.in_place
         if in_place and (block := self.uses[0][0].blocks.get(device.memory)) is not None:
             in_place = block.host is not None  # An adopted buffer is the driver's own.
@@ -88,6 +88,14 @@ class Transfer(Routed):
             self._use_threads(node)
         return None
 
+    def _is_scattered(self, node: Node) -> bool:
+        """Whether what it fetches is evicted, or in several blocks."""
+        for place, lo, hi in self.origins():
+            sources = place.memory.sources_of(self.uses[0][0], node, lo, hi)
+            if [(a, b, type(where)) for _, a, b, where in sources] != [(lo, hi, Block)]:
+                return True
+        return False
+
     # One driver command.
 
     def submit(self, node: Node, stream: Stream) -> api.Event | None:
@@ -95,28 +103,28 @@ class Transfer(Routed):
         calls: Any = gil if keep_gil else api
         if not self.needs_bounce:
             if self._overtakes_a_bounce(node):
-                self._means.graph.wait_for(node, _unfinished(node))
+                self._means.graph.wait_for(node, unfinished_before(node))
                 return None
-            event = self._enqueue(calls, stream.queue, None)
+            event = self._enqueue(node, calls, stream.queue, None)
             node.cleanup = self._finish
             return event
         bounces = self._means.bounces
         piece = bounces.take(self.nbytes)
         if piece is None:
-            if queued := _unfinished(node):
+            if queued := unfinished_before(node):
                 self._means.graph.wait_for(node, queued)
             else:
                 self._use_threads(node)
             return None
         try:
-            event = self._enqueue(calls, stream.queue, piece)
+            event = self._enqueue(node, calls, stream.queue, piece)
         except Exception:
             bounces.give(piece)
             raise
         node.cleanup = functools.partial(self._finish_bounce, piece)
         return event
 
-    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         raise NotImplementedError
 
     def host_memory(self) -> object:
@@ -129,18 +137,18 @@ class Transfer(Routed):
         if node.failure is None:
             if self.kind == "read":
                 self._flat.data[:] = piece.view[: self.nbytes]
-            self._count()
+            self._count(node)
         if node.failure is None or not self.device.lost:
             self._means.bounces.give(piece)
 
     def _finish(self, node: Node) -> None:
         if node.failure is None:
-            self._count()
+            self._count(node)
             if isinstance(node.event, api.NannyEvent):
                 # pyopencl's event keeps the array until it is waited for, which gives up the GIL.
                 self._means.lock.outside(functools.partial(api.status_of, node.event))
 
-    def _count(self) -> None:
+    def _count(self, node: Node) -> None:
         raise NotImplementedError
 
     # On the spot.
@@ -148,15 +156,15 @@ class Transfer(Routed):
     def _copy_on_the_spot(self, node: Node) -> bool:
         start = perf_counter_ns()
         try:
-            self._copy_in_place()
+            self._copy_in_place(node)
         except (api.Error, MemoryError) as error:
             self.device.refuse(node, api.code_of(error))
             return False
         node.times = start, perf_counter_ns()
-        self._count()
+        self._count(node)
         return True
 
-    def _copy_in_place(self) -> None:
+    def _copy_in_place(self, node: Node) -> None:
         raise NotImplementedError
 
     # The copy threads.
@@ -165,7 +173,7 @@ class Transfer(Routed):
         limiter: Limiter = self.device.inbound
         return limiter
 
-    def _stage(self) -> StagedCopy:
+    def _stage(self, node: Node) -> StagedCopy:
         """What the threads are to copy. It takes device memory, and so may raise."""
         raise NotImplementedError
 
@@ -174,11 +182,11 @@ class Transfer(Routed):
 
     def _begin(self, node: Node) -> None:
         device = self.device
-        if device is not None and device.lost:
+        if device is not None and device.lost and self.needs():  # Evicted data can still be read.
             self._end(node, Trouble(device, api.DEVICE_NOT_AVAILABLE))
             return
         try:
-            staged = self._stage()
+            staged = self._stage(node)
         except (api.Error, MemoryError) as error:
             self._end(node, Trouble(device, error))
             return
@@ -191,7 +199,7 @@ class Transfer(Routed):
         if trouble is None:
             assert node.times is not None
             node.times, node.event = (node.times[0], perf_counter_ns()), event
-            self._count()
+            self._count(node)
             graph.retire((node,))
         elif trouble.device is None or trouble.code is None:
             graph.fail_with(node, trouble.error)
@@ -203,7 +211,7 @@ class Transfer(Routed):
         self._limiter().leave()
 
 
-def _unfinished(node: Node) -> list[Node]:
+def unfinished_before(node: Node) -> list[Node]:
     found = []
     for earlier in node.sources + node.after:
         if earlier.state != RETIRED:
@@ -211,20 +219,32 @@ def _unfinished(node: Node) -> list[Node]:
     return found
 
 
-def _source_end(place: DeviceState | HostSource, storage: Storage) -> End:
+def _moves_from(
+    place: DeviceState | HostSource, node: Node, use: Use, target: End, origin: int
+) -> list[Move]:
+    """From a replica to a `target` that starts at the buffer's byte `origin`."""
+    storage, start, end, _ = use
     if isinstance(place, HostSource):
-        return place.bytes
-    return DeviceEnd(place, place.memory.block_of(storage), place.staging_queues["download"])
+        return [Move(place.bytes, start, target, start - origin, end - start)]
+    moves = []
+    for _, lo, hi, where in place.memory.sources_of(storage, node, start, end):
+        if isinstance(where, Block):
+            source = DeviceEnd(place, where, place.staging_queues["download"])
+            moves.append(Move(source, lo - where.lo, target, lo - origin, hi - lo))
+        else:
+            moves.append(Move(where, 0, target, lo - origin, hi - lo))
+    return moves
 
 
-def _target_end(device: DeviceState, storage: Storage) -> End:
-    return DeviceEnd(device, device.memory.block_to_write(storage), device.staging_queues["upload"])
+def _target_end(device: DeviceState, node: Node, use: Use) -> DeviceEnd:
+    block = device.memory.block_to_write(use[0], node, use[1])
+    return DeviceEnd(device, block, device.staging_queues["upload"])
 
 
 class Write(Transfer):
-    """From the user's array, or from a replica on the host that the Op called `cause` needs."""
+    """From the user's array, or from a copy on the host that the Op called `cause` needs."""
 
-    __slots__ = ("_array", "_cause")
+    __slots__ = ("_array", "_cause", "_source")
 
     kind: ClassVar[str] = "write"
 
@@ -237,66 +257,105 @@ class Write(Transfer):
         array: NDArray[Any],
         flat: Bytes | None,
         cause: str = "",
+        source: HostSource | None = None,
     ) -> None:
         stream = None if flat is None else device.upload
         Transfer.__init__(self, name, means, device, use, stream, flat)
         self._array = array
         self._cause = cause
+        self._source = source
 
     def details(self) -> dict[str, object]:
         return super().details() | ({"cause": self._cause} if self._cause else {})
 
-    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def needs(self) -> Sequence[Use]:
+        return [(*self.uses[0][:3], WRITE)]
+
+    def host_source(self) -> HostSource | None:
+        return self._source
+
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        storage, lo, _, mode = self.uses[0]
+        for array in layout.cut(self._array if self._flat is None else self._flat, nbytes):
+            use, flat = (storage, lo, lo + array.nbytes, mode), layout.as_bytes(array)
+            yield Write(
+                self.name, self._means, self.device, use, array, flat, self._cause, self._source
+            )
+            lo += array.nbytes
+
+    def start(self, node: Node) -> bool | None:
+        source = self._source
+        if source is None or self.nbytes <= routes.INLINE:
+            return Transfer.start(self, node)
+        try:
+            if not self.device.memory.uses_in_place(self.uses[0][0], source):
+                return Transfer.start(self, node)
+        except api.Error as error:
+            self.device.refuse(node, api.code_of(error))
+            return False
+        node.times = perf_counter_ns(), perf_counter_ns()
+        self._count(node)
+        return True
+
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         storage, lo, _, _ = self.uses[0]
         device: DeviceState = self.device
-        host, block = self._flat, device.memory.block_to_write(storage)
+        host, block = self._flat, device.memory.block_to_write(storage, node, lo)
         if piece is not None:
             piece.view[: self.nbytes] = host.data
             host = piece.bytes[: self.nbytes]
-        event: api.Event = calls.write(queue, block.mem, host, lo, None, False)
+        event: api.Event = calls.write(queue, block.mem, host, lo - block.lo, None, False)
         return event
 
-    def _copy_in_place(self) -> None:
+    def _copy_in_place(self, node: Node) -> None:
         storage, lo, hi, _ = self.uses[0]
         device: DeviceState = self.device
-        host: Any = device.memory.block_to_write(storage).host
-        host.data[lo:hi] = self._flat.data
+        block: Any = device.memory.block_to_write(storage, node, lo)
+        block.host.data[lo - block.lo : hi - block.lo] = self._flat.data
 
-    def _stage(self) -> StagedCopy:
-        storage, lo, hi, _ = self.uses[0]
-        target, flat, first = _target_end(self.device, storage), self._flat, None
+    def _stage(self, node: Node) -> StagedCopy:
+        use = self.uses[0]
+        target, flat, first = _target_end(self.device, node, use), self._flat, None
         if flat is None:
             packed, flat = layout.packed_like(self._array)
             first = packed, self._array
-        return StagedCopy(self._means.threads, [Move(flat, 0, target, lo, hi - lo)], first=first)
+        move = Move(flat, 0, target, use[1] - target.block.lo, self.nbytes)
+        return StagedCopy(self._means.threads, [move], first=first)
 
-    def _count(self) -> None:
+    def _count(self, node: Node) -> None:
         device: DeviceState = self.device
         device.counters.bytes_in += self.nbytes
 
 
 class Read(Transfer):
-    __slots__ = ("_array", "_parts")
+    """Takes each of its `ranges` from the place that has it."""
+
+    __slots__ = ("_array", "_ranges")
 
     kind: ClassVar[str] = "read"
 
     def __init__(
-        self, means: Means, use: Use, runs: list[Run], array: NDArray[Any], flat: Bytes | None
+        self,
+        name: str,
+        means: Means,
+        use: Use,
+        ranges: list[tuple[Any, int, int]],
+        array: NDArray[Any],
+        flat: Bytes | None,
     ) -> None:
         device = stream = None
-        parts: list[tuple[DeviceState | HostSource, int, int]] = []
-        for run in runs:
-            parts.append((run.place, run.lo, run.hi))
-            if device is None and type(run.place) is DeviceState:
-                device = run.place
-                if flat is not None and run.hi - run.lo == use[2] - use[1]:
+        for place, lo, hi in ranges:
+            if type(place) is DeviceState:
+                device = place
+                if flat is not None and hi - lo == use[2] - use[1]:
                     stream = device.download
-        Transfer.__init__(self, "read", means, device, use, stream, flat)
+                break
+        Transfer.__init__(self, name, means, device, use, stream, flat)
         self._array = array
-        self._parts = parts
+        self._ranges = ranges
 
-    def storages_on(self, device: object) -> list[Any]:
-        return [self.uses[0][0] for place, _, _ in self._parts if place is device]
+    def origins(self) -> Sequence[tuple[Any, int, int]]:
+        return [each for each in self._ranges if type(each[0]) is DeviceState]
 
     def _overtakes_a_bounce(self, node: Node) -> bool:
         """An earlier read fills its array only as it retires, so queue order does not cover it."""
@@ -304,37 +363,37 @@ class Read(Transfer):
             type(earlier.command) is Read and earlier.command.needs_bounce for earlier in node.after
         )
 
-    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         storage, lo, _, _ = self.uses[0]
         host = self._flat if piece is None else piece.bytes[: self.nbytes]
         device: DeviceState = self.device
-        block = device.memory.block_of(storage)
-        event: api.Event = calls.read(queue, block.mem, host, lo, None, False)
+        block = device.memory.block_of(storage, node, lo)
+        event: api.Event = calls.read(queue, block.mem, host, lo - block.lo, None, False)
         return event
 
-    def _copy_in_place(self) -> None:
+    def _copy_in_place(self, node: Node) -> None:
         storage, lo, hi, _ = self.uses[0]
-        self._flat.data[:] = self.device.memory.block_of(storage).host.data[lo:hi]
+        block = self.device.memory.block_of(storage, node, lo)
+        self._flat.data[:] = block.host.data[lo - block.lo : hi - block.lo]
 
     def _limiter(self) -> Limiter:
         return self._means.threads.on_host if self.device is None else self.device.outbound
 
-    def _stage(self) -> StagedCopy:
-        storage, start, _, _ = self.uses[0]
+    def _stage(self, node: Node) -> StagedCopy:
+        storage, start, _, mode = self.uses[0]
         flat, last = self._flat, None
         if flat is None:
             packed, flat = layout.packed_like(self._array)
             last = self._array, packed
-        moves = [
-            Move(_source_end(place, storage), lo, flat, lo - start, hi - lo)
-            for place, lo, hi in self._parts
-        ]
+        moves = []
+        for place, lo, hi in self._ranges:
+            moves += _moves_from(place, node, (storage, lo, hi, mode), flat, start)
         return StagedCopy(self._means.threads, moves, last=last)
 
-    def _count(self) -> None:
-        for place, lo, hi in self._parts:
+    def _count(self, node: Node) -> None:
+        for place, lo, hi in self._ranges:
             if type(place) is DeviceState:
-                place.counters.bytes_out += hi - lo
+                place.counters.bytes_out += place.memory.bytes_sent(self.uses[0][0], node, lo, hi)
 
 
 class Migration(Transfer):
@@ -356,35 +415,44 @@ class Migration(Transfer):
         self.origin = self._origin = origin
         self._cause = cause
 
-    def storages_on(self, device: object) -> list[Any]:
-        return [self.uses[0][0]] if device in (self.device, self.origin) else []
+    def needs(self) -> Sequence[Use]:
+        return [(*self.uses[0][:3], WRITE)]
+
+    def origins(self) -> Sequence[tuple[Any, int, int]]:
+        return [(self._origin, self.uses[0][1], self.uses[0][2])]
+
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        for use in cut_use(self.uses[0], nbytes):
+            yield Migration(self._means, self.device, use, self._origin, self._cause)
 
     def details(self) -> dict[str, object]:
         origin = f"{self._origin.index}: {self._origin.name}"
         return super().details() | {"cause": self._cause, "from": origin}
 
-    def _enqueue(self, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         storage, lo, hi, _ = self.uses[0]
-        source = self._origin.memory.block_of(storage)
-        target = self.device.memory.block_to_write(storage)
-        return api.copy(queue, source.mem, target.mem, hi - lo, lo, lo)
+        source = self._origin.memory.block_of(storage, node, lo)
+        target = self.device.memory.block_to_write(storage, node, lo)
+        return api.copy(queue, source.mem, target.mem, hi - lo, lo - source.lo, lo - target.lo)
 
     def start(self, node: Node) -> bool | None:
-        if self._origin.memory not in self.uses[0][0].blocks:
+        storage, lo, hi, _ = self.uses[0]
+        if not self._origin.memory.sources_of(storage, node, lo, hi):
             return True  # Every writer of its rows has failed, and their readers know.
         return super().start(node)
 
-    def _stage(self) -> StagedCopy:
-        storage, lo, hi, _ = self.uses[0]
-        source, target = _source_end(self._origin, storage), _target_end(self.device, storage)
-        return StagedCopy(self._means.threads, [Move(source, lo, target, lo, hi - lo)])
+    def _stage(self, node: Node) -> StagedCopy:
+        target = _target_end(self.device, node, self.uses[0])
+        moves = _moves_from(self._origin, node, self.uses[0], target, target.block.lo)
+        return StagedCopy(self._means.threads, moves)
 
-    def _count(self) -> None:
+    def _count(self, node: Node) -> None:
+        storage, lo, hi, _ = self.uses[0]
         counters = self.device.counters
         counters.bytes_in += self.nbytes
         counters.migrations += 1
         counters.migrated_bytes += self.nbytes
-        self._origin.counters.bytes_out += self.nbytes
+        self._origin.counters.bytes_out += self._origin.memory.bytes_sent(storage, node, lo, hi)
 
 
 class Pack(Transfer):
@@ -400,8 +468,8 @@ class Pack(Transfer):
     def _limiter(self) -> Limiter:
         return self._means.threads.on_host
 
-    def _stage(self) -> StagedCopy:
+    def _stage(self, node: Node) -> StagedCopy:
         return StagedCopy(self._means.threads, [], first=self._arrays)
 
-    def _count(self) -> None:
+    def _count(self, node: Node) -> None:
         pass

@@ -38,7 +38,7 @@ class Waiting:
         progress: Progress,
         before_sleep: Callable[[], None],
     ) -> None:
-        self._home = loop
+        self._home = self._guest = loop
         self._lock = lock
         self._graph = graph
         self._progress = progress
@@ -52,7 +52,14 @@ class Waiting:
 
     def loop(self) -> Loop:
         """The caller's loop. A thread may run several in turn, as test runners do."""
-        return self._home if self._home.is_current() else current_loop()
+        if self._home.is_current():
+            return self._home
+        self._guest = current_loop()
+        return self._guest
+
+    def running_loop(self) -> Loop | None:
+        """Any thread. The loop on which tasks may be waiting."""
+        return next((loop for loop in (self._home, self._guest) if loop.is_running()), None)
 
     def until(
         self, done: Callable[[], object], waiters: Callable[[], Waiters]

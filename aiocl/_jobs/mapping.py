@@ -24,6 +24,7 @@ from aiocl._jobs.running import (
     disguised,
     for_nesting,
     is_cancelled,
+    quietly,
 )
 from aiocl._jobs.signal import Signal
 
@@ -80,7 +81,7 @@ class _Results(Generic[T, R]):
         self._error: Exception | None = None
         self._arrived = Signal()
         self._room = Signal()
-        tasks.start_soon(self._feed, plan.items)
+        tasks.start_soon(quietly, self._feed, plan.items)
 
     def _close(self) -> None:
         self._crew.dismiss()

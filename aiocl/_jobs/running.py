@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import math
 import numbers
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Sequence
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -44,6 +44,16 @@ def is_cancelled() -> bool:
     Passed on, that would end the job's whole task group without a word.
     """
     return anyio.current_effective_deadline() == -math.inf
+
+
+async def quietly(work: Callable[..., Awaitable[None]], *args: object) -> None:
+    """The body of a task. If one ends cancelled, anyio's asyncio side keeps the exception in a
+    cycle, and with it the frames of a job and their buffers."""
+    try:
+        await work(*args)
+    except anyio.get_cancelled_exc_class():
+        if not is_cancelled():
+            raise
 
 
 def for_nesting(balancer: Balancer, devices: Sequence[Device]) -> tuple[Balancer, Sequence[Device]]:
@@ -96,6 +106,8 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
         finished = True
         return result
     finally:
+        del item  # An error keeps this frame, and these may be buffers.
+        result = None  # type: ignore[assignment]
         current_slot.set(parent)
         balancer.release(slot, finished)
 
@@ -172,7 +184,7 @@ class Crew(Generic[T, R]):
             self._next.append(slot)
             self._next = None
         else:
-            self._context.run(self._tasks.start_soon, self._work, slot)
+            self._context.run(self._tasks.start_soon, quietly, self._work, slot)
 
     def dismiss(self) -> None:
         """Give up every job that has not finished."""
@@ -242,7 +254,7 @@ class Crew(Generic[T, R]):
     def _watch(self) -> None:
         if not self._watching:
             self._watching = True
-            self._context.run(self._tasks.start_soon, self._watch_for_stragglers)
+            self._context.run(self._tasks.start_soon, quietly, self._watch_for_stragglers)
 
     async def _watch_for_stragglers(self) -> None:
         while True:

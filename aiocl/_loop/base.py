@@ -53,6 +53,14 @@ class Loop(ABC):
         """Run `callback` in the next iteration. Loop thread only."""
 
     @abstractmethod
+    def call_from_any_thread(self, callback: Callable[[], None]) -> None:
+        """`call_soon`, for any thread. It does nothing if the loop has ended."""
+
+    @abstractmethod
+    def is_running(self) -> bool:
+        """Any thread."""
+
+    @abstractmethod
     def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Run `callback` as the loop ends, if it tells. Returns a function that cancels this."""
 

@@ -28,6 +28,12 @@ class AsyncioLoop(Loop):
     def call_soon(self, callback: Callable[[], None]) -> None:
         self._loop.call_soon(callback, context=self._context)
 
+    def call_from_any_thread(self, callback: Callable[[], None]) -> None:
+        self._from_any_thread(self.call_soon, callback)
+
+    def is_running(self) -> bool:
+        return self._loop.is_running()
+
     def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
         return lambda: None  # asyncio does not tell, and a stopped loop may run again.
 

@@ -49,6 +49,16 @@ class TrioLoop(Loop):
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(callback)
 
+    def call_from_any_thread(self, callback: Callable[[], None]) -> None:
+        self.call_soon(callback)
+
+    def is_running(self) -> bool:
+        try:
+            self._token.run_sync_soon(tuple, idempotent=True)
+        except trio.RunFinishedError:
+            return False
+        return True
+
     def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
         async def await_the_end(scope: trio.CancelScope) -> None:
             try:

@@ -37,8 +37,12 @@ class Pool(Generic[T]):
         self._by_key.setdefault(key, {})[item] = None
         self._by_age[item] = key, size
         self.nbytes += size
+        return self.trim(self.cap)
+
+    def trim(self, nbytes: int) -> list[T]:
+        """Keep no more than `nbytes`, and return the rest."""
         surplus = []
-        while self.nbytes > self.cap or len(self._by_age) > self._MAX_COUNT:
+        while (self.nbytes > nbytes and self._by_age) or len(self._by_age) > self._MAX_COUNT:
             oldest, (key, size) = self._by_age.popitem(last=False)
             del self._by_key[key][oldest]
             if not self._by_key[key]:

@@ -1,38 +1,41 @@
-"""One device's memory: which buffers have some, and who has reserved more.
+"""One device's memory: its limit, its pool, and which block a command gets for a buffer.
 
-Memory is taken late, when a command is submitted, so that a backlog reuses a few blocks. But
-the uploads of later Ops could then fill the device, and leave an earlier kernel no room for its
-output. So a held Op reserves what it lacks, and reservations are honoured in call order.
+While everything fits, a buffer gets one block at its first use and keeps it. That memory is taken
+late, when a command is submitted, so that a backlog reuses a few blocks. A held Op *claims* what it
+lacks. So the shortage is noticed before a later Op can take an earlier one's room.
+
+From then on the pager has the blocks, and *grants* each node those that it needs.
 """
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections import deque
+from collections.abc import Callable
 
 from aiocl._driver import api, blocks
-from aiocl._driver.blocks import Block, size_class
+from aiocl._driver.blocks import Block, Bytes, size_class
 from aiocl._driver.images import ImageSpec
 from aiocl._memory.pool import Pool
-from aiocl._memory.storage import Storage
+from aiocl._memory.storage import HostSource, Storage
 from aiocl._native import mypyc_attr
 from aiocl._plan.coherence import Place
 from aiocl._plan.node import Node
 
 RELEASE_PATIENCE = 0.25  # Seconds that a release may wait for a moment that suits the driver.
 
+# Where a node finds some bytes of a buffer: in a block, in this host memory, or as zeros.
+Grant = tuple[Storage, int, int, Block | Bytes | None]
+
 
 @mypyc_attr(native_class=False)
 class _Owner(weakref.ref[Storage]):
     """The buffer that has a block, and what must be known of it once it is gone."""
 
-    __slots__ = ("block", "image", "nbytes")
+    __slots__ = ("block", "image")
 
     block: Block
     image: ImageSpec | None
-    nbytes: int
 
 
 class DeviceMemory:
@@ -41,17 +44,20 @@ class DeviceMemory:
         place: Place,
         context: api.Context,
         hardware: api.Hardware,
+        limit: int | None,
         in_place: bool,
         defer: Callable[[Callable[[], None], float], None],
         on_dropped: Callable[[], None],
     ) -> None:
         """`defer` runs a release in a helper thread. `on_dropped` asks, from any thread, that
         `collect` be called soon."""
+        size: int = hardware.global_mem_size
+        self.limit = size if limit is None else min(size, limit)
+        self.max_allocation: int = hardware.max_mem_alloc_size
         self.used = 0  # By live buffers.
-        self.capacity = hardware.global_mem_size
-        self.max_allocation = hardware.max_mem_alloc_size
-        self.pool: Pool[Block] = Pool(self.capacity // (4 if in_place else 8))
-        self.vacated = 0  # How many times a buffer has given its memory back.
+        self.taken = 0  # Also by copies of views, and by what foreign code has kept.
+        self.pool: Pool[Block] = Pool(size // (4 if in_place else 8))
+        self.grants: dict[Node, list[Grant]] | None = None  # Set while the pager has the blocks.
         self.dropped: deque[_Owner] = deque()
         self.place = place
         self._context: api.Context | None = context
@@ -59,42 +65,98 @@ class DeviceMemory:
         self._defer = defer
         self._on_dropped = on_dropped
         self._owners: dict[Block, _Owner] = {}
-        self._reservations: OrderedDict[Storage, tuple[int, Node]] = OrderedDict()
-        self._reserved = 0
-        self._exempt: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._serials = itertools.count()
-        self._taken = 0  # From the driver, and not pooled.
+        self._claims: dict[Storage, Node] = {}
+        self._claimed = 0
+        self._slack = 0  # What rounding has added to `taken`.
         # Free, but foreign code still refers to them, so they can be neither reused nor released.
         self._escaped: deque[tuple[Block, ImageSpec | None]] = deque()
 
-    def block_of(self, storage: Storage) -> Block:
-        """The storage's memory on this device, taken now if this is its first use."""
+    # What commands ask for.
+
+    def block_of(self, storage: Storage, node: Node, lo: int) -> Block:
+        """The memory in which `node` uses the bytes from `lo` on. The block starts at its `lo`."""
         block = storage.blocks.get(self)
-        if block is None:
-            if self.dropped:
-                self.collect()
-            if self._reservations and self._is_reserved_for_others(storage):
-                raise MemoryError
-            block = self.take(storage.nbytes, storage.image)
-            self.assign(storage, block)
-            if self._reservations:
-                self.cancel_reservation(storage)
+        if block is not None:
+            return block
+        if self.grants is not None:
+            for granted, start, end, where in self.grants[node]:
+                if granted is storage and start <= lo < end and isinstance(where, Block):
+                    return where
+            raise AssertionError(f"{node.describe()} uses memory that it was not granted.")
+        if self.dropped:
+            self.collect()
+        if self._claims:
+            self.cancel_claim(storage)
+        block = self.take(storage.nbytes, storage.image)
+        self.assign(storage, block)
         return block
 
-    def block_to_write(self, storage: Storage) -> Block:
+    def block_to_write(self, storage: Storage, node: Node, lo: int) -> Block:
         """`block_of`, for a command that changes the buffer and not the image beside it."""
-        block = self.block_of(storage)
+        block = self.block_of(storage, node, lo)
         block.image_is_current = False
         return block
+
+    def sources_of(self, storage: Storage, node: Node, lo: int, hi: int) -> list[Grant]:
+        """Where `node` reads this device's replica of `lo:hi`, some of which may be evicted."""
+        block = storage.blocks.get(self)
+        if block is not None:
+            return [(storage, lo, hi, block)]
+        grants = self.grants.get(node, []) if self.grants else []
+        return [grant for grant in grants if lo <= grant[1] < hi]
+
+    def bytes_sent(self, storage: Storage, node: Node, lo: int, hi: int) -> int:
+        """How much of `sources_of` is on the device."""
+        if self.grants is None:
+            return hi - lo
+        sources = self.sources_of(storage, node, lo, hi)
+        return sum(end - start for _, start, end, where in sources if isinstance(where, Block))
+
+    def uses_in_place(self, storage: Storage, source: HostSource) -> bool:
+        """Whether a snapshot's own memory is the buffer's here. It becomes that if it can.
+
+        The two may share it because a write comes after every use of the replicas that it ends.
+        """
+        block, data = storage.blocks.get(self), source.bytes
+        if block is None and data is not None and source.may_be_taken and self._in_place:
+            self.collect()
+            self.cancel_claim(storage)
+            if self.grants is None and self._has_room(data.size):
+                source.may_be_taken = False
+                block = blocks.over(self._context, data)
+                self.taken += block.nbytes
+                self.trim_pool(self.limit)
+                self.assign(storage, block)
+        return block is not None and block.host is data
+
+    # Whole buffers, while everything fits.
+
+    def claim(self, storage: Storage, node: Node) -> bool:
+        """The held `node` will be the storage's first use here. Returns whether all still fits."""
+        if storage in self._claims or self.grants is not None:
+            return True
+        self.collect()
+        if not self._has_room(storage.nbytes):
+            return False
+        self._claims[storage] = node
+        self._claimed += storage.nbytes
+        return True
+
+    def cancel_claim(self, storage: Storage, node: Node | None = None) -> None:
+        """Drop the storage's claim, if `node` made it, or in any case."""
+        claimant = self._claims.get(storage)
+        if claimant is not None and node in (None, claimant):
+            del self._claims[storage]
+            self._claimed -= storage.nbytes
 
     def assign(self, storage: Storage, block: Block) -> None:
         storage.blocks[self] = block
         owner = self._owners[block] = _Owner(storage, self._note_dropped)
-        owner.block, owner.nbytes, owner.image = block, storage.nbytes, storage.image
-        self.used += storage.nbytes
+        owner.block, owner.image = block, storage.image
+        self.used += block.nbytes
 
-    def evict(self, storage: Storage) -> None:
-        """Take back the memory of a storage that no pending node uses here."""
+    def vacate(self, storage: Storage) -> None:
+        """Take back the memory of a storage that no pending node uses."""
         self._vacate(self._owners[storage.blocks.pop(self)])
 
     def _note_dropped(self, owner: _Owner) -> None:
@@ -107,60 +169,62 @@ class DeviceMemory:
             self._vacate(self.dropped.popleft())
 
     def _vacate(self, owner: _Owner) -> None:
-        del self._owners[owner.block]
-        self.used -= owner.nbytes
-        self.vacated += 1
-        self.give(owner.block, owner.image)
+        if self._owners.pop(owner.block, None) is not None:
+            self.give_rows(owner.block, owner.image)
 
-    def reserve(self, storage: Storage, node: Node) -> None:
-        """The held `node` will be the storage's first use here."""
-        if storage not in self._reservations:
-            self._reservations[storage] = next(self._serials), node
-            self._reserved += size_class(storage.nbytes)
+    # The pager's side.
 
-    def cancel_reservation(self, storage: Storage, node: Node | None = None) -> None:
-        """Drop the storage's reservation, if `node` made it, or in any case."""
-        reservation = self._reservations.get(storage)
-        if reservation is not None and node in (None, reservation[1]):
-            del self._reservations[storage]
-            self._reserved -= size_class(storage.nbytes)
+    def start_paging(self) -> list[tuple[Storage, Block]]:
+        """Give up the buffers' blocks. Adopted memory is not ours to evict, and stays."""
+        self.grants, self._claimed = {}, 0
+        self._claims.clear()
+        found = []
+        for block, owner in list(self._owners.items()):
+            if (storage := owner()) is None:
+                self._vacate(owner)
+            elif not block.adopted:
+                del self._owners[block], storage.blocks[self]
+                found.append((storage, block))
+        return found
 
-    def exempt(self, storages: Iterable[Storage]) -> None:
-        """Let these take memory that others have reserved."""
-        self._exempt.update(storages)
+    def stop_paging(self, whole: list[tuple[Storage, Block]]) -> None:
+        self.grants = None
+        for storage, block in whole:
+            self.used -= block.nbytes
+            self.assign(storage, block)
 
-    def rank(self, node: Node) -> int:
-        """Its place in the order of reservations. One that needs no new buffer comes first."""
-        found = (self._reservations.get(use[0]) for use in node.command.uses)
-        return min((reservation[0] for reservation in found if reservation), default=-1)
+    def take_rows(self, lo: int, hi: int, image: ImageSpec | None) -> Block:
+        block = self.take(hi - lo, image)
+        block.lo = lo
+        self.used += block.nbytes
+        return block
 
-    def _is_reserved_for_others(self, storage: Storage) -> bool:
-        room = self.capacity - self._taken - storage.nbytes
-        if self._reserved <= room or storage in self._exempt:
-            return False
-        if storage not in self._reservations:  # Its Op is the newest, so all others come first.
-            return True
-        for earlier in self._reservations:
-            if earlier is storage or room < 0:
-                break
-            room -= size_class(earlier.nbytes)
-        return room < 0
+    def give_rows(self, block: Block, image: ImageSpec | None) -> None:
+        self.used -= block.nbytes
+        self.give(block, image)
+
+    # Blocks.
+
+    def _has_room(self, nbytes: int) -> bool:
+        return nbytes <= self.max_allocation and self.taken + self._claimed + nbytes <= self.limit
 
     def take(self, nbytes: int, image: ImageSpec | None = None) -> Block:
-        size = size_class(nbytes)
-        if size > self.max_allocation:
-            size = self.max_allocation
+        """Drivers allocate lazily or overcommit, and report a shortage too late. So this counts."""
         if self._escaped:
-            self._recheck_escaped(2)
+            self.recheck_escaped(2)
+        if not self._has_room(nbytes):
+            raise MemoryError
+        # Rounded sizes share pooled blocks. The limit counts exact ones, so rounding is rationed.
+        size = size_class(nbytes)
+        if size > self.max_allocation or self._slack + size - nbytes > self.limit >> 7:
+            size = nbytes
         block = self.pool.take(size if image is None else (size, image))
         if block is None:
-            # Drivers allocate lazily or overcommit, so they report a shortage too late.
-            if nbytes > size or self._taken + self.pool.nbytes + size > self.capacity:
-                raise MemoryError
-            assert self._context is not None
+            self.trim_pool(self.limit - size)
             block = blocks.allocate(self._context, size, self._in_place)
-        block.image_is_current = False
-        self._taken += size
+        block.lo, block.nbytes, block.image_is_current = 0, nbytes, False
+        self.taken += nbytes
+        self._slack += size - nbytes
         return block
 
     def give(self, block: Block, image: ImageSpec | None = None) -> None:
@@ -169,32 +233,21 @@ class DeviceMemory:
         elif block.has_escaped():
             self._escaped.append((block, image))
         else:
-            self._taken -= block.size
             size = block.size
+            self.taken -= block.nbytes
+            self._slack -= size - block.nbytes
             key, cost = (size, size) if image is None else ((size, image), 2 * size)
-            if surplus := self.pool.give(key, block, cost):
+            if surplus := [block] if block.borrowed else self.pool.give(key, block, cost):
                 self._release(surplus, RELEASE_PATIENCE)
 
-    def reclaim(self, needed: Collection[Storage] | None = None) -> bool:
-        """Give the pool back to the driver, or failing that, the spare replicas.
+    def trim_pool(self, total: int) -> None:
+        """Release pooled blocks until they and what is taken come to no more than `total`."""
+        if self.pool.nbytes:
+            self._release(self.pool.trim(total - self.taken), 0.0)
 
-        Given the storages that are `needed` here, which take time to find, it also takes the
-        replicas of buffers that are in use elsewhere.
-        """
-        vacated = self.vacated
-        self._recheck_escaped(len(self._escaped))
-        if needed is not None or not self.pool.nbytes:
-            for block, owner in list(self._owners.items()):
-                storage = owner()
-                # A released buffer's map no longer shows the work that is pending on it.
-                if storage is None or block.adopted or storage.released:
-                    continue
-                busy = any(storage.unfinished()) if needed is None else storage in needed
-                if not busy and storage.drop_spare(self.place):
-                    self.evict(storage)
-        if idle := self.pool.clear():
-            self._release(idle, 0.0)
-        return bool(idle) or self.vacated != vacated
+    def recheck_escaped(self, count: int | None = None) -> None:
+        for _ in range(min(count or len(self._escaped), len(self._escaped))):
+            self.give(*self._escaped.popleft())
 
     def close(self) -> list[Block]:
         """Take every block away."""
@@ -202,15 +255,11 @@ class DeviceMemory:
         for owner in self._owners.values():
             if (storage := owner()) is not None:
                 del storage.blocks[self]
-        for kept in (self._owners, self._escaped, self.dropped, self._reservations):
+        for kept in (self._owners, self._escaped, self.dropped, self._claims):
             kept.clear()
         self.used = 0
-        self._context = None
+        self._context = self.grants = None
         return found
-
-    def _recheck_escaped(self, count: int) -> None:
-        for _ in range(min(count, len(self._escaped))):
-            self.give(*self._escaped.popleft())
 
     def _release(self, surplus: list[Block], patience: float) -> None:
         for block in surplus:

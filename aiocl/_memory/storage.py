@@ -15,17 +15,18 @@ from aiocl._plan.scopes import current_scope
 
 @mypyc_attr(weakrefs=True)
 class HostSource:
-    """A replica on the host, which is never written: a snapshot, a lent array, or zeros.
+    """A replica on the host, which no command writes: a snapshot, a lent array, or zeros.
 
     Only the coherence map and pending copies refer to it, so it is freed once overwritten.
     """
 
-    __slots__ = ("__weakref__", "bytes", "lent_to")
+    __slots__ = ("__weakref__", "bytes", "lent_to", "may_be_taken")
 
     lost: ClassVar[bool] = False
 
-    def __init__(self, data: Bytes | None) -> None:
+    def __init__(self, data: Bytes | None, may_be_taken: bool = False) -> None:
         self.bytes = data  # None stands for zeros.
+        self.may_be_taken = may_be_taken  # A CPU device may make this memory its own.
         self.lent_to: weakref.ref[Storage] | None = None  # Set if the array is the user's.
 
     def is_current(self) -> bool:

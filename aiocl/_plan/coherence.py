@@ -57,6 +57,16 @@ class Segment:
             return False
         return self.replicas[self.best_place()].failure is None
 
+    def can_do_without(self, place: object) -> bool:
+        """Whether `place` has no good replica, or another place has a finished one."""
+        mine = self.replicas.get(place)
+        if mine is None or mine.failure is not None:
+            return True
+        return any(
+            other is not place and not other.lost and is_sound(node)
+            for other, node in self.replicas.items()
+        )
+
     def best_place(self) -> Any:
         """Where to fetch this from: a sound replica, a finished one if possible.
 
@@ -185,6 +195,15 @@ def _runs(segments: list[Segment]) -> list[Run]:
     return runs
 
 
+def record_eviction(node: Node, use: Use, after: list[Node]) -> None:
+    """It comes after every use so far and before the next write, but needs nobody's data."""
+    coherence: Coherence = use[0]
+    for segment in coherence.cut(use[1], use[2]):
+        after += segment.replicas.values()
+        after += segment.readers
+        segment.readers = {node: None}  # Whoever waits for it has waited for the others.
+
+
 def record_read(node: Node, runs: list[Run], sources: list[Node]) -> None:
     for run in runs:
         sources += run.sources
@@ -244,21 +263,10 @@ class Coherence(RangeMap[Segment]):
         segment = self.fuse(self.segments)
         segment.replicas, segment.readers = {}, {}
 
-    def drop_spare(self, place: Place) -> bool:
-        """Forget the replicas at `place`, unless they are the only sound and finished ones.
-
-        No pending node may be using them.
-        """
-        for segment in self.segments:
+    def drop_spare(self, place: Place, lo: int, hi: int) -> None:
+        """Forget the spare replicas of `lo:hi` at `place`. No pending node may be using them."""
+        for segment in self.cut(lo, hi):
             mine = segment.replicas.get(place)
-            if (mine is not None and mine.failure is None) and not any(
-                other is not place and not other.lost and is_sound(node)
-                for other, node in segment.replicas.items()
-            ):
-                return False
-        for segment in self.segments:
-            mine = segment.replicas.get(place)
-            if mine is not None and mine.failure is None:  # A failed node marks the spoil.
-                del segment.replicas[place]
-        self.coalesce(0, self.nbytes)
-        return True
+            if mine is not None and mine.failure is None and segment.can_do_without(place):
+                del segment.replicas[place]  # A failed node stays, since it marks the spoil.
+        self.coalesce(lo, hi)

@@ -25,6 +25,7 @@ class Failure:
         self.withdrawal = isinstance(error, WithdrawnError)
         self.owed = not self.withdrawal  # The ledger still has to tell somebody.
         self._traceback = error.__traceback__
+        self._handed_over = False
         self._ledger = ledger
         if self.owed:
             ledger.unseen.add(self)
@@ -36,7 +37,10 @@ class Failure:
     def error_for(self, dependent: str | None = None) -> BaseException:
         """The error to raise, for the Op that failed or for a `dependent` of it."""
         error = self.error
-        if dependent is None and not isinstance(error, Error):
+        if dependent is None and not isinstance(error, Error) and not self._handed_over:
+            # The user's own exception. Its traceback will have frames whose buffers lead back
+            # here, so only a copy is kept.
+            self.error, self._handed_over = copy_error(error).with_traceback(self._traceback), True
             return error.with_traceback(self._traceback)
         # A copy, so that the frames of those who catch it do not pile up in one traceback.
         twin = copy_error(error)

@@ -17,6 +17,8 @@
    holds for its dependents, but it stays SUBMITTED until the driver is through with it.
 4. A failed node retires only when the earlier users of what it would have written have. So it
    passes on its ordering, and "retired" covers every earlier use of those ranges.
+5. While memory is short there is a `gate`. It may keep a node that would start, and then hands it
+   back through `wait_for`.
 
 Work that these rules set off is queued and done in slices by `advance`, never by recursion.
 """
@@ -49,7 +51,7 @@ _SLICE = 48  # Steps before others get a turn: a millisecond, if each is a drive
 
 
 class Observer(Protocol):
-    """How a trace sees the graph. It is called under the engine's lock, in any thread."""
+    """How a trace or the pager sees the graph: under the engine's lock, in any thread."""
 
     def added(self, node: Node) -> None: ...
 
@@ -69,12 +71,13 @@ class Graph:
         self.ledger = ledger
         self.loans = Loans()
         self.observers: list[Observer] = []
+        self.gate: Callable[[Node], bool] | None = None
         self.runnable: deque[Node] = deque()
         self.cascades: deque[Iterator[None]] = deque()
         self.short_backlog = short_backlog
         self.throttled: Waiters = {}  # Woken when `pending` falls below `short_backlog`.
-        # The nodes that are not done, in sets that each `barrier()` closes.
-        self._epoch: set[Node] = set()
+        # The nodes that are not done, in call order, in groups that each `barrier()` closes.
+        self._epoch: dict[Node, None] = {}
         self._barriers: deque[Barrier] = deque()
         self._wake = wake
         self._on_dropped = on_dropped
@@ -82,7 +85,7 @@ class Graph:
     def add(self, node: Node, after: list[Node], sources: list[Node], start: bool = False) -> None:
         """Enter a node and its edges. With `start`, the plan is whole, so it may start at once."""
         node.epoch = epoch = self._epoch
-        epoch.add(node)
+        epoch[node] = None
         node.after = after
         node.sources = sources
         if not node.internal:
@@ -107,7 +110,7 @@ class Graph:
                 if not self.may_start(node) or self._block(node, prerequisites, queue):
                     return
                 break
-        if not start or self.runnable:
+        if not start or self.runnable or self.gate is not None:
             self.runnable.append(node)
         elif command.start(node):
             self.retire((node,))
@@ -160,7 +163,11 @@ class Graph:
             steps -= 1
             if runnable:
                 node = runnable.popleft()
-                if self.may_start(node) and node.command.start(node):
+                if (
+                    self.may_start(node)
+                    and (self.gate is None or self.gate(node))
+                    and node.command.start(node)
+                ):
                     self.retire((node,))
             elif not self.cascades:
                 return
@@ -266,7 +273,7 @@ class Graph:
         """What to wait for to see every node entered so far done; `None` if all are."""
         if self._epoch:
             self._barriers.append(Barrier(self._epoch))
-            self._epoch = set()
+            self._epoch = {}
         return self._barriers[-1] if self._barriers else None
 
     def _spoil(self, node: Node, failure: Failure) -> None:
@@ -294,7 +301,7 @@ class Graph:
         epoch = node.epoch
         if epoch is None:
             return
-        epoch.remove(node)
+        del epoch[node]
         node.epoch = None
         if not node.internal:
             self.pending -= 1
@@ -316,7 +323,7 @@ class Graph:
 
 
 class Barrier:
-    def __init__(self, nodes: set[Node]) -> None:
+    def __init__(self, nodes: dict[Node, None]) -> None:
         self.nodes = nodes
         self.passed = False  # These nodes are done, and so are those of every earlier barrier.
         self.waiters: Waiters = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Final
 
 from aiocl._native import mypyc_attr
@@ -22,6 +22,11 @@ NO_QUEUE: Final[Any] = object()
 
 Use = tuple[Any, int, int, int]  # A buffer's storage, a range of its bytes, and READ or WRITE.
 Waiters = dict[Any, Callable[[Any], None]]  # Tokens, each with the function that wakes it.
+
+
+def cut_use(use: Use, nbytes: int) -> Iterator[Use]:
+    storage, lo, hi, mode = use
+    return ((storage, at, min(at + nbytes, hi), mode) for at in range(lo, hi, nbytes))
 
 
 class Command:
@@ -44,9 +49,27 @@ class Command:
         """Nothing blocks `node`: submit it, or put it in line. Returns True if that finished it."""
         return True
 
-    def storages_on(self, device: object) -> list[Any]:
-        """The buffers whose memory on `device` it needs."""
-        return [use[0] for use in self.uses] if device is self.device else []
+    # The pager asks these.
+
+    def needs(self) -> Sequence[Use]:
+        """The memory that it needs on its device, and what it does to that memory."""
+        return ()
+
+    def origins(self) -> Sequence[tuple[Any, int, int]]:
+        """The ranges of its first use that it fetches from devices, evicted or not."""
+        return ()
+
+    def host_source(self) -> Any:
+        """The replica on the host that it does nothing but upload."""
+        return None
+
+    def copies_view(self, offset: int) -> bool:
+        """Whether it should need a copy of a view that starts this far into a larger block."""
+        return False
+
+    def parts(self, nbytes: int) -> Iterator[Command] | None:
+        """Commands for ranges of at most `nbytes`, which together do the same, if there are any."""
+        return None
 
     def details(self) -> dict[str, object]:
         """What a trace shows beside the name."""
@@ -100,7 +123,7 @@ class Node:
         self.blockers = 0
         self.successors: list[Node] | None = None
         self.failure: Failure | None = None
-        self.epoch: set[Node] | None = None
+        self.epoch: dict[Node, None] | None = None
         self.scope: Any = None
 
         # Whoever runs the command writes these.

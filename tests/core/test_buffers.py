@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
-from tests.support import ints, memory_of, two_devices
+from tests.support import ints, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -37,16 +37,6 @@ async def test_bad_shapes_and_types_are_refused(rt):
         rt.array([None])
     with pytest.raises(ValueError, match="Split it"):
         rt.array(np.broadcast_to(np.uint8(0), 1 << 50))
-
-
-async def test_a_buffer_too_large_for_one_device_still_serves_the_other(rt):
-    a, b = rt.devices
-    memory_of(a).max_allocation = 1024
-    x = rt.zeros(1025, "uint8")
-    with pytest.raises(ValueError, match="1,025 bytes.*1,024"):
-        a.fill(x, 1)
-    b.fill(x, 2)
-    assert (await x.read() == 2).all()
 
 
 async def test_view_and_reshape_share_the_data(rt):

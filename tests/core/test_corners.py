@@ -7,15 +7,11 @@ import pytest
 
 import aiocl
 from aiocl._driver import blocks, discovery
-from tests.support import SOURCE, ints, memory_of, settle, two_devices
+from tests.support import SOURCE, ints, settle, two_devices
 
 pytestmark = pytest.mark.anyio
 
 N = 1 << 14
-
-
-def leave_room_for(device, buffers):
-    memory_of(device).capacity = buffers * 4 * N
 
 
 async def test_a_lent_array_is_read_before_its_owner_overwrites_it(rt, gates):
@@ -28,42 +24,6 @@ async def test_a_lent_array_is_read_before_its_owner_overwrites_it(rt, gates):
     gates.open()
     assert (await first == ints(N)).all()
     assert not (await second).any()
-
-
-async def test_later_writes_leave_earlier_kernels_room_for_their_outputs(rt, program, faults):
-    device = rt.devices[0]
-    leave_room_for(device, 8)
-    reads = []
-    with faults.latch():
-        program.add(device, (1,), None, rt.zeros(1, "int32"), 1)
-        for i in range(30):
-            x, y = rt.empty(N, "int32"), rt.empty(N, "int32")
-            device.write(x, ints(N, i))
-            program.assign(device, (N,), None, aiocl.In(x), aiocl.Out(y))
-            reads.append(y.read())
-        await settle()
-    assert [result[0] for result in await aiocl.gather(*reads)] == list(range(30))
-
-
-async def test_an_oversized_op_does_not_fail_another_that_shares_its_input(rt, program):
-    device = rt.devices[0]
-    leave_room_for(device, 4)
-    x, huge, small = rt.array(ints(N)), rt.empty(8 * N, "int32"), rt.zeros(N, "int32")
-    doomed = program.mix_in(device, (N,), None, x, aiocl.Out(huge))
-    program.mix_in(device, (N,), None, x, small)
-    assert (await small.read() == ints(N)).all()
-    with pytest.raises(aiocl.OutOfMemoryError):
-        await doomed
-
-
-async def test_room_promised_to_a_gated_op_goes_to_one_that_can_run(rt, program, gates):
-    device = rt.devices[0]
-    leave_room_for(device, 1)
-    gated = device.fill(rt.empty(N, "int32"), 1, wait_for=gates.new())
-    y = rt.empty(N, "int32")
-    device.fill(y, 2)
-    assert (await y.read() == 2).all()
-    assert gated.withdraw()
 
 
 async def test_a_kernel_runs_once_if_the_copy_back_of_its_view_is_refused(rt, program, faults):

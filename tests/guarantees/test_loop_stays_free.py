@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from aiocl._driver import api, blocks, compiler
 from tests.guarantees.sizes import LARGE, SIZES
-from tests.support import SOURCE, ints, memory_of, settle, until
+from tests.support import SOURCE, ints, pool_nothing, settle, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_driver")]
 
@@ -51,7 +51,7 @@ async def test_kernels_run_while_the_compiler_is_stuck(rt, program, monkeypatch)
 
 async def test_memory_is_released_off_the_loop(rt, monkeypatch):
     stall = Stall(monkeypatch, blocks.Block, "release")
-    memory_of(rt.devices[0]).pool.cap = 0
+    pool_nothing(rt.devices[0])
     x = rt.empty(LARGE, "int32")
     await rt.devices[0].fill(x, 1)
     x.release()

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from tests.guarantees.sizes import SIZES
-from tests.support import ints, memory_of
+from tests.support import ints
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_driver")]
 
@@ -77,10 +77,10 @@ async def test_a_read_moves_nothing_between_devices(rt):
     assert per_device(rt, "memory_used") == [0, 32]
 
 
+@pytest.mark.limits(memory_limit=2 << 16, spill_limit=0)
 async def test_a_shortage_drops_a_spare_copy_but_never_the_only_one(rt):
     a, b = rt.devices
     n = 1 << 14
-    memory_of(a).capacity = 2 * 4 * n
     only, spare, newcomer, too_many = (rt.empty(n, "int32") for _ in range(4))
     a.fill(only, 1)
     b.fill(spare, 2)

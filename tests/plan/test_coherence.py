@@ -61,10 +61,12 @@ def test_only_a_spare_replica_can_be_dropped(plan):
     x = Coherence(8, {})
     plan.finish(plan.use(A, (x, 0, 8, WRITE)))
     reader = plan.use(B, (x, 0, 8, READ))
-    assert not x.drop_spare(A)
+    x.drop_spare(A, 0, 8)
+    assert x.places(0, 8) == {A, B}
     plan.finish(plan.migrations[0][3], reader)
-    assert x.drop_spare(A)
-    assert (x.places(0, 8), x.drop_spare(B)) == ({B}, False)
+    x.drop_spare(A, 0, 4)
+    x.drop_spare(B, 0, 8)
+    assert (x.places(0, 4), x.places(4, 8)) == ({B}, {A})
 
 
 @pytest.mark.parametrize("seed", range(30))
