@@ -99,7 +99,7 @@ class Device:
         if not array.size:
             return self._enqueue(Command(name, self._state), wait_for)
         use = buffer._storage, buffer._lo, buffer._hi, WRITE
-        write = Write(name, self._planner.means, self._state, use, array, layout.as_bytes(array))
+        write = Write(name, self._planner.means, self._state, use, layout.source_of(array))
         return self._enqueue(write, wait_for, array)
 
     def fill(self, buffer: Data, value: Any, *, wait_for: WaitFor = None) -> Op[None]:

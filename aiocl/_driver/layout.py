@@ -38,13 +38,51 @@ def packed_like(array: NDArray[Any]) -> tuple[NDArray[Any], Bytes]:
     return empty(array.shape, native(array.dtype))
 
 
-def cut(array: NDArray[Any], nbytes: int) -> Iterator[NDArray[Any]]:
-    """Views that follow each other in C order, each of at most `nbytes` or of one element."""
-    if array.nbytes <= nbytes or not array.ndim:
+class Unpacked:
+    """The bytes `lo:hi` of an array that is not laid out so. They are made only when they are
+    copied, so a large or mapped array is never converted whole. It is sliced like `Bytes`."""
+
+    __slots__ = ("_array", "_hi", "_lo")
+
+    def __init__(self, array: NDArray[Any], lo: int, hi: int) -> None:
+        self._array = array
+        self._lo = lo
+        self._hi = hi
+
+    def __getitem__(self, span: slice) -> Unpacked:
+        start, stop, _ = span.indices(self._hi - self._lo)
+        return Unpacked(self._array, self._lo + start, self._lo + stop)
+
+    def copy_to(self, target: Bytes) -> None:
+        size, dtype = self._array.itemsize, native(self._array.dtype)
+        first, last = self._lo // size, -(-self._hi // size)
+        cuts_an_element = (last - first) * size != target.size
+        packed = np.empty((last - first) * size, _BYTE) if cuts_an_element else target
+        at = 0
+        for part in _elements(self._array, first, last):
+            np.copyto(packed[at : at + part.nbytes].view(dtype).reshape(part.shape), part)
+            at += part.nbytes
+        if cuts_an_element:
+            target[:] = packed[self._lo % size :][: target.size]
+
+
+def source_of(array: NDArray[Any]) -> Bytes | Unpacked:
+    flat = as_bytes(array)
+    return Unpacked(array, 0, array.nbytes) if flat is None else flat
+
+
+def _elements(array: NDArray[Any], first: int, last: int) -> Iterator[NDArray[Any]]:
+    """Views that together are `array.flat[first:last]`, which would copy under the GIL."""
+    if last - first == array.size:
         yield array
-    elif rows := nbytes // (array.nbytes // len(array)):
-        for start in range(0, len(array), rows):
-            yield array[start : start + rows]
-    else:
-        for row in range(len(array)):
-            yield from cut(array[row, ...], nbytes)
+        return
+    length = array.size // len(array)
+    while first < last:
+        row, start = divmod(first, length)
+        rows = 0 if start else (last - first) // length
+        count = rows * length or min(length - start, last - first)
+        if rows:
+            yield array[row : row + rows]
+        else:
+            yield from _elements(array[row], start, start + count)
+        first += count

@@ -22,7 +22,7 @@ from aiocl._exec.compute import Fill
 from aiocl._exec.device import DeviceState
 from aiocl._exec.foreign import ForeignEvents
 from aiocl._exec.progress import Progress
-from aiocl._exec.transfers import Means, Migration, Pack, Read, Write
+from aiocl._exec.transfers import Means, Migration, Read, Write
 from aiocl._loop.signals import deferred
 from aiocl._memory.host import HostPool
 from aiocl._memory.storage import HostSource, Storage
@@ -200,11 +200,9 @@ class Planner:
         elif origin.bytes is None:
             node = Node(Fill(device, use, b"\0", origin), internal=True)
         else:
-            flat = origin.bytes[run.lo : run.hi]
-            upload = Write("upload", self.means, device, use, flat, flat, cause.name, origin)
+            data = origin.bytes[run.lo : run.hi]
+            upload = Write("upload", self.means, device, use, data, cause.name, origin)
             node = Node(upload, internal=True)
-            if origin.lent_to is not None:
-                node.loan = graph.loans.read(node, flat, after, [])
         if len(sources) == 1 or all(map(is_sound, sources)):
             # It may start now, so that its cause can follow it at once.
             graph.add(node, after, sources, True)
@@ -220,7 +218,7 @@ class Planner:
 
     def snapshot(self, array: NDArray[Any], copy: bool) -> Storage:
         """A buffer whose first replica is on the host."""
-        graph, node, flat = self._graph, GIVEN, layout.as_bytes(array)
+        graph, node = self._graph, GIVEN
         if graph.loans.writes:
             with self._lock:
                 for node in graph.loans.writers(array):  # One that has failed spoils the buffer.
@@ -229,28 +227,20 @@ class Planner:
                             "rt.array: a pending read is still writing this array. Await that "
                             "Op first, or use device.write(), which waits for it."
                         )
-        if flat is not None and copy:
-            return Storage(self, flat.size, self._copy_of(flat), node)
-        if flat is not None:
-            source = HostSource(flat)
-            storage = Storage(self, flat.size, source, node)
-            source.lent_to = weakref.ref(storage)
-            if flat.size:
-                self._lent[source], self._has_lent = Footprint(flat), True
-            return storage
-        packed, flat = layout.packed_like(array)
-        if copy or node is not GIVEN or not array.size:
-            packed[...] = array
-        else:
-            node = Node(Pack(self.means, packed, array), internal=True)
-            with self._lock:
-                after: list[Node] = []
-                node.loan = graph.loans.read(node, array, after, [])
-                self._add(node, after, [])
-        return Storage(self, flat.size, HostSource(flat), node)
+        if copy or not array.nbytes:
+            return Storage(self, array.nbytes, self._copy_of(array), node)
+        source = HostSource(layout.source_of(array))
+        storage = Storage(self, array.nbytes, source, node)
+        source.lent_to = weakref.ref(storage)
+        self._lent[source], self._has_lent = Footprint(array), True
+        return storage
 
-    def _copy_of(self, flat: Bytes) -> HostSource:
+    def _copy_of(self, array: NDArray[Any]) -> HostSource:
         """Into pinned memory for a GPU, or else into memory that a CPU device can take over."""
+        if (flat := layout.as_bytes(array)) is None:
+            packed, flat = layout.packed_like(array)
+            packed[...] = array
+            return HostSource(flat)
         if flat.size <= routes.INLINE:
             return HostSource(flat.copy())
         threads, pinned = self.means.threads, None

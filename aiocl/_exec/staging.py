@@ -20,11 +20,13 @@ from numpy.typing import NDArray
 
 from aiocl._driver import api
 from aiocl._driver.blocks import Block, Bytes
+from aiocl._driver.layout import Unpacked
 from aiocl._driver.threads import Workers
 from aiocl._exec.device import DeviceState
 from aiocl._exec.limiter import Limiter
 from aiocl._exec.progress import Progress
 from aiocl._memory.pinned import SLAB, PinnedMemory, is_pinned
+from aiocl._memory.storage import OnHost
 
 # Each piece costs its thread several turns at the GIL, so a few large ones beat many small.
 _SMALLEST_PIECE = 1 << 20
@@ -72,7 +74,7 @@ class DeviceEnd:
     queue: api.Queue
 
 
-End: TypeAlias = DeviceEnd | Bytes | None  # None is a source of zeros.
+End: TypeAlias = DeviceEnd | OnHost
 
 
 @dataclass(slots=True)
@@ -98,18 +100,13 @@ class Trouble(Exception):
 
 
 class StagedCopy:
-    """One transfer's work: a conversion on the host, the moves, and another conversion."""
+    """One transfer's work: the moves, and then perhaps a conversion on the host."""
 
     def __init__(
-        self,
-        threads: CopyThreads,
-        moves: list[Move],
-        first: Conversion | None = None,
-        last: Conversion | None = None,
+        self, threads: CopyThreads, moves: list[Move], last: Conversion | None = None
     ) -> None:
         self._threads = threads
         self._moves = moves
-        self._first = first
         self._last = last
         self._pieces: deque[Move] = deque()
         self._runners = 0
@@ -124,9 +121,7 @@ class StagedCopy:
             done(Trouble(lost[0], api.DEVICE_NOT_AVAILABLE), None)
             return
         total = sum(move.size for move in self._moves)
-        size = self._first[0].nbytes if self._first else total
-        if size <= small and all(end.block.host is not None for end in ends):
-            self._convert(self._first)
+        if total <= small and all(end.block.host is not None for end in ends):
             for move in self._moves:
                 self._copy(move)
             self._convert(self._last)
@@ -143,29 +138,19 @@ class StagedCopy:
         self._origins = {e.device for m in self._moves if isinstance(e := m.source, DeviceEnd)}
         for device in self._origins:
             device.as_origin.enter()
-        if self._first is None:
-            self._fan_out()
-        else:
-            self._threads.workers.submit(self._convert_first)
-
-    def _finish(self) -> None:
-        for device in self._origins:
-            device.as_origin.leave()
-        done, self._moves, self._first, self._last = self._done, [], None, None
-        del self._done
-        done(self._trouble, self._event)
-
-    # From here on: copy threads.
-
-    def _convert_first(self) -> None:
-        self._convert(self._first)
-        self._fan_out()
-
-    def _fan_out(self) -> None:
         copiers = self._threads.workers
         self._runners = count = max(min(len(self._pieces), copiers.count), 1)
         for _ in range(count):
             copiers.submit(self._run)
+
+    def _finish(self) -> None:
+        for device in self._origins:
+            device.as_origin.leave()
+        done, self._moves, self._last = self._done, [], None
+        del self._done
+        done(self._trouble, self._event)
+
+    # From here on: copy threads.
 
     def _run(self) -> None:
         with self._lock:
@@ -202,23 +187,20 @@ class StagedCopy:
 
     def _move(self, move: Move) -> None:
         source = _window(move.source, move.source_at, move.size)
-        target = _window(move.target, move.target_at, move.size)
-        assert target is not None
+        target: Any = _window(move.target, move.target_at, move.size)
         if isinstance(source, DeviceEnd):
-            direct = not isinstance(target, DeviceEnd) and _is_direct(source, target)
-            slab: Any = target if direct else self._slab(move.size)
+            direct = _is_direct(source, target)
+            slab = target if direct else self._slab(move.size)
             self._command(api.read, source, slab, move.source_at)
             if direct:
                 return
             source = slab
-        elif isinstance(target, DeviceEnd) and (source is None or not _is_direct(target, source)):
-            slab = self._slab(move.size)
-            slab[:] = 0 if source is None else source
-            source = slab
+        elif isinstance(target, DeviceEnd) and not _is_direct(target, source):
+            source = _assign(self._slab(move.size), source)
         if isinstance(target, DeviceEnd):
             self._command(api.write, target, source, move.target_at)
         else:
-            target[:] = 0 if source is None else source
+            _assign(target, source)
 
     def _slab(self, size: int) -> Bytes:
         return self._threads.pinned.slab()[:size]
@@ -249,5 +231,13 @@ def _window(end: End, at: int, size: int) -> End:
     return None if end is None else end[at : at + size]
 
 
-def _is_direct(end: DeviceEnd, host: Bytes) -> bool:
-    return not end.device.quirks.stages or is_pinned(host)
+def _is_direct(end: DeviceEnd, other: End) -> bool:
+    return isinstance(other, np.ndarray) and (not end.device.quirks.stages or is_pinned(other))
+
+
+def _assign(target: Bytes, source: OnHost) -> Bytes:
+    if isinstance(source, Unpacked):
+        source.copy_to(target)
+    else:
+        target[:] = 0 if source is None else source
+    return target

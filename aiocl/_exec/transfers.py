@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from aiocl._driver import api, gil, layout
 from aiocl._driver.blocks import Block, Bytes
+from aiocl._driver.layout import Unpacked
 from aiocl._exec import routes
 from aiocl._exec.device import DeviceState
 from aiocl._exec.limiter import Limiter
@@ -244,7 +245,7 @@ def _target_end(device: DeviceState, node: Node, use: Use) -> DeviceEnd:
 class Write(Transfer):
     """From the user's array, or from a copy on the host that the Op called `cause` needs."""
 
-    __slots__ = ("_array", "_cause", "_source")
+    __slots__ = ("_cause", "_data", "_source")
 
     kind: ClassVar[str] = "write"
 
@@ -254,14 +255,15 @@ class Write(Transfer):
         means: Means,
         device: DeviceState,
         use: Use,
-        array: NDArray[Any],
-        flat: Bytes | None,
+        data: Bytes | Unpacked,
         cause: str = "",
         source: HostSource | None = None,
     ) -> None:
-        stream = None if flat is None else device.upload
-        Transfer.__init__(self, name, means, device, use, stream, flat)
-        self._array = array
+        if isinstance(data, Unpacked):
+            Transfer.__init__(self, name, means, device, use, None, None)
+        else:
+            Transfer.__init__(self, name, means, device, use, device.upload, data)
+        self._data = data
         self._cause = cause
         self._source = source
 
@@ -275,13 +277,10 @@ class Write(Transfer):
         return self._source
 
     def parts(self, nbytes: int) -> Iterator[Command]:
-        storage, lo, _, mode = self.uses[0]
-        for array in layout.cut(self._array if self._flat is None else self._flat, nbytes):
-            use, flat = (storage, lo, lo + array.nbytes, mode), layout.as_bytes(array)
-            yield Write(
-                self.name, self._means, self.device, use, array, flat, self._cause, self._source
-            )
-            lo += array.nbytes
+        start = self.uses[0][1]
+        for use in cut_use(self.uses[0], nbytes):
+            data = self._data[use[1] - start : use[2] - start]
+            yield Write(self.name, self._means, self.device, use, data, self._cause, self._source)
 
     def start(self, node: Node) -> bool | None:
         source = self._source
@@ -315,12 +314,9 @@ class Write(Transfer):
 
     def _stage(self, node: Node) -> StagedCopy:
         use = self.uses[0]
-        target, flat, first = _target_end(self.device, node, use), self._flat, None
-        if flat is None:
-            packed, flat = layout.packed_like(self._array)
-            first = packed, self._array
-        move = Move(flat, 0, target, use[1] - target.block.lo, self.nbytes)
-        return StagedCopy(self._means.threads, [move], first=first)
+        target = _target_end(self.device, node, use)
+        move = Move(self._data, 0, target, use[1] - target.block.lo, self.nbytes)
+        return StagedCopy(self._means.threads, [move])
 
     def _count(self, node: Node) -> None:
         device: DeviceState = self.device
@@ -453,23 +449,3 @@ class Migration(Transfer):
         counters.migrations += 1
         counters.migrated_bytes += self.nbytes
         self._origin.counters.bytes_out += self._origin.memory.bytes_sent(storage, node, lo, hi)
-
-
-class Pack(Transfer):
-    """Makes the C-ordered, native copy of a lent array that is neither."""
-
-    __slots__ = ("_arrays",)
-
-    def __init__(self, means: Means, packed: NDArray[Any], array: NDArray[Any]) -> None:
-        Transfer.__init__(self, "packing an array", means, None, (None, 0, 0, 0), None, None)
-        self.uses = ()
-        self._arrays = packed, array
-
-    def _limiter(self) -> Limiter:
-        return self._means.threads.on_host
-
-    def _stage(self, node: Node) -> StagedCopy:
-        return StagedCopy(self._means.threads, [], first=self._arrays)
-
-    def _count(self, node: Node) -> None:
-        pass

@@ -12,20 +12,21 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from aiocl._driver import api, blocks
-from aiocl._driver.blocks import Block, Bytes, size_class
+from aiocl._driver.blocks import Block, size_class
 from aiocl._driver.images import ImageSpec
 from aiocl._memory.pool import Pool
-from aiocl._memory.storage import HostSource, Storage
+from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._native import mypyc_attr
 from aiocl._plan.coherence import Place
 from aiocl._plan.node import Node
 
 RELEASE_PATIENCE = 0.25  # Seconds that a release may wait for a moment that suits the driver.
 
-# Where a node finds some bytes of a buffer: in a block, in this host memory, or as zeros.
-Grant = tuple[Storage, int, int, Block | Bytes | None]
+# Where a node finds some bytes of a buffer.
+Grant = tuple[Storage, int, int, Block | OnHost]
 
 
 @mypyc_attr(native_class=False)
@@ -117,8 +118,9 @@ class DeviceMemory:
 
         The two may share it because a write comes after every use of the replicas that it ends.
         """
-        block, data = storage.blocks.get(self), source.bytes
-        if block is None and data is not None and source.may_be_taken and self._in_place:
+        block = storage.blocks.get(self)
+        data: Any = source.bytes
+        if block is None and source.may_be_taken and self._in_place:
             self.collect()
             self.cancel_claim(storage)
             if self.grants is None and self._has_room(data.size):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.images import ImageSpec
+from aiocl._driver.layout import Unpacked
 from aiocl._native import mypyc_attr
 from aiocl._plan.coherence import Coherence
 from aiocl._plan.node import GIVEN, Node
 from aiocl._plan.scopes import current_scope
+
+OnHost: TypeAlias = Bytes | Unpacked | None  # None stands for zeros.
 
 
 @mypyc_attr(weakrefs=True)
@@ -24,8 +27,8 @@ class HostSource:
 
     lost: ClassVar[bool] = False
 
-    def __init__(self, data: Bytes | None, may_be_taken: bool = False) -> None:
-        self.bytes = data  # None stands for zeros.
+    def __init__(self, data: OnHost, may_be_taken: bool = False) -> None:
+        self.bytes = data
         self.may_be_taken = may_be_taken  # A CPU device may make this memory its own.
         self.lent_to: weakref.ref[Storage] | None = None  # Set if the array is the user's.
 

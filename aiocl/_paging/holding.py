@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
-from aiocl._driver.blocks import Block, Bytes
-from aiocl._memory.storage import HostSource, Storage
+from aiocl._driver.blocks import Block
+from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._paging.spill import Spill, SpillStore
 from aiocl._plan.coherence import Place
 from aiocl._plan.node import Node
@@ -97,8 +97,8 @@ class Extent:
 Home: TypeAlias = Extent | Spill | HostSource
 
 
-def on_host(home: Spill | HostSource, lo: int, hi: int) -> Bytes | None:
-    """The bytes `lo:hi` of the buffer in that home. None stands for zeros."""
+def on_host(home: Spill | HostSource, lo: int, hi: int) -> OnHost:
+    """The bytes `lo:hi` of the buffer in that home."""
     if isinstance(home, Spill):
         return home.bytes[lo - home.lo : hi - home.lo]
     return None if home.bytes is None else home.bytes[lo:hi]

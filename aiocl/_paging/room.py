@@ -9,11 +9,11 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from aiocl._driver.blocks import Block, Bytes
+from aiocl._driver.blocks import Block
 from aiocl._exec.compute import Fill
 from aiocl._exec.device import DeviceState
 from aiocl._exec.transfers import Means, Read, Write
-from aiocl._memory.storage import ZEROS, Storage
+from aiocl._memory.storage import ZEROS, OnHost, Storage
 from aiocl._paging.holding import Extent, Holding, on_host
 from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
@@ -158,9 +158,7 @@ class Room:
         extent.writers += 1
         request.writes.append((extent, lo, hi))
 
-    def _list(
-        self, node: Node, holding: Holding, lo: int, hi: int, at: Block | Bytes | None
-    ) -> None:
+    def _list(self, node: Node, holding: Holding, lo: int, hi: int, at: Block | OnHost) -> None:
         storage, grants = holding.storage(), self.memory.grants
         assert storage is not None and grants is not None
         grants.setdefault(node, []).append((storage, lo, hi, at))
@@ -206,7 +204,7 @@ class Room:
                 command = Fill(device, use, b"\0", ZEROS)
             else:
                 name = "reload" if isinstance(home, Spill) else "upload"
-                command = Write(name, self._means, device, use, data, data, cause)
+                command = Write(name, self._means, device, use, data, cause)
             extent.loads += 1
             self.lend(self._spawn(command, functools.partial(self._loaded, extent)), extent, lo, hi)
 

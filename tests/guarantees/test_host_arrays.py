@@ -106,9 +106,10 @@ async def test_a_snapshot_ignores_later_changes(rt):
     assert_array_equal(await x.read(), ints(8))
 
 
-async def test_an_array_lent_to_a_buffer_is_never_written(rt, program):
+@pytest.mark.parametrize("dtype", ["<i4", ">i4"])
+async def test_an_array_lent_to_a_buffer_is_never_written(rt, program, dtype):
     for n in SIZES:
-        host = ints(n)
+        host = ints(n).astype(dtype)
         x = rt.array(host, copy=False)
         with pytest.raises(ValueError, match="lent"):
             rt.zeros(n, "int32").read(out=host)

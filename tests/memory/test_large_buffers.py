@@ -38,14 +38,21 @@ async def test_writes_fills_copies_and_reads_go_in_pieces(rt):
         TABLE.T,
         TABLE.astype(">i4"),
         TABLE.reshape(2, -1)[:, ::2],
-        np.ones(1 << 17, "i4,i8"),
+        TABLE.reshape(4, 5, 128, -1).transpose(2, 0, 3, 1),
+        TABLE.ravel()[: 3 << 16].view("i4,i8"),
+        TABLE.ravel()[: 3 << 16].view(">i4,>i8")[::-1],
     ],
-    ids=["reversed", "transposed", "swapped", "long-rows", "structured"],
+    ids=["reversed", "transposed", "swapped", "long-rows", "4-d", "structured", "cut-elements"],
 )
-async def test_any_array_is_written_in_pieces(rt, array):
-    x = rt.empty(array.shape, array.dtype)
-    rt.devices[0].write(x, array)
-    assert_array_equal(await x.read(), array)
+async def test_any_array_is_written_or_lent_in_pieces(rt, array):
+    device, lent = rt.devices[0], rt.array(array, copy=False)
+    written, copied = rt.empty(array.shape, array.dtype), rt.empty(array.shape, array.dtype)
+    device.write(written, array)
+    device.copy(copied, lent)
+    for x in (written, copied, lent):
+        assert_array_equal(await x.read(), array)
+    packed = np.frombuffer(array.astype(lent.dtype).tobytes(), "uint8")
+    assert_array_equal(await lent.reshape(-1).view("uint8")[5:-70_001].read(), packed[5:-70_001])
 
 
 async def test_a_launch_that_cannot_fit_says_so_and_spoils_only_its_output(rt, program):
@@ -74,8 +81,9 @@ async def test_a_buffer_beyond_the_largest_allocation_is_used_through_views(rt, 
         await program.add(device, (1,), None, x[:3], 1)
 
 
-async def test_a_device_reads_only_the_used_rows_of_a_mapped_file(rt, program, tmp_path):
-    mapped = np.memmap(tmp_path / "sparse", "int32", "w+", shape=(1 << 20, N))  # 64 GiB.
+@pytest.mark.parametrize("dtype", ["<i4", ">i4"])
+async def test_a_device_reads_only_the_used_rows_of_a_mapped_file(rt, program, tmp_path, dtype):
+    mapped = np.memmap(tmp_path / "sparse", dtype, "w+", shape=(1 << 20, N))  # 64 GiB.
     mapped[777_777] = ints(N)
     x, y = rt.array(mapped, copy=False), rt.zeros(N, "int32")
     program.mix_in(rt.devices[0], (N,), None, x[777_777], y)
