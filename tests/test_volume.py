@@ -1,0 +1,95 @@
+"""The example that filters a file larger than the device."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import ndimage
+
+import aiocl
+from examples.volume import main, median
+from tests.support import ROOT, two_devices
+
+pytestmark = pytest.mark.asyncio
+
+
+def noise(shape, dtype="float32"):
+    return np.random.default_rng(0).uniform(0, 250, shape).astype(dtype)
+
+
+def filtered(volume):
+    return ndimage.median_filter(volume, size=3, mode="nearest")
+
+
+@pytest.mark.parametrize(
+    "volume",
+    [
+        noise((90, 17, 70)),
+        noise((90, 17, 70), ">f4"),
+        noise((70, 17, 90)).T,
+        noise((200, 17, 70), "uint16"),
+        noise((1, 1, 1)),
+    ],
+    ids=["plain", "big-endian", "fortran", "uint16", "one voxel"],
+)
+async def test_a_file_of_several_times_the_limit_equals_scipy(tmp_path, volume):
+    np.save(tmp_path / "in.npy", volume)
+    await main(tmp_path / "in.npy", tmp_path / "out.npy", 100_000)
+    result = np.load(tmp_path / "out.npy")
+    assert result.dtype == volume.dtype
+    assert_array_equal(result, filtered(volume))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npy", "out.npy"]
+
+
+async def test_a_nan_spreads_to_its_neighbours_and_nothing_is_written_back():
+    volume = noise((60, 16, 64))
+    expected, out = filtered(volume), np.empty_like(volume)
+    volume[30, 5, 5] = expected[29:32, 4:7, 4:7] = np.nan
+    async with aiocl.Runtime(two_devices()[:1], memory_limit=1 << 16, spill_limit=0) as rt:
+        await median(rt.devices[0], volume, out, 1 << 16)
+    assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])
+async def test_the_input_is_never_overwritten(tmp_path, link):
+    source = target = tmp_path / "in.npy"
+    np.save(source, noise((3, 3, 3)))
+    if link:
+        getattr(target := tmp_path / "link.npy", link)(source)
+    with pytest.raises(ValueError, match="is the input"):
+        await main(source, target, 1 << 20)
+    assert_array_equal(np.load(source), noise((3, 3, 3)))
+
+
+@pytest.mark.parametrize(
+    ("volume", "kept", "kind", "message"),
+    [
+        (noise((4, 4)), None, ValueError, r"shape \(4, 4\)"),
+        (noise((0, 4, 4)), None, ValueError, r"shape \(0, 4, 4\)"),
+        (noise((4, 4, 4), "complex64"), None, ValueError, "holds complex64"),
+        (noise((4, 4, 4)), 200, ValueError, "not a whole .npy file"),
+        (noise((4, 4, 4)), 0, ValueError, "not a whole .npy file"),
+        (noise((4, 100, 100)), None, aiocl.OutOfMemoryError, "memory_limit is 100,000"),
+    ],
+    ids=["2-d", "empty", "complex", "cut short", "no bytes", "huge planes"],
+)
+async def test_bad_input_is_named_and_keeps_an_older_output(tmp_path, volume, kept, kind, message):
+    source, target = tmp_path / "in.npy", tmp_path / "out.npy"
+    np.save(source, volume)
+    source.write_bytes(source.read_bytes()[:kept])
+    target.write_text("older")
+    with pytest.raises(kind, match=message):
+        await main(source, target, 100_000)
+    assert (target.read_text(), len(list(tmp_path.iterdir()))) == ("older", 2)
+
+
+async def test_it_runs_from_the_command_line_with_a_progress_bar(tmp_path):
+    volume = noise((200, 64, 64))
+    np.save(tmp_path / "in.npy", volume)
+    command = [sys.executable, ROOT / "examples" / "volume.py", "in.npy", "out.npy", "--memory=1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "200/200" in done.stderr
+    assert_array_equal(np.load(tmp_path / "out.npy"), filtered(volume))
