@@ -24,6 +24,8 @@ from aiocl._plan.coherence import Place
 from aiocl._plan.node import Node
 
 RELEASE_PATIENCE = 0.25  # Seconds that a release may wait for a moment that suits the driver.
+# A smaller block over a snapshot is simply dropped: waking a thread would cost a small job a third.
+_DROPPED_UP_TO = 2 << 20
 
 # Where a node finds some bytes of a buffer.
 Grant = tuple[Storage, int, int, Block | OnHost]
@@ -239,8 +241,10 @@ class DeviceMemory:
             self.taken -= block.nbytes
             self._slack -= size - block.nbytes
             key, cost = (size, size) if image is None else ((size, image), 2 * size)
-            if surplus := [block] if block.borrowed else self.pool.give(key, block, cost):
-                self._release(surplus, RELEASE_PATIENCE)
+            if not block.borrowed:
+                self._release(self.pool.give(key, block, cost), RELEASE_PATIENCE)
+            elif size > _DROPPED_UP_TO:
+                self._release([block], RELEASE_PATIENCE)
 
     def trim_pool(self, total: int) -> None:
         """Release pooled blocks until they and what is taken come to no more than `total`."""
