@@ -99,14 +99,18 @@ def limit_allocations(device, nbytes):
 
 
 def others_hold_memory(monkeypatch, left, lazily=True):
-    """The driver has only `left[0]` bytes. NVIDIA's says so at a buffer's first use."""
+    """The driver has only `left[0]` bytes. NVIDIA's says so at a buffer's first use.
+
+    Returns a list that gets the thread of each refusal.
+    """
     sizes, backed, bound, lock = {}, set(), set(), threading.RLock()
-    release = blocks.Block.release
+    release, refusals = blocks.Block.release, []
 
     def back(*memories):
         with lock:
             new = {memory.int_ptr for memory in memories} & sizes.keys() - backed
             if new and sum(sizes[pointer] for pointer in backed | new) > left[0]:
+                refusals.append(threading.current_thread().name)
                 raise driver_error(-4)
             backed.update(new)
 
@@ -128,6 +132,10 @@ def others_hold_memory(monkeypatch, left, lazily=True):
         back(*(arg for arg in args if isinstance(arg, cl.Buffer)))
         return real(*args)
 
+    def migrating(real, queue, memories):
+        back(*memories)
+        return real(queue, memories)
+
     def binding(real, kernel, index, value):
         if isinstance(value, cl.Buffer):
             bound.add(value)
@@ -141,8 +149,28 @@ def others_hold_memory(monkeypatch, left, lazily=True):
 
     monkeypatch.setattr(blocks.Block, "release", releasing)
     wrappers = {"allocate": allocating, "set_object": binding, "launch": launching}
+    wrappers["migrate"] = migrating
     for call in ("write", "read", "copy", "fill", *wrappers):
         wrap_driver(monkeypatch, call, wrappers.get(call, using))
+    return refusals
+
+
+def count_pinned(monkeypatch, size):
+    """Returns a set that has the pinned blocks of this size, while they exist."""
+    alive, make, release = set(), blocks.Pinned.__init__, blocks.Pinned.release
+
+    def making(pinned, queue, nbytes):
+        make(pinned, queue, nbytes)
+        if nbytes == size:
+            alive.add(pinned)
+
+    def releasing(pinned):
+        release(pinned)
+        alive.discard(pinned)
+
+    monkeypatch.setattr(blocks.Pinned, "__init__", making)
+    monkeypatch.setattr(blocks.Pinned, "release", releasing)
+    return alive
 
 
 def in_a_container(monkeypatch, folder, memberships):
@@ -317,13 +345,14 @@ class Faults:
             self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))
 
 
-def imitate_gpu(monkeypatch):
+def imitate_gpu(monkeypatch, **more):
     """Give CPU devices a GPU's quirks, and make small writes copy the array at the enqueue."""
     real_quirks, write = device_state.quirks_of, api.write
 
     def quirks_of(device):
         real = real_quirks(device)
-        return Quirks(prompt_copies=real.prompt_copies, builds_apart=real.builds_apart)
+        kept = ("prompt_copies", "builds_apart", "allocates_lazily")
+        return Quirks(**{name: getattr(real, name) for name in kept} | more)
 
     def eager_write(queue, memory, array, *rest):
         return write(queue, memory, array.copy() if array.nbytes <= 1 << 16 else array, *rest)

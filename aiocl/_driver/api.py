@@ -42,6 +42,7 @@ read: Callable[..., Event] = _raw._enqueue_read_buffer
 copy: Callable[..., Event] = _raw._enqueue_copy_buffer
 # (queue, memory, pattern, offset, size)
 fill: Callable[..., Event] = cl.enqueue_fill_buffer
+migrate: Callable[[Queue, list[Memory]], Event] = cl.enqueue_migrate_mem_objects
 # (kernel, index, value)
 set_bytes: Callable[..., None] = _raw.Kernel._set_arg_buf
 set_null: Callable[..., None] = _raw.Kernel._set_arg_null  # (kernel, index)

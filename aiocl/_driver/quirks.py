@@ -31,6 +31,9 @@ class Quirks:
     # A non-blocking copy of memory that the driver takes as it is (pinned, where it stages)
     # really returns at once, so the call may keep the GIL.
     prompt_copies: bool = False
+    # A buffer gets its memory at its first use. If there is none, the commands that other threads
+    # put in that queue meanwhile fail too. So a new buffer is first migrated, which fails alone.
+    allocates_lazily: bool = False
     # PoCL 5 miscounts the users of a compiled kernel, and aborts, when one device launches it
     # at a new size while another runs it. So no two devices may get equal builds.
     builds_apart: bool = False
@@ -39,7 +42,7 @@ class Quirks:
 def quirks_of(device: cl.Device) -> Quirks:
     platform = device.platform.name
     if "NVIDIA" in platform:
-        return Quirks(prompt_copies=True)
+        return Quirks(prompt_copies=True, allocates_lazily=True)
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
         return Quirks(

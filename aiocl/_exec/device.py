@@ -86,6 +86,7 @@ class DeviceState:
             hardware,
             memory_limit,
             quirks.in_place,
+            self._back,
             context.defer,
             progress.nudge,
         )
@@ -125,6 +126,10 @@ class DeviceState:
 
     def _make_queue(self, profile: bool) -> api.Queue:
         return api.make_queue(self.context.raw, self.hardware, profile=profile)
+
+    def _back(self, block: blocks.Block) -> None:
+        if self.quirks.allocates_lazily:  # No other thread uses this queue, and it takes no turn.
+            api.migrate(self.upload.queue, [block.mem])
 
     def is_busy(self) -> bool:
         return any(stream.inflight for stream in self.streams) or any(

@@ -82,8 +82,14 @@ class PinnedMemory:
         return lease(pinned.bytes[:nbytes], functools.partial(self._post, give))
 
     def _give(self, pinned: Pinned) -> None:
-        for surplus in self._pool.give(pinned.size, pinned, pinned.size):
-            self._janitor(surplus.release)
+        self._free(self._pool.give(pinned.size, pinned, pinned.size))
+
+    def drain(self) -> None:
+        self._free(self._pool.trim(0))
+
+    def _free(self, surplus: list[Pinned]) -> None:
+        for pinned in surplus:
+            self._janitor(pinned.release)
 
     def slab(self) -> Bytes:
         """Copy thread. Its own slab."""

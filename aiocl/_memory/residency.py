@@ -49,11 +49,12 @@ class DeviceMemory:
         hardware: api.Hardware,
         limit: int | None,
         in_place: bool,
+        back: Callable[[Block], None],
         defer: Callable[[Callable[[], None], float], None],
         on_dropped: Callable[[], None],
     ) -> None:
-        """`defer` runs a release in a helper thread. `on_dropped` asks, from any thread, that
-        `collect` be called soon."""
+        """`back` makes the driver find memory for a new block. `defer` runs a release in a helper
+        thread. `on_dropped` asks, from any thread, that `collect` be called soon."""
         size: int = hardware.global_mem_size
         self.limit = size if limit is None else min(size, limit)
         self.max_allocation: int = hardware.max_mem_alloc_size
@@ -65,6 +66,7 @@ class DeviceMemory:
         self.place = place
         self._context: api.Context | None = context
         self._in_place = in_place
+        self._back = back
         self._defer = defer
         self._on_dropped = on_dropped
         self._owners: dict[Block, _Owner] = {}
@@ -226,6 +228,11 @@ class DeviceMemory:
         if block is None:
             self.trim_pool(self.limit - size)
             block = blocks.allocate(self._context, size, self._in_place)
+            try:
+                self._back(block)
+            except api.Error:
+                self._release([block], 0.0)
+                raise
         block.lo, block.nbytes, block.image_is_current = 0, nbytes, False
         self.taken += nbytes
         self._slack += size - nbytes

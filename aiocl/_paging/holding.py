@@ -201,7 +201,7 @@ class Holding:
         return self.homed_in(extent, extent.lo, extent.hi)
 
     def hold_spills(
-        self, ranges: list[tuple[int, int]], for_gpu: bool
+        self, ranges: list[tuple[int, int]], headroom: int
     ) -> list[tuple[int, int, Spill]] | None:
         """Where to write these back, or `None` if the store is full. `let_go` of each afterwards.
 
@@ -210,7 +210,7 @@ class Holding:
         gaps = [
             (lo, hi) for each in ranges for lo, hi, old in self._spills.within(*each) if old is None
         ]
-        if (new := self._store.take(gaps, for_gpu)) is None:
+        if (new := self._store.take(gaps, headroom)) is None:
             return None
         for spill in new:
             self._spills.set(spill.lo, spill.hi, spill)

@@ -61,6 +61,8 @@ class Room:
         self._on_dropped = on_dropped
         self._dropped: deque[weakref.ref[Storage]] = deque()
         self._frees_seen = 0
+        spare = device.hardware.global_mem_size - self.memory.limit
+        self._headroom = spare if device.quirks.stages else 0
         blocks = sorted(self.memory.start_paging(), key=lambda found: found[0].seen_in)
         for age, (storage, block) in enumerate(blocks, -len(blocks)):
             holding = self.holding(storage)
@@ -260,7 +262,7 @@ class Room:
             return DONE
         if not (cause.may_spill or self._store.used or not self._store.limit):
             return WOULD_SPILL
-        if (targets := holding.hold_spills(unsaved, self.device.quirks.stages)) is None:
+        if (targets := holding.hold_spills(unsaved, self._headroom)) is None:
             return FULL
         self._leaving += extent.nbytes
         for lo, hi, spill in targets:

@@ -2,6 +2,9 @@
 
 A GPU copies pinned memory several times as fast, but pinning is slower than any copy. So a spill
 that finds none in the pool is ordinary memory, and a helper thread pins some for the next one.
+
+A driver may count pinned memory against the device's own. So it is used only within what
+`memory_limit` leaves of the device, and no more once a driver has refused.
 """
 
 from __future__ import annotations
@@ -52,21 +55,25 @@ class SpillStore:
         self._in_thread = in_thread
         self._post = post
         self._pinned_bytes = 0
+        self._most_pinned = _MOST_PINNED
         self._orders: deque[int] = deque()  # The first is being pinned.
 
     @property
     def room(self) -> int:
         return self.limit - self.used
 
-    def take(self, ranges: list[tuple[int, int]], for_gpu: bool) -> list[Spill] | None:
-        """Spills that cover all these ranges, or `None` if the store or the host is too full."""
+    def take(self, ranges: list[tuple[int, int]], headroom: int) -> list[Spill] | None:
+        """Spills that cover all these ranges, or `None` if the store or the host is too full.
+
+        `headroom` is the device memory that pinning may cost.
+        """
         if sum(hi - lo for lo, hi in ranges) > self.room:
             return None
         spills: list[Spill] = []
         try:
             for start, end in ranges:
                 for lo in range(start, end, LARGEST):
-                    spills.append(self._take_one(lo, min(lo + LARGEST, end), for_gpu))
+                    spills.append(self._take_one(lo, min(lo + LARGEST, end), headroom))
         except MemoryError:
             for spill in spills:
                 self._free(spill)
@@ -74,16 +81,17 @@ class SpillStore:
         self._pool.trim(self.room)
         return spills
 
-    def _take_one(self, lo: int, hi: int, for_gpu: bool) -> Spill:
-        nbytes = hi - lo
-        wanted = for_gpu and _PINNED_FROM <= nbytes <= _MOST_PINNED - self._pinned_bytes
+    def _take_one(self, lo: int, hi: int, headroom: int) -> Spill:
+        nbytes, most = hi - lo, min(self._most_pinned, headroom // 2)
+        wanted = _PINNED_FROM <= nbytes <= most - self._pinned_bytes
         if wanted and (memory := self._pinned.reuse(nbytes)) is not None:
             self._pinned_bytes += nbytes
             self.used += nbytes
             return Spill(lo, hi, memory, None)
         block = self._pool.take(nbytes)
         self.used += nbytes
-        if wanted and len(self._orders) < _MOST_ORDERS and sum(self._orders) + nbytes <= self.room:
+        room = min(self.room, most - self._pinned_bytes) - sum(self._orders)
+        if wanted and len(self._orders) < _MOST_ORDERS and nbytes <= room:
             self._orders.append(nbytes)
             if len(self._orders) == 1:
                 self._in_thread(functools.partial(self._pin, nbytes))
@@ -97,8 +105,16 @@ class SpillStore:
 
     def _pin_the_next(self) -> None:
         self._orders.popleft()
+        self._keep_no_pinned()
         if self._orders:
             self._in_thread(functools.partial(self._pin, self._orders[0]))
+
+    def stop_pinning(self) -> None:
+        """Give back all the pinned memory that is idle."""
+        self._most_pinned = 0
+        while len(self._orders) > 1:
+            self._orders.pop()
+        self._pinned.drain()
 
     def give(self, spill: Spill) -> None:
         self.frees += 1
@@ -111,8 +127,14 @@ class SpillStore:
         else:
             self._pool.give(spill.block)
         del spill.block, spill.bytes
+        self._keep_no_pinned()
 
-    def drain(self) -> None:
+    def _keep_no_pinned(self) -> None:
+        if not self._most_pinned:
+            self._post(self._pinned.drain)  # What was just dropped has posted its return.
+
+    def rest(self) -> None:
+        self._most_pinned = _MOST_PINNED
         self._pool.trim(0)
 
     def close(self) -> None:

@@ -5,7 +5,14 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from tests.memory.support import SIZE, N, first, may_spill
-from tests.support import ints, others_hold_memory
+from tests.support import (
+    SOURCE,
+    count_pinned,
+    imitate_gpu,
+    ints,
+    others_hold_memory,
+    two_devices,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("like_a_gpu"), may_spill]
 
@@ -43,6 +50,47 @@ async def test_a_write_that_the_driver_has_no_room_for_goes_in_pieces(rt, monkey
     x = rt.empty(1 << 20, "int32")
     rt.devices[0].write(x, ints(1 << 20))
     assert_array_equal(await x.read(), ints(1 << 20))
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["nvidia", "unknown"])
+async def test_no_copy_thread_meets_a_refusal_on_nvidia(monkeypatch, known):
+    """There, the commands that the other threads have in the same queue would fail too."""
+    imitate_gpu(monkeypatch, allocates_lazily=known)
+    refusals, n = others_hold_memory(monkeypatch, [9 << 20]), 1 << 20
+    async with aiocl.Runtime(two_devices()[:1]) as rt:
+        buffers = [rt.empty(n, "int32") for _ in range(4)]
+        for k, x in enumerate(buffers):
+            await rt.devices[0].write(x, ints(n, k))
+        for k, x in enumerate(buffers):
+            assert_array_equal(await x.read(), ints(n, k))
+    assert refusals
+    assert any("copy" in thread for thread in refusals) != known
+
+
+async def test_pinned_spills_are_given_up_once_the_driver_refuses(monkeypatch):
+    """The driver may count them as device memory."""
+    left, n = [1 << 30], 5 << 18
+    others_hold_memory(monkeypatch, left)
+    pinned = count_pinned(monkeypatch, 4 * n)
+    async with aiocl.Runtime(two_devices()[:1], memory_limit=12 * n) as rt:
+        add, buffers = (await rt.build(SOURCE)).add, [rt.zeros(n, "int32") for _ in range(5)]
+        sweeps = 0
+
+        async def sweep():
+            nonlocal sweeps
+            await aiocl.gather(*(add(rt.devices[0], (n,), None, x, 1) for x in buffers))
+            sweeps += 1
+
+        while not pinned:
+            await sweep()
+        left[0] = 0
+        with pytest.raises(aiocl.OutOfMemoryError):
+            await rt.devices[0].fill(rt.empty(N, "int32"), 1)
+        left[0] = 8 * n
+        while pinned:  # Those in use go as their data changes.
+            await sweep()
+        for x in buffers:
+            assert (await x.read() == sweeps).all()
 
 
 async def test_a_launch_without_buffers_that_is_always_refused_fails(rt, program, faults):

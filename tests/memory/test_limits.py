@@ -89,7 +89,8 @@ async def test_a_snapshot_that_a_cpu_device_has_taken_over_still_serves_the_othe
 def growth_in_mib(body, **limits):
     """How far the process's peak memory rises while `body` runs on a CPU device."""
     done = run_python(f"""
-        import asyncio, resource, warnings, numpy as np, psutil, aiocl
+        import asyncio, re, warnings, numpy as np, psutil, aiocl
+        from pathlib import Path
         from tests.support import SOURCE
         warnings.simplefilter("ignore")
         MIB = 1 << 20
@@ -101,20 +102,21 @@ def growth_in_mib(body, **limits):
                 before = psutil.Process().memory_info().rss
                 {body}
                 await rt.finish()
-                print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / MIB)
+                peak = re.search(r"VmHWM:(.*)kB", Path("/proc/self/status").read_text())[1]
+                print((int(peak) * 1024 - before) / MIB)
         asyncio.run(main())
     """)
     assert not done.returncode, done.stderr
     return float(done.stdout)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the units of ru_maxrss differ")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_cpu_device_does_not_hold_a_snapshot_twice():
     body = "xs = [rt.array(ones) for _ in range(32)]; [cpu.prefetch(x) for x in xs]"
     assert 500 < growth_in_mib(body) < 600
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the units of ru_maxrss differ")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_host_memory_stays_within_the_limits():
     body = (
         "xs = [rt.empty((3 + k % 3) * MIB, 'int32') for k in range(33)];"
