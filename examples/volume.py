@@ -58,6 +58,8 @@ async def median(device: aiocl.Device, volume: NDArray[Any], out: NDArray[Any], 
     rt, (depth, height, width) = device.runtime, volume.shape
     source = rt.array(volume, copy=False)
     program = await rt.build(SOURCE, defines={"T": dtype_to_ctype(source.dtype)})
+    if 4 * volume[0].nbytes > limit:
+        raise ValueError(f"four planes take {4 * volume[0].nbytes:,} bytes. Raise --memory")
     step = max(min(limit // 8, 64 << 20) // volume[0].nbytes, 1)
     reads: deque[aiocl.Op[NDArray[Any]]] = deque()
 

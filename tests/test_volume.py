@@ -71,7 +71,7 @@ async def test_the_input_is_never_overwritten(tmp_path, link):
         (noise((4, 4, 4), "complex64"), None, ValueError, "holds complex64"),
         (noise((4, 4, 4)), 200, ValueError, "not a whole .npy file"),
         (noise((4, 4, 4)), 0, ValueError, "not a whole .npy file"),
-        (noise((4, 100, 100)), None, aiocl.OutOfMemoryError, "memory_limit is 100,000"),
+        (noise((4, 100, 100)), None, ValueError, "160,000 bytes. Raise --memory"),
     ],
     ids=["2-d", "empty", "complex", "cut short", "no bytes", "huge planes"],
 )

@@ -190,7 +190,7 @@ class Data:
         else:
             with self._runtime._engine.lock:
                 written = self.nbytes and storage.is_written(self._lo, self._hi)
-            where = "whole on no device" if written else "unwritten"
+            where = "on the host, or spread over devices" if written else "unwritten"
         return f"<{type(self).__name__} {self._shape} {self._dtype}, {where}>"
 
 

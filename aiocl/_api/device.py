@@ -137,7 +137,7 @@ class Device:
         return self._enqueue(Command("copy", self._state, uses), wait_for)
 
     def prefetch(self, buffer: Data, *, wait_for: WaitFor = None) -> Op[None]:
-        """Bring `buffer` here ahead of need. It stays valid wherever else it is."""
+        """Bring `buffer` here ahead of need, if it can fit. It stays valid wherever else it is."""
         self._check("prefetch", "buffer", buffer)
         uses: list[Use] = []
         add_use("prefetch", uses, buffer, READ)

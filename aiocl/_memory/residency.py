@@ -10,8 +10,10 @@ From then on the pager has the blocks, and *grants* each node those that it need
 from __future__ import annotations
 
 import weakref
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from aiocl._driver import api, blocks
@@ -29,6 +31,8 @@ _DROPPED_UP_TO = 2 << 20
 
 # Where a node finds some bytes of a buffer.
 Grant = tuple[Storage, int, int, Block | OnHost]
+
+_start = itemgetter(1)
 
 
 @mypyc_attr(native_class=False)
@@ -108,7 +112,8 @@ class DeviceMemory:
         if block is not None:
             return [(storage, lo, hi, block)]
         grants = self.grants.get(node, []) if self.grants else []
-        return [grant for grant in grants if lo <= grant[1] < hi]
+        # A node that fetches from a device is granted nothing else there, and these are in order.
+        return grants[bisect_left(grants, lo, key=_start) : bisect_left(grants, hi, key=_start)]
 
     def bytes_sent(self, storage: Storage, node: Node, lo: int, hi: int) -> int:
         """How much of `sources_of` is on the device."""

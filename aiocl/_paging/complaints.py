@@ -30,6 +30,8 @@ def _is_full(store: SpillStore) -> str:
 
 def too_large(request: Request, layout: Layout, device: DeviceState) -> OutOfMemoryError:
     memory, remedy = device.memory, "Pass views of fewer rows, in several calls"
+    if all(holding.image for holding, *_ in request.needs):
+        remedy = "Use smaller images"
     if layout.nbytes <= memory.limit:
         limit = f"the device allows {memory.max_allocation:,} in one piece"
     elif memory.limit < device.hardware.global_mem_size:
@@ -42,6 +44,9 @@ def too_large(request: Request, layout: Layout, device: DeviceState) -> OutOfMem
 def store_full(
     request: Request, layout: Layout, device: DeviceState, store: SpillStore
 ) -> OutOfMemoryError:
+    if layout.obstacles():
+        why = "Its rows overlap others there, which are joined to them through the host, but"
+        return _error(device, f"{_needs(request, layout, device)}. {why} {_is_full(store)}")
     return _error(
         device,
         f"{_needs(request, layout, device)}, where {device.memory.taken:,} of the "

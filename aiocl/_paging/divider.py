@@ -63,7 +63,10 @@ class Divider:
             self._graph.withdraw(part_node)
         if whole.running or node.state != SUBMITTED:
             return
-        if whole.failure is not None:
+        if whole.failure is not None and whole.is_own:
+            whole.failure.see()
+            self._graph.fail_with(node, whole.failure.error)
+        elif whole.failure is not None:
             self._graph.fail(node, whole.failure)
         elif next(whole.parts, None) is not None:
             message = f"{node.describe()} was withdrawn, because the runtime was closed."

@@ -93,6 +93,10 @@ class Extent:
     def nbytes(self) -> int:
         return self.hi - self.lo
 
+    @property
+    def is_going(self) -> bool:
+        return self.unwanted or self.leaving > 0
+
 
 Home: TypeAlias = Extent | Spill | HostSource
 

@@ -71,6 +71,12 @@ class Layout:
         self.nbytes += self.copies
         self.fresh += self.copies
 
+    def obstacles(self) -> list[Extent]:
+        return list({extent: None for plot in self.plots for extent in plot.obstacles()})
+
+    def has_an_extent_going(self) -> bool:
+        return any(plot.extent and plot.extent.is_going for plot in self.plots)
+
     def has_overlaps(self) -> bool:
         return any(
             a.holding is b.holding and a.lo < b.hi and b.lo < a.hi

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from time import perf_counter
 
 from aiocl._paging.grace import Grace
@@ -28,6 +28,8 @@ class Line:
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # Also those that cannot start.
         self._ready: list[tuple[int, int, Request]] = []  # A heap, with some that have left.
         self._ties = itertools.count()
+        self._untried: deque[Request] = deque()  # Those that might pass one that is stuck,
+        self._tried_in: object = None  # and the state of the memory when they were listed.
         self._ceiling = room.memory.limit
         self._refused = 0.0
         self._overtaken = 0  # The bytes that requests have got ahead of earlier ones,
@@ -41,6 +43,8 @@ class Line:
     def join(self, request: Request) -> None:
         request.in_line = True
         heapq.heappush(self._ready, (request.serial, next(self._ties), request))
+        if self._tried_in is not None:
+            self._untried.append(request)
 
     def leave(self, request: Request) -> None:
         request.in_line = False
@@ -53,8 +57,23 @@ class Line:
             heapq.heappop(self._ready)
         return self._ready[0][2] if self._ready else None
 
-    def everyone(self) -> list[Request]:
-        return [request for _, _, request in sorted(self._ready) if request.in_line]
+    def next_to_try(self, state: object) -> Request | None:
+        """The line, round and round, until all have been tried in this state of the memory.
+
+        So a backlog that fails one by one does not cost each of them a look at all the others.
+        """
+        while self._untried or state != self._tried_in:
+            if not self._untried:
+                self._tried_in = state
+                self._untried.extend(request for *_, request in sorted(self._ready))
+                self.room.victims.reconsider()
+            elif (request := self._untried.popleft()).in_line:
+                return request
+        return None
+
+    def moves_again(self) -> None:
+        self._untried.clear()
+        self._tried_in = None
 
     def has_more(self) -> bool:
         return len(self._waiting) > 1

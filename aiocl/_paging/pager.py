@@ -116,7 +116,9 @@ class Pager:
         if line is None or (holding := line.room.find(storage)) is None:
             return True
         if holding.latest is not None and hi - lo <= device.memory.limit:
-            return not isinstance(holding.latest.command, Evict)
+            command = holding.latest.command
+            if any(used is storage and a <= lo and hi <= b for used, a, b, _ in command.uses):
+                return not isinstance(command, Evict)
         return holding.is_resident(lo, hi)
 
     # Following the graph.

@@ -36,6 +36,7 @@ from aiocl._plan.node import HELD, Node
 _WINDOW_SHARE = 8  # The admitted nodes may pin this part of a device,
 _FEWEST, _MOST = 2, 256  # if their number is between these.
 _FIRST_SPILL_PATIENCE = 0.02
+_REFUSALS_TO_EMPTY = 6  # The share that is evicted doubles at each, and at this one it is all.
 _LEAST_BUDGET = 1 << 20  # However often the driver refuses, no smaller transfer is divided for it.
 
 
@@ -96,6 +97,7 @@ class Policy:
             return False
         if overtakes:
             line.note_overtaking(request, layout.fresh)
+        line.moves_again()
         self._admit(line, request, layout)
         return True
 
@@ -109,10 +111,9 @@ class Policy:
 
     def _clear_the_way(self, line: Line, request: Request, layout: Layout) -> Outcome:
         room, memory, ceiling = line.room, line.room.memory, line.ceiling
-        if any(p.extent and (p.extent.leaving or p.extent.unwanted) for p in layout.plots):
+        if layout.has_an_extent_going():
             return WAIT
-        obstacles = {extent: None for plot in layout.plots for extent in plot.obstacles()}
-        outcomes = {room.evict(extent, request) for extent in obstacles}
+        outcomes = {room.evict(extent, request) for extent in layout.obstacles()}
         for outcome in (WOULD_SPILL, WAIT, FULL):
             if outcome in outcomes:
                 return outcome
@@ -181,22 +182,37 @@ class Policy:
             return False
         taken = room.memory.taken
         room.memory.recheck_escaped()
-        if room.memory.taken < taken:
+        if room.memory.taken < taken or self._free_twins():
             return True
-        for other in line.everyone():
-            if other is not request:
-                self.slip_in(line, other, line.ceiling - room.memory.taken - room.reserved)
-        if self._register.can_run(request, request.horizon):
+        if self._lets_another_pass(line, request, request.horizon):
             line.end_grace()
         elif not request.exact:
             request.exact = True
-            room.victims.reconsider()
         elif request.refused_at:
             line.lift_ceiling()  # Perhaps the fault was the node's own.
             room.device.fail(request.node, api.ALLOCATION_FAILURE)
         else:
             error = complaints.store_full(request, layout, room.device, self._store)
             self._graph.fail_with(request.node, error)
+        return True
+
+    def _free_twins(self) -> bool:
+        """Returns whether the store has gained room. That data is no longer free to evict."""
+        used, register = self._store.used, self._register
+        being_read = {need[0] for request in register.running for need in request.origins}
+        for line in register.lines.values():
+            line.room.free_twins(being_read)
+        return self._store.used < used
+
+    def _lets_another_pass(self, line: Line, stuck: Request, horizon: int) -> bool:
+        """Admit later requests that fit as they are, until one runs that is worth waiting for."""
+        register, room = self._register, line.room
+        while not register.can_run(stuck, horizon):
+            free = line.ceiling - room.memory.taken - room.reserved
+            if (other := line.next_to_try((free, register.last_copy))) is None:
+                return False
+            if other is not stuck:
+                self.slip_in(line, other, free)
         return True
 
     def slip_in(self, line: Line, request: Request, free: int) -> None:
@@ -206,8 +222,7 @@ class Policy:
             layout.fresh <= max(free, 0)
             and line.fits(layout, line.ceiling)
             and not (request.refusals or line.room.device.lost)
-            and not any(plot.obstacles() for plot in layout.plots)
-            and not any(p.extent and (p.extent.leaving or p.extent.unwanted) for p in layout.plots)
+            and not (layout.obstacles() or layout.has_an_extent_going())
         ):
             self._admit(line, request, layout)
 
@@ -218,9 +233,10 @@ class Policy:
         line = self._register.lines[request.node.device]
         request.refusals += 1
         request.drained, request.refused_at = None, request.tried_at or request.refused_at
-        if request.refusals > 1:
+        if request.refusals > 1:  # At the first, giving back the pool may be enough.
             own = sum(extent.nbytes for extent in request.pins)
-            line.lower_ceiling(max(own, line.room.memory.taken >> max(6 - request.refusals, 0), 1))
+            share = line.room.memory.taken >> max(_REFUSALS_TO_EMPTY - request.refusals, 0)
+            line.lower_ceiling(max(own, share, 1))
         self._register.revoke(request)
         line.expect(request, first=True)
         self._graph.wait_for(request.node, ())
@@ -254,6 +270,8 @@ class Policy:
             return
         if FULL not in outcomes:
             self._graph.retire((request.node,))
+        elif self._free_twins():
+            self._schedule()
         elif not self._register.can_run(request, request.serial):
             error = complaints.cannot_evict(hi - lo, outcomes[FULL].room.device, self._store)
             self._graph.fail_with(request.node, error)

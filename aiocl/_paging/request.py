@@ -65,17 +65,19 @@ class Request:
 class Division:
     """A command that is too large, and runs as a series of parts."""
 
-    __slots__ = ("failure", "parts", "request", "running")
+    __slots__ = ("failure", "is_own", "parts", "request", "running")
 
     def __init__(self, request: Request, parts: Iterator[Command]) -> None:
         self.request = request
         self.parts = parts
         self.running: dict[Node, None] = {}
         self.failure: Failure | None = None
+        self.is_own = False  # Whether a part was the first to fail so.
 
     def note_end(self, part: Node) -> None:
         del self.running[part]
         if self.failure is None:
             self.failure = part.failure
+            self.is_own = part.failure is not None and part.failure.first() is part
         elif part.failure is not None and part.failure is not self.failure:
             part.failure.see()  # The Op has one failure, which stands for all.

@@ -61,6 +61,7 @@ class Room:
         self._on_dropped = on_dropped
         self._dropped: deque[weakref.ref[Storage]] = deque()
         self._frees_seen = 0
+        self._reloaded: dict[Extent, None] = {}  # The store may have their data too.
         spare = device.hardware.global_mem_size - self.memory.limit
         self._headroom = spare if device.quirks.stages else 0
         blocks = sorted(self.memory.start_paging(), key=lambda found: found[0].seen_in)
@@ -207,6 +208,8 @@ class Room:
             else:
                 name = "reload" if isinstance(home, Spill) else "upload"
                 command = Write(name, self._means, device, use, data, cause)
+            if isinstance(home, Spill):
+                self._reloaded[extent] = None
             extent.loads += 1
             self.lend(self._spawn(command, functools.partial(self._loaded, extent)), extent, lo, hi)
 
@@ -257,7 +260,8 @@ class Room:
         if extent.pins:
             return WAIT
         holding = extent.holding
-        if not (unsaved := holding.unsaved(extent)):
+        storage = holding.storage()  # Any thread may have dropped the buffer just now.
+        if storage is None or not (unsaved := holding.unsaved(extent)):
             self._drop(extent)
             return DONE
         if not (cause.may_spill or self._store.used or not self._store.limit):
@@ -267,7 +271,7 @@ class Room:
         self._leaving += extent.nbytes
         for lo, hi, spill in targets:
             data: Any = on_host(spill, lo, hi)
-            use, ranges = (holding.storage(), lo, hi, READ), [(self.device, lo, hi)]
+            use, ranges = (storage, lo, hi, READ), [(self.device, lo, hi)]
             command = Read("write-back", self._means, use, ranges, data, data)
             end = functools.partial(self._written_back, extent, lo, hi, spill, cause)
             extent.leaving += 1
@@ -294,9 +298,20 @@ class Room:
             if extent.pins == 1 and not holding.homed_in(extent, extent.lo, extent.hi):
                 extent.unwanted = True
 
+    def free_twins(self, being_read: set[Holding]) -> None:
+        """Free the spills whose data is on the device too, unless a copy may be reading them."""
+        busy = being_read | {extent.holding for extent in self._reloaded if extent.loads}
+        for extent in () if self.device.lost else list(self._reloaded):
+            if extent.holding not in busy and not extent.is_going:
+                del self._reloaded[extent]
+                for lo, hi, home in extent.holding.homes.within(extent.lo, extent.hi):
+                    if isinstance(home, Spill):
+                        extent.holding.set_home(lo, hi, extent)
+
     def _drop(self, extent: Extent) -> None:
         holding = extent.holding
         self.victims.discard(extent)
+        self._reloaded.pop(extent, None)
         holding.remove(extent)
         self.memory.give_rows(
             extent.block, holding.image if extent.nbytes == holding.nbytes else None

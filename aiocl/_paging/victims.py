@@ -61,9 +61,7 @@ class Victims:
         del self._entries[extent]
         self._aside[extent] = None
 
-    def reconsider(self) -> bool:
-        """Put back those that were set aside. Returns whether there were any."""
-        aside, self._aside = self._aside, {}
-        for extent in aside:
+    def reconsider(self) -> None:
+        """Put back those that were set aside."""
+        for extent in list(self._aside):
             self.put(extent)
-        return bool(aside)

@@ -228,6 +228,28 @@ async def test_images_are_evicted_like_buffers():
         assert_array_equal(await y.read(), 10 * ints(N) + 20)
 
 
+async def test_buffers_may_be_dropped_while_they_are_chosen_for_eviction():
+    async with aiocl.Runtime(two_devices()[:1], memory_limit=4 * SIZE) as rt:
+        device, program = rt.devices[0], await rt.build(SOURCE)
+        kept = [rt.zeros(N, "int32") for _ in range(6)]
+        for turn in range(10):
+            device.fill(rt.empty(10 * N, "int32"), 7)  # It dies as its last part ends.
+            for x in kept:
+                program.add(device, (N,), None, x, 1)
+            assert (await kept[-1].read() == turn + 1).all()
+
+
+@room_for(4, spill_limit=4 * SIZE)
+@pytest.mark.parametrize("evicts", [False, True], ids=["launch", "evict"])
+async def test_a_full_store_gives_up_what_the_device_has_too(rt, evicts):
+    device, buffers = rt.devices[0], [rt.empty(N, "int32") for _ in range(5)]
+    for k, x in enumerate(buffers[:4]):
+        await aiocl.gather(device.fill(x, k), x.evict(), device.prefetch(x))
+    await device.fill(buffers[4], 4)
+    await (buffers[4].evict() if evicts else device.call(lambda *_: None, *buffers[:4]))
+    assert [(await x.read())[-1] for x in buffers] == [0, 1, 2, 3, 4]
+
+
 async def test_leaving_by_an_exception_ends_the_paging_work():
     with pytest.raises(LookupError):
         async with aiocl.Runtime(two_devices(), memory_limit=3 * SIZE) as rt:

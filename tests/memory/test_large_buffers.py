@@ -157,3 +157,25 @@ async def test_random_windows_of_large_buffers_match_numpy(rt, program, gates, s
     gates.open()
     for op, expected in reads + [(x.read(), m) for x, m in zip(buffers, models, strict=True)]:
         assert_array_equal(await op, expected)
+
+
+async def test_work_on_other_rows_does_not_change_where_a_view_is(rt, gates):
+    device, x = rt.devices[0], rt.empty(TABLE.shape, "int32")
+    await aiocl.gather(device.fill(x[0], 1), x.evict())
+    device.fill(x[9], 1, wait_for=gates.new())
+    assert (x[0].locations, x[9].locations) == ((), (device,))
+
+
+@room_for(2, spill_limit=0)
+async def test_a_fill_whose_part_finds_no_room_fails_in_its_own_name(rt):
+    with pytest.raises(aiocl.OutOfMemoryError, match=r"^fill needs .* spill_limit is 0"):
+        await rt.devices[0].fill(rt.empty(TABLE.shape, "int32"), 3)
+
+
+@room_for(8, spill_limit=0)
+async def test_rows_that_cannot_be_joined_say_why(rt, program):
+    x = rt.zeros(TABLE.shape, "int32")
+    program.add(rt.devices[0], (2 * N,), None, x[:2], 1)
+    with pytest.raises(aiocl.OutOfMemoryError, match="overlap.*spill_limit is 0"):
+        await program.add(rt.devices[0], (2 * N,), None, x[1:3], 1)
+    assert (await x[0].read() == 1).all()
