@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import gc
 import time
@@ -110,6 +111,27 @@ async def victims(count: int) -> float:
         return (time.perf_counter() - start) / len(order)
 
 
+async def pieces(count: int) -> float:
+    """Seconds for each piece, to read a large buffer of which every other row was written."""
+    async with aiocl.Runtime([main_device()], memory_limit=count * 128) as rt:
+        x = rt.zeros((2 * count, 64), "float32")
+        await aiocl.gather(*(rt.devices[0].fill(x[2 * row], 1) for row in range(count)))
+        start = time.perf_counter()
+        await x.read()
+        return (time.perf_counter() - start) / count
+
+
+async def failures(count: int) -> float:
+    """Seconds for each Op of a backlog that finds the device and the spill store full."""
+    async with aiocl.Runtime([main_device()], memory_limit=count * 256, spill_limit=0) as rt:
+        buffers = [rt.empty(64, "float32") for _ in range(2 * count)]
+        start = time.perf_counter()
+        for op in [rt.devices[0].fill(x, 1) for x in buffers]:
+            with contextlib.suppress(aiocl.OutOfMemoryError):
+                await op
+        return (time.perf_counter() - start) / count
+
+
 async def compare(report: Report, what: str, per_op: PerOp, n: int) -> None:
     sizes = {"usual": n // 10, "large": n}
     times = await race({key: functools.partial(per_op, size) for key, size in sizes.items()}, 3)
@@ -138,3 +160,5 @@ async def run(report: Report) -> None:
             await compare(report, case.replace("_", " "), functools.partial(cases.per_op, case), n)
     with warnings.catch_warnings(action="ignore", category=aiocl.PerformanceWarning):
         await compare(report, "buffers to evict", victims, 10_000)
+        await compare(report, "pieces to read", pieces, 10_000)
+        await compare(report, "Ops that find no room", failures, 3_000)
