@@ -8,10 +8,8 @@ import textwrap
 import pyopencl as cl
 import pytest
 
-import aiocl
 from aiocl._cli import main
 from aiocl._driver import discovery
-from aiocl._driver.quirks import lacks_linker
 from tests.support import ROOT
 
 
@@ -38,7 +36,7 @@ def test_python_dash_m_prints_a_row_for_each_device():
     )
     heading, *rows = child.stdout.splitlines()
     assert child.returncode == 0
-    for row, device in zip(rows, aiocl.find_devices(), strict=True):
+    for row, device in zip(rows, discovery.installed(), strict=True):
         assert row[heading.index("NAME") :].startswith(device.name.strip())
 
 
@@ -46,7 +44,8 @@ def test_json_describes_each_device(capsys):
     assert main(["devices", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)
     assert [(row["name"], row["compute_units"], row["selected"]) for row in rows] == [
-        (device.name.strip(), device.max_compute_units, True) for device in discovery.installed()
+        (device.name.strip(), device.max_compute_units, not discovery.defect_of(device))
+        for device in discovery.installed()
     ]
 
 
@@ -66,23 +65,25 @@ def test_with_no_driver_the_json_is_empty_and_the_advice_is_apart(monkeypatch, c
     assert "apt install" in printed.err
 
 
-def test_check_passes_on_every_device(capsys):
-    assert main(["check"]) == 0
+def test_check_passes_on_every_device_without_a_known_defect(capsys):
+    verdicts = ["FAILED" if discovery.defect_of(d) else "ok" for d in discovery.installed()]
+    assert main(["check"]) == ("FAILED" in verdicts)
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines] == ["ok"] * len(aiocl.find_devices())
+    assert [line.split()[0] for line in lines if not line.startswith(" ")] == verdicts
 
 
-def test_check_without_a_linker_says_what_to_install(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    if not any(map(lacks_linker, discovery.installed())):
-        pytest.skip("no device here needs a linker")
+def test_check_without_a_linker_says_what_to_install(in_children, capsys):
+    in_children("""
+        one = discovery.find_devices()[:1]
+        discovery.installed, discovery.lacks_linker = lambda: one, lambda device: True
+    """)
     assert main(["check"]) == 1
     assert "Install binutils" in capsys.readouterr().out
 
 
 def test_check_outlives_a_crash_and_goes_on_to_the_next_device(in_children, tmp_path, capsys):
     in_children(f"""
-        first = discovery.installed()[0]
+        first = discovery.find_devices()[0]
         discovery.installed = lambda: [first, first]
         make_context = api.make_context
 
@@ -117,7 +118,7 @@ def test_check_outlives_a_crash_and_goes_on_to_the_next_device(in_children, tmp_
     ids=["no driver", "hang", "build", "wrong"],
 )
 def test_check_names_what_failed(in_children, capsys, fault, arguments, words):
-    only_one = "one = discovery.installed()[:1]\ndiscovery.installed = lambda: one"
+    only_one = "one = discovery.find_devices()[:1]\ndiscovery.installed = lambda: one"
     in_children(f"from aiocl import _cli\n{only_one}\n{fault}")
     assert main(["check", *arguments]) == 1
     printed = capsys.readouterr().out

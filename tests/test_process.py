@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 import aiocl
-from aiocl._driver import discovery
+from aiocl._driver import discovery, quirks
 from aiocl._driver.quirks import kind_of
 from tests.support import ROOT, driver_error, run_python
 
@@ -66,15 +66,59 @@ async def test_with_no_driver_the_error_says_what_to_install(monkeypatch):
         await aiocl.Runtime().open()
 
 
-def test_pocl_with_no_linker_is_an_error_and_not_an_abort(tmp_path):
-    pocl = [d for d in aiocl.find_devices() if "Portable" in d.platform.name]
-    if sys.platform != "linux" or not any(kind_of(device) == "cpu" for device in pocl):
+def pocl_cpus():
+    found = [d for d in aiocl.find_devices() if "Portable" in d.platform.name]
+    if sys.platform != "linux" or not (cpus := [d for d in found if kind_of(d) == "cpu"]):
         pytest.skip("no PoCL")
-    code = "import anyio, aiocl; anyio.run(aiocl.Runtime('portable').open)"
-    child = run_python(code, env={"PATH": str(tmp_path)})
-    assert child.returncode == 1
-    assert "NoDeviceError" in child.stderr
-    assert "binutils" in child.stderr
+    return cpus
+
+
+def test_without_ld_on_the_path_pocl_runs_or_is_refused_and_never_aborts(tmp_path):
+    for version in {device.platform.version for device in pocl_cpus()}:
+        child = run_python(
+            f"""
+            import anyio, aiocl
+            from aiocl import _cli
+            from aiocl._driver.discovery import installed
+
+            device = next(d for d in installed() if d.platform.version == {version!r})
+            try:
+                print(anyio.run(_cli._compute, device))
+            except aiocl.NoDeviceError as error:
+                print("binutils" in str(error))
+            """,
+            env={"PATH": str(tmp_path), "POCL_KERNEL_CACHE": "0"},
+        )
+        assert (child.returncode, child.stdout) == (0, "True\n"), child.stderr
+
+
+@pytest.mark.parametrize("aborts", [False, True])
+def test_a_trial_decides_whether_pocl_needs_ld_on_the_path(monkeypatch, aborts):
+    device = pocl_cpus()[0]
+    monkeypatch.setattr(quirks.shutil, "which", lambda name: None)  # The trial still finds it.
+    monkeypatch.setattr(quirks, "_survives_a_launch", quirks._survives_a_launch.__wrapped__)
+    if aborts:
+        monkeypatch.setattr(quirks, "_TRIAL", "import os; os.kill(os.getpid(), 9)")
+        with pytest.raises(aiocl.NoDeviceError, match="binutils"):
+            aiocl.find_devices([device])
+    else:
+        assert aiocl.find_devices([device]) == [device]
+
+
+def test_a_pocl_that_is_older_than_the_processor_is_left_out(monkeypatch):
+    good = pocl_cpus()[0]
+
+    class Old:
+        version = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic"
+
+        def __getattr__(self, name):
+            return getattr(good, name)
+
+    monkeypatch.delenv("AIOCL_DEVICES", raising=False)
+    monkeypatch.setattr(discovery, "installed", lambda: [Old(), good])
+    assert aiocl.find_devices() == aiocl.find_devices("cpu") == [good]
+    with pytest.raises(aiocl.NoDeviceError, match="older than the processor.*apt install"):
+        aiocl.find_devices("0")
 
 
 @posix_only

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import pyopencl as cl
 
-from aiocl._driver.quirks import kind_of, lacks_linker
+from aiocl._driver.quirks import kind_of, lacks_linker, misses_the_processor
 from aiocl._errors import NoDeviceError, WrongLoopError
 
 Selector: TypeAlias = "str | cl.Device | Iterable[cl.Device] | cl.Context | None"
@@ -25,6 +25,10 @@ _NO_DRIVER = (
 _NO_LINKER = (
     "PoCL needs the linker `ld` to run kernels, and there is none on the PATH. "
     "Install binutils (apt install binutils, or dnf install binutils)."
+)
+_TOO_OLD = (
+    "This PoCL is older than the processor, and cannot compile for it. Install a newer one: "
+    "apt install pocl-opencl-icd, or conda install -c conda-forge pocl."
 )
 
 _log = logging.getLogger("aiocl")
@@ -59,9 +63,12 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
     defects = {device: defect for device in devices if (defect := defect_of(device))}
     usable = [device for device in devices if device not in defects]
     for device, defect in defects.items():
-        if not usable or selector is not None:
+        if not usable or isinstance(selector, list | cl.Context):
             raise NoDeviceError(defect)
-        _log.warning("Leaving out %s. %s", device.name.strip(), defect)
+        # Nothing is lost if another driver runs the same processor.
+        spare = kind_of(device) == "cpu" and "cpu" in map(kind_of, usable)
+        level = logging.INFO if spare else logging.WARNING
+        _log.log(level, "Leaving out %s. %s", device.name.strip(), defect)
     # A CPU device on all the cores starves the threads that feed a GPU.
     beside_gpu = not isinstance(selector, list | cl.Context) and kind_of(usable[0]) != "cpu"
     return _split(usable, at_least, 2 if beside_gpu else 1)
@@ -86,6 +93,8 @@ def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | None:
 
 def defect_of(device: cl.Device) -> str | None:
     """Why aiocl cannot use a device, and what to do about it."""
+    if misses_the_processor(device):
+        return _TOO_OLD
     if lacks_linker(device):
         return _NO_LINKER
     if re.match(r"OpenCL 1\.[01]\b", device.version) or not device.compiler_available:

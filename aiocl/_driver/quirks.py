@@ -6,13 +6,24 @@ if it shares the host's memory. An unknown CPU driver is trusted with no shortcu
 
 from __future__ import annotations
 
+import functools
+import os
+import re
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 
 import pyopencl as cl
 
 _POCL = "Portable Computing Language"
+_TRIAL = """
+import sys, pyopencl as cl
+platform = next(p for p in cl.get_platforms() if p.version == sys.argv[1])
+context = cl.Context(platform.get_devices(cl.device_type.CPU)[:1])
+program = cl.Program(context, "kernel void k(void) {}").build()
+program.k(cl.CommandQueue(context), (1,), None).wait()
+"""
 
 
 @dataclass(frozen=True)
@@ -66,13 +77,35 @@ def kind_of(device: cl.Device) -> str:
 
 
 def lacks_linker(device: cl.Device) -> bool:
-    """PoCL links each kernel with `ld` at its first launch, and aborts if there is none."""
+    """PoCL links each kernel at its first launch, and aborts if it finds no `ld`."""
     return (
         sys.platform == "linux"
         and device.platform.name == _POCL
         and kind_of(device) == "cpu"
         and shutil.which("ld") is None
+        and not _survives_a_launch(device.platform.version)
     )
+
+
+@functools.cache
+def _survives_a_launch(platform_version: str) -> bool:
+    """Some builds of PoCL bring a linker, or know where one is. Only a trial tells which."""
+    trial = subprocess.run(
+        [sys.executable, "-P", "-c", _TRIAL, platform_version],
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "POCL_KERNEL_CACHE": "0",  # A cached kernel needs no linker.
+        },
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    return trial.returncode == 0
+
+
+def misses_the_processor(device: cl.Device) -> bool:
+    """PoCL's compiler calls an x86 processor newer than itself "generic", and builds nothing."""
+    return device.platform.name == _POCL and bool(re.search(r"x86_64.*-generic$", device.version))
 
 
 def ignores_argument_sizes(device: cl.Device) -> bool:

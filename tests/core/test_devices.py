@@ -4,6 +4,7 @@ import pyopencl as cl
 import pytest
 
 import aiocl
+from aiocl._driver.discovery import defect_of
 from aiocl._driver.quirks import kind_of
 from tests.support import SOURCE, ints, two_devices
 
@@ -16,7 +17,7 @@ def everything(monkeypatch):
 
 
 def test_by_default_each_device_comes_once_and_gpus_first(everything):
-    listed = {d for p in cl.get_platforms() for d in p.get_devices()}
+    listed = {d for p in cl.get_platforms() for d in p.get_devices() if not defect_of(d)}
     assert sorted(d.name for d in everything) == sorted(d.name for d in listed)
     assert len(set(everything)) == len(everything)
     is_gpu = [kind_of(device) == "gpu" for device in everything]
