@@ -93,7 +93,7 @@ def _survey() -> tuple[list[dict[str, Any]], str | None]:
             "compute_units": device.max_compute_units,
             "memory": device.global_mem_size,
             "largest_buffer": device.max_mem_alloc_size,
-            "float64": "cl_khr_fp64" in device.extensions.split(),
+            "float64": quirks.has_doubles(device),
             "images": bool(device.image_support),
             # By name, since what is selected may be a sub-device.
             "selected": any(

@@ -9,7 +9,7 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._driver import api, blocks, compiler
+from aiocl._driver import api, blocks, compiler, signatures
 from aiocl._memory.pinned import SLAB
 from tests.support import (
     SOURCE,
@@ -270,14 +270,14 @@ async def test_after_a_fault_any_call_may_raise(rt, program, monkeypatch, call):
 
 
 async def test_a_program_loaded_from_a_binary_need_not_know_its_parameters(rt, monkeypatch):
-    parameter, contexts = compiler._parameter, [device.context for device in rt.devices]
+    parameter, contexts = signatures._parameter, [device.context for device in rt.devices]
 
     def forgetful(kernel, index):
         if kernel.context in contexts:
             raise driver_error(cl.status_code.KERNEL_ARG_INFO_NOT_AVAILABLE)
         return parameter(kernel, index)
 
-    monkeypatch.setattr(compiler, "_parameter", forgetful)
+    monkeypatch.setattr(signatures, "_parameter", forgetful)
     assert "global const int *x" in repr((await rt.build(SOURCE)).mix_in)
 
 

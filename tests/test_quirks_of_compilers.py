@@ -1,6 +1,7 @@
 """NVIDIA's and PoCL 5's compilers, imitated in a thin wrapper round the real one."""
 
 import re
+from pathlib import Path
 
 import anyio
 import pyopencl as cl
@@ -8,7 +9,9 @@ import pytest
 
 import aiocl
 from aiocl._driver import compiler
-from tests.support import SOURCE, spins_for, two_devices
+from aiocl._driver.quirks import has_doubles
+from aiocl._exec import builds
+from tests.support import SOURCE, driver_error, spins_for, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -83,3 +86,65 @@ async def test_rows_of_a_new_buffer_survive_a_driver_whose_sub_buffers_lose_them
         program.add(device, (1024,), (1,), x[4], 1)
         device.call(lambda queue, row: row.set(row.get() + 2), x[5])
         assert (await x.read())[:, 0].tolist() == [0, 0, 7, 7, 8, 9, 0, 0]
+
+
+async def test_a_log_that_ignores_line_marks_in_copies_names_the_users_line(
+    rt, monkeypatch, tmp_path
+):
+    write = Path.write_bytes
+    (tmp_path / "a.h").write_text("\n\nconstant int a = in_header;\n", "utf-16")
+    monkeypatch.setattr(
+        Path, "write_bytes", lambda p, data: write(p, re.sub(rb"#line .*", b"", data))
+    )
+    with pytest.raises(aiocl.BuildError, match=re.escape(f"{tmp_path / 'a.h'}:3:")):
+        await rt.build('#include "a.h"', include_dirs=tmp_path, devices=rt.devices[-1])
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+async def test_a_dropped_const_is_noticed_also_where_the_log_forgets_it(rt, monkeypatch, forgets):
+    if forgets:
+        log = compiler.Binary.log
+        monkeypatch.setattr(compiler, "forgets_warnings", lambda device: True)
+        monkeypatch.setattr(compiler.Binary, "log", lambda b: log(b) if "error" in log(b) else "")
+    with pytest.warns(RuntimeWarning, match="(?s)drops a const.*<source>:2:.*discards"):
+        program = await rt.build(
+            "kernel void k(global const int *x) {\n global int *p = x; *p = 7; }"
+        )
+    x = rt.zeros(1, "int32")
+    program.k(rt.devices[0], 1, 1, aiocl.InOut(x))
+    assert await x.read() == [7]
+
+
+@pytest.mark.parametrize("fault", ["loader", "load"])
+async def test_a_binary_that_does_not_load_is_built_from_source(like_a_gpu, rt, monkeypatch, fault):
+    def refusing(*_):
+        raise driver_error(cl.status_code.INVALID_BINARY)
+
+    monkeypatch.setattr(compiler.Binary, fault, refusing)
+    program, x = await rt.build(SOURCE), rt.zeros((2, 32), "int32")
+    program.add(rt.devices[0], 32, None, x[1], 3)
+    assert (await x.read())[:, 0].tolist() == [0, 3]
+
+
+async def test_a_kernel_with_doubles_builds_for_the_devices_that_have_them(rt, monkeypatch):
+    (a, b), real = rt.devices, compiler._Program
+    if a.cl == b.cl or not has_doubles(b.cl):
+        pytest.skip("no two devices of which the second has doubles")
+
+    def single(context, source, *binaries):
+        if not binaries and context in (a.context, a._state.context.scratch):
+            source += "\n#error use of type 'double' requires cl_khr_fp64 support"
+        return real(context, source, *binaries)
+
+    monkeypatch.setattr(compiler, "_Program", single)
+    monkeypatch.setattr(builds, "has_doubles", lambda device: device != a.cl)
+    source, x = "kernel void k(global double *x) { *x = 0.1; }", rt.zeros(1, "float64")
+    program = await rt.build(source)
+    with pytest.raises(aiocl.BuildError, match="(?s)has no double precision.*cl_khr_fp64"):
+        program.k(a, 1, 1, x)
+    program.k(b, 1, 1, x)
+    assert await x.read() == [0.1]
+    with pytest.raises(aiocl.BuildError, match="cl_khr_fp64"):
+        await rt.build(source, devices=a)
+    with pytest.raises(aiocl.BuildError, match="mistake"):
+        await rt.build(source + "mistake")

@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from aiocl._checks import count_of
+from aiocl._driver import arrays
 from aiocl._driver.layout import native
+from aiocl._errors import warn
 
 Shape = int | Iterable[int]
 
@@ -70,6 +72,25 @@ def _checked_dtype(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
 
 
 _named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
+
+
+def warn_if_masked(what: str, array: object) -> None:
+    # NumPy loads `ma` on demand, and only a subclass can be masked.
+    if isinstance(array, np.ndarray) and type(array) is not np.ndarray and np.ma.is_masked(array):
+        warn(
+            f"{what} has masked elements, but a device gets only the values under the mask. "
+            "Use .filled(value), or pass .data and .mask apart."
+        )
+
+
+def host_array(what: str, host: ArrayLike) -> NDArray[Any]:
+    if type(host) is np.ndarray:
+        return host
+    if isinstance(host, arrays.Array):
+        raise TypeError(f"{what}: got a pyopencl array. Use rt.adopt(), or pass array.get().")
+    array = np.asanyarray(host)
+    warn_if_masked(f"{what}: the array", array)
+    return np.asarray(array)
 
 
 def matching_array(

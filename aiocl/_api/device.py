@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from aiocl._api import checks
 from aiocl._api.access import Access, add_use, check_usable
@@ -87,13 +87,20 @@ class Device:
         """The runtime that it belongs to."""
         return self._runtime
 
-    def write(self, buffer: Data, array: NDArray[Any], *, wait_for: WaitFor = None) -> Op[None]:
-        """Copy `array` into `buffer` on this device. The array is lent until the Op is done."""
+    def write(self, buffer: Data, array: ArrayLike, *, wait_for: WaitFor = None) -> Op[None]:
+        """Copy `array` into `buffer` on this device. The array is lent until the Op is done.
+
+        It may be anything that `rt.array` takes, of the buffer's shape and dtype. What is not in
+        memory yet, such as an h5py dataset, is read during the call.
+        """
         self._check("write", "buffer", buffer)
         if isinstance(array, Data):
             raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
-        array = checks.matching_array("write: array", array, buffer._shape, buffer._dtype)
-        return self._write("write", buffer, array, wait_for)
+        host = checks.host_array("write", array)
+        if type(array) is not np.ndarray and isinstance(array, list | tuple | range | int | float):
+            host = _converted(host, buffer._dtype)
+        host = checks.matching_array("write: array", host, buffer._shape, buffer._dtype)
+        return self._write("write", buffer, host, wait_for)
 
     def _write(self, name: str, buffer: Data, array: NDArray[Any], wait_for: WaitFor) -> Op[None]:
         if not array.size:
@@ -143,11 +150,13 @@ class Device:
         add_use("prefetch", uses, buffer, READ)
         return self._enqueue(Prefetch("prefetch", self._state, uses), wait_for)
 
-    def call(self, fn: Callable[..., T], /, *args: Any, wait_for: WaitFor = None) -> Op[T]:
-        """Run `fn(queue, *args)` in its turn, to bring pyopencl code into the graph.
+    def call(
+        self, fn: Callable[..., T], /, *args: Any, wait_for: WaitFor = None, **kwargs: Any
+    ) -> Op[T]:
+        """Run `fn(queue, *args, **kwargs)` in its turn, to bring pyopencl code into the graph.
 
-        Each Buffer among `args` becomes a `pyopencl.array.Array` with offset zero, valid only
-        during the call. A bare one counts as read and written; `In` and `Out` say otherwise.
+        Each Buffer among the arguments becomes a `pyopencl.array.Array` with offset zero, valid
+        only during the call. A bare one counts as read and written; `In` and `Out` say otherwise.
 
         `fn` runs in a helper thread and always gets the same queue. It may compile or block,
         and must not call aiocl. The Op is done when all that `fn` enqueued is, and its result
@@ -157,7 +166,7 @@ class Device:
             raise TypeError(f"call: fn must be a plain function fn(queue, *args), not {fn!r}.")
         uses: list[Use] = []
         passed = []
-        for position, arg in enumerate(args, 1):
+        for position, arg in (*enumerate(args, 1), *kwargs.items()):
             data, mode = (arg._data, arg._mode) if isinstance(arg, Access) else (arg, READ_WRITE)
             if isinstance(data, Image):
                 raise TypeError(f"call: argument {position} is an Image. Copy it to a Buffer.")
@@ -166,7 +175,7 @@ class Device:
                 data = ArrayArgument(add_use("call", uses, data, mode), data._shape, data._dtype)
             passed.append(data)
         engine = self._runtime._engine
-        call = Call(engine.lock, engine.progress, self._state, uses, fn, passed)
+        call = Call(engine.lock, engine.progress, self._state, uses, fn, passed, list(kwargs))
         op: Op[Any] = self._enqueue(call, wait_for)
         op._result = call.result
         return op
@@ -192,6 +201,18 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.kind}{', lost' if self.lost else ''})>"
+
+
+def _converted(guess: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Python's numbers have no dtype, so they take the buffer's, unless they would lose meaning."""
+    fitting = {"i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}
+    if guess.dtype.kind not in fitting.get(dtype.kind, ""):
+        return guess
+    with np.errstate(over="ignore"):
+        array = guess.astype(dtype)
+    if (array != guess if dtype.kind in "iu" else np.isinf(array) != np.isinf(guess)).any():
+        raise ValueError(f"write: a number in the array does not fit {dtype}.")
+    return array
 
 
 def _element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

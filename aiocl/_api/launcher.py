@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from aiocl._api import checks
 from aiocl._api.access import Access, add_use
 from aiocl._api.buffer import Buffer, Data
-from aiocl._api.parameters import DataConverter, Target, converter_for
-from aiocl._driver.compiler import Parameter
+from aiocl._api.parameters import DataConverter, LocalConverter, Target, converter_for
+from aiocl._driver.signatures import Parameter
 from aiocl._engine.planner import Planner, Prerequisites
 from aiocl._errors import warn_of_performance
 from aiocl._exec.builds import Build
@@ -29,7 +29,9 @@ class Launcher:
         "_converters",
         "_data",
         "_entry",
+        "_group",
         "_labels",
+        "_locals",
         "_name",
         "_others",
         "_planner",
@@ -61,9 +63,13 @@ class Launcher:
             for each in self._converters
             if not isinstance(each, DataConverter)
         ]
-        self._sizes: Sizes = (1,), None, None  # Of the last launch.
+        self._locals = [c.position for c in self._converters if isinstance(c, LocalConverter)]
+        # Of the last launch. `_group` is None where `_sizes` has the kernel's default.
+        self._sizes: Sizes = (1,), entry.limits.default_group(1), None
+        self._group: Size | None = None
         self._name = name
         self._labels = f"{name}: global_size", f"{name}: local_size", f"{name}: global_offset"
+        self._check_local_memory([], [])
 
     def launch(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
@@ -74,10 +80,12 @@ class Launcher:
             self._refuse_count(args)
         sizes = self._sizes
         # Checked sizes are tuples of ints, so the very same objects need no second check.
-        if work is not sizes[0] or group is not sizes[1] or offset is not sizes[2]:
+        if work is not sizes[0] or group is not self._group or offset is not sizes[2]:
             sizes = self._check_sizes(work, group, offset)
         for position, convert in self._others:
             values[position] = convert(args[position])
+        if self._locals:
+            self._check_local_memory(values, self._locals)
         uses: list[Use] = []
         views: list[View] = []
         planner, call = self._planner, _next_call()
@@ -123,15 +131,29 @@ class Launcher:
             f"sizes ({names}), but got {len(args)}."
         )
 
+    def _check_local_memory(self, values: list[Any], positions: list[int]) -> None:
+        """PoCL aborts the process instead of refusing."""
+        entry = self._entry
+        total = own = entry.limits.own_local_memory
+        for position in positions:
+            total += values[position].size
+        if total > entry.device.local_memory:
+            raise ValueError(
+                f"{self._name} needs {total:,} bytes of local memory: {own:,} for its own "
+                f"variables and {total - own:,} for its arguments. But {entry.device.name} has "
+                f"{entry.device.local_memory:,}."
+            )
+
     def _check_sizes(self, global_size: Any, group: Any, offset: Any) -> Sizes:
         work = checks.shape_of(self._labels[0], global_size) or (1,)
         last = self._sizes
         # Most often only the global size is new, and the others still suit it.
-        same = group is last[1] and offset is last[2] and len(work) == len(last[0])
+        same = group is self._group and offset is last[2] and len(work) == len(last[0])
         if same and max(work) < _TOO_LARGE:
-            self._sizes = work, group, offset
+            self._sizes = work, last[1], offset
         else:
-            self._sizes = self._check_together(work, group, offset)
+            _, self._group, offset = self._check_together(work, group, offset)
+            self._sizes = work, self._group or self._entry.limits.default_group(len(work)), offset
         return self._sizes
 
     def _check_together(self, work: Size, local_size: Any, offset: Any) -> Sizes:

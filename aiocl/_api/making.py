@@ -90,9 +90,7 @@ def adopted(rt: Runtime, array: Any) -> Buffer:
 
 
 def _host_array(what: str, host: ArrayLike) -> tuple[NDArray[Any], np.dtype[Any]]:
-    if isinstance(host, arrays.Array):
-        raise TypeError(f"{what}: got a pyopencl array. Use rt.adopt(), or pass array.get().")
-    array = np.asarray(host)
+    array = checks.host_array(what, host)
     dtype = checks.dtype_of(what, array.dtype)
     _fitting(what, array.nbytes)
     return array, dtype

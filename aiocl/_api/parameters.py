@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import re
 import struct
 from typing import Any, NoReturn
 
 import numpy as np
 
+from aiocl._api import checks
 from aiocl._api.access import check_usable
 from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._api.sampler import Sampler
 from aiocl._driver import api, images
-from aiocl._driver.compiler import Parameter
 from aiocl._driver.layout import native
+from aiocl._driver.signatures import BUILT_IN, FORMATS, Parameter
+from aiocl._errors import warn
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import LocalBytes, SamplerValue
 from aiocl._plan.node import READ, READ_WRITE
 
-_FORMATS = {
-    "char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I",
-    "long": "q", "ulong": "Q", "half": "e", "float": "f", "double": "d",
-}  # fmt: skip
-_BUILT_IN = re.compile(rf"({'|'.join(_FORMATS)})(2|3|4|8|16)?")
 # Types of which `struct` accepts only what a parameter should, so that it can do the checking.
 _NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64})
 _REFUSALS = struct.error, OverflowError, TypeError
+_C_DATA = ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData
 
 
 class Target:
@@ -50,21 +48,33 @@ class Converter:
         self.parameter = parameter
 
     def convert(self, arg: Any) -> Any:
-        """This base serves typedefs and structs, whose layout only the caller knows."""
-        if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and not arg.dtype.hasobject:
-            if (size := self.parameter.size) not in (None, arg.nbytes):
-                remedy = f"Pass a NumPy scalar of {size} bytes, with any padding that C adds."
-                self.complain(f"got the {arg.nbytes} bytes of {arg.dtype}", remedy)
-            return np.asarray(arg).astype(native(arg.dtype)).tobytes()
-        self.refuse(arg, "Pass a NumPy scalar of the same layout, such as numpy.float32(2).")
+        """This base serves structs, of which only the size is known."""
+        size = self.parameter.size
+        if isinstance(arg, (*_C_DATA, bytes, bytearray)):
+            data, what = bytes(arg), type(arg).__name__
+        elif (
+            isinstance(arg, np.generic | np.ndarray)
+            and (arg.size == 1 or size is not None)
+            and not arg.dtype.hasobject
+        ):
+            data, what = np.asarray(arg).astype(native(arg.dtype)).tobytes(), str(arg.dtype)
+        else:
+            self.refuse(arg, "Pass a NumPy scalar or a ctypes.Structure of the same layout.")
+        if size not in (None, len(data)):
+            remedy = f"Pass a value of {size} bytes, with any padding that C adds."
+            self.complain(f"got the {len(data)} bytes of {what}", remedy)
+        return data
 
     def refuse(self, arg: object, remedy: str, kind: type[Exception] = TypeError) -> NoReturn:
         self.complain(f"got {type(arg).__name__}", remedy, kind)
 
     def complain(self, but: str, remedy: str, kind: type[Exception] = TypeError) -> NoReturn:
-        raise kind(
-            f'{self.kernel}: {self.label} is "{self.parameter}" but {but}. {remedy}'
-        ) from None
+        raise kind(self.message(but, remedy)) from None
+
+    def message(self, but: str, remedy: str) -> str:
+        parameter = self.parameter
+        meaning = f" ({parameter.element} is {parameter.plain})" if parameter.plain else ""
+        return f'{self.kernel}: {self.label} is "{parameter}"{meaning} but {but}. {remedy}'
 
 
 class ScalarConverter(Converter):
@@ -80,7 +90,10 @@ class ScalarConverter(Converter):
                 return self.pack(arg)
             except _REFUSALS:
                 pass  # The code below explains it.
+        if isinstance(arg, ctypes._SimpleCData):
+            arg = arg.value
         if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and arg.dtype.kind in "biuf":
+            checks.warn_if_masked(f"{self.kernel}: {self.label}", arg)
             arg = float(arg.item()) if arg.dtype.kind == "f" else arg.item()
         whole = self.code not in "efd"
         if not isinstance(arg, int if whole else int | float):
@@ -110,7 +123,8 @@ class VectorConverter(ScalarConverter):
                 return self._pack_all(*arg)
             except _REFUSALS:
                 pass  # The code below explains it.
-        if isinstance(arg, np.generic | np.ndarray):
+        if isinstance(arg, np.generic | np.ndarray | ctypes.Array):
+            checks.warn_if_masked(f"{self.kernel}: {self.label}", arg)
             array = np.asarray(arg).ravel()
             arg = array[0].item() if array.size == 1 else array.tolist()
             if array.dtype.names and self.length == 3:
@@ -125,6 +139,25 @@ class VectorConverter(ScalarConverter):
         return b"".join([ScalarConverter.convert(self, number) for number in padded])
 
 
+class TypedefConverter(Converter):
+    """As for the plain type. What that refuses may still pass as bytes, if it has the size."""
+
+    def __init__(self, target: Target, position: int, parameter: Parameter, plain: str) -> None:
+        super().__init__(target, position, parameter)
+        self._plain = _number_converter(target, position, parameter, plain)
+
+    def convert(self, arg: Any) -> Any:
+        try:
+            return self._plain.convert(arg)
+        except (TypeError, ValueError) as error:
+            numpy = isinstance(arg, np.generic | np.ndarray) and arg.size == 1
+            if not numpy or arg.nbytes != self.parameter.size or arg.dtype.hasobject:
+                raise
+            if arg.dtype.kind != "V":
+                warn(f"{error} The bits of the {arg.dtype} are passed as they are.")
+        return super().convert(arg)
+
+
 class LocalConverter(Converter):
     def __init__(self, target: Target, position: int, parameter: Parameter) -> None:
         super().__init__(target, position, parameter)
@@ -134,7 +167,6 @@ class LocalConverter(Converter):
         if not isinstance(arg, api.LocalMemory):
             self.refuse(arg, "Pass aiocl.LocalMemory(nbytes).")
         if arg.size != self._last.size:
-            # PoCL aborts the process instead of refusing.
             if not 0 < arg.size <= self.device.local_memory:
                 remedy = f"{self.device.name} allows 1 to {self.device.local_memory:,}."
                 self.complain(f"got {arg.size:,} bytes", remedy, ValueError)
@@ -188,9 +220,9 @@ class PointerConverter(DataConverter):
         self, target: Target, position: int, parameter: Parameter, mode: int | None
     ) -> None:
         super().__init__(target, position, parameter, mode)
-        match = _BUILT_IN.fullmatch(parameter.type[:-1])
-        anything = match is None or match[1] in ("char", "uchar")
-        self.element = None if match is None or anything else np.dtype("=" + _FORMATS[match[1]])
+        match = BUILT_IN.fullmatch(parameter.plain or parameter.element)
+        self.element = match and np.dtype("=" + FORMATS[match[1]])
+        self.threes = match is not None and match[2] == "3"
 
     def check(self, arg: Any) -> bool:
         if type(arg) is not Buffer:
@@ -199,13 +231,40 @@ class PointerConverter(DataConverter):
             if isinstance(arg, Image):
                 self.refuse(arg, "Copy the image to a Buffer with device.copy().")
             self.refuse(arg, "Pass a Buffer, made with rt.array() or rt.empty().")
-        element = None if arg._dtype is self.accepted else self.element
-        if element is not None and not _fits(arg._dtype, element):
-            remedy = f'Make it with dtype="{self.element}", or reinterpret it with .view().'
-            self.complain(f"the buffer holds {arg._dtype}", remedy)
-        if not self.bounded:
+        if arg._dtype is not self.accepted:
+            if self.element is None:
+                self._check_records(arg._dtype)
+            else:
+                self._check_numbers(arg, self.element)
+        if not (self.bounded or self.threes):
             self.accepted = arg._dtype
         return True
+
+    def _check_records(self, dtype: np.dtype[Any]) -> None:
+        """A buffer of plain numbers may be raw memory for any struct."""
+        size = self.parameter.size
+        if size and (dtype.itemsize > size or (dtype.names and dtype.itemsize < size)):
+            but = f"the buffer's elements have {dtype.itemsize} bytes, and the struct has {size}"
+            warn(self.message(but, "Give the dtype the same fields, with the padding of C."))
+
+    def _check_numbers(self, buffer: Buffer, element: np.dtype[Any]) -> None:
+        dtype = buffer._dtype
+        if element.itemsize == 1:  # Bytes stand for anything.
+            if dtype.kind == "U":
+                remedy = "Use numpy.frombuffer(text.encode(), 'uint8')."
+                warn(self.message("the buffer holds str, at 4 bytes for each character", remedy))
+                return
+        elif not _fits(dtype, element):
+            but = f"the buffer holds {dtype}"
+            remedy = f'Make it with dtype="{element}", or reinterpret it with .view().'
+            if self.parameter.plain is None:
+                self.complain(but, remedy)
+            warn(self.message(but, remedy))  # A typedef may be meant to hide what it stands for.
+            return
+        row = dtype.itemsize * (buffer._shape[-1] if buffer._shape and not dtype.names else 1)
+        if self.threes and (row == 3 * element.itemsize or buffer.nbytes % (4 * element.itemsize)):
+            remedy = "Pad each row to four, or take a pointer to scalars and use vload3."
+            warn(self.message("the buffer is in threes, and a 3-vector spans four", remedy))
 
 
 class ImageConverter(DataConverter):
@@ -249,11 +308,16 @@ def converter_for(
         return SamplerConverter(*where)
     if takes_data(parameter):
         return (ImageConverter if parameter.image else PointerConverter)(*where, mode)
-    if match := _BUILT_IN.fullmatch(parameter.type):
-        code = _FORMATS[match[1]]
-        return (
-            VectorConverter(*where, code, int(match[2]))
-            if match[2]
-            else ScalarConverter(*where, code)
-        )
-    return Converter(*where)
+    if parameter.plain is not None:
+        return TypedefConverter(*where, parameter.plain)
+    return _number_converter(*where, parameter.type)
+
+
+def _number_converter(target: Target, position: int, parameter: Parameter, name: str) -> Converter:
+    where = target, position, parameter
+    if (match := BUILT_IN.fullmatch(name)) is None:
+        return Converter(*where)
+    code = FORMATS[match[1]]
+    return (
+        VectorConverter(*where, code, int(match[2])) if match[2] else ScalarConverter(*where, code)
+    )

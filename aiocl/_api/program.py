@@ -11,6 +11,7 @@ from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import takes_data
 from aiocl._driver import api
+from aiocl._errors import BuildError
 from aiocl._exec.builds import Build
 from aiocl._exec.kernels import Entry
 from aiocl._plan.node import READ, READ_WRITE, WRITE
@@ -121,8 +122,11 @@ class Kernel:
         return self._declared[key]
 
     def work_group_size(self, device: Device) -> int:
-        """The largest number of work-items in one group of this kernel on `device`."""
-        return self._entry(device).work_group_size
+        """The largest number of work-items in one group of this kernel on `device`.
+
+        With a `reqd_work_group_size`, it is the number that this requires.
+        """
+        return self._entry(device).limits.group_size
 
     def _entry(self, device: Device) -> Entry:
         name = self._name
@@ -137,6 +141,12 @@ class Kernel:
         if entry is None:
             if device.lost:
                 raise device._state.error(name, api.DEVICE_NOT_AVAILABLE)
+            if (error := self._build.excused.get(device._state)) is not None:
+                raise BuildError(
+                    f"{name} cannot run on {device.name}, which has no double precision. Use "
+                    f"another device, or float. {error}",
+                    error.log,
+                )
             raise ValueError(
                 f"{name} was not built for the device {device.name}. Include it in "
                 "rt.build(devices=...)."

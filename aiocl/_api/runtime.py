@@ -242,7 +242,7 @@ class Runtime:
         self,
         source: StrPath,
         *,
-        options: str | Iterable[str] = (),
+        options: str | Iterable[str] | None = (),
         defines: Mapping[str, object] | None = None,
         include_dirs: StrPath | Iterable[StrPath] = (),
         devices: Devices = None,
@@ -251,13 +251,14 @@ class Runtime:
 
         Args:
             source: A `str` is source text, and a `Path` is a file.
-            options: Compiler options, as one string or a list.
+            options: Compiler options, as pyopencl takes them: one string or a list.
             defines: Macros, by name. Values are written as C text.
             include_dirs: Where to look for headers, after the including file's folder.
             devices: Build for these only: some of `rt.devices`, `"gpu"`, `"cpu"` or part of a name.
 
         Raises:
-            BuildError: It does not compile. The log has your file names and line numbers.
+            BuildError: It does not compile, or is past a limit on size or depth. The log has your
+                file names and line numbers.
         """
         self._open_engine()
         states = [device._state for device in self._choose("build", devices)]

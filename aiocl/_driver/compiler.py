@@ -1,12 +1,10 @@
-"""Building programs and reading their signatures. All of it runs in helper threads."""
+"""Building programs. All of it runs in helper threads."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,13 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from aiocl._driver import api
-from aiocl._driver.quirks import ignores_argument_sizes, source_name
+from aiocl._driver.quirks import cache_sees_headers, forgets_warnings, source_name
 from aiocl._driver.release import last_release
+from aiocl._driver.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._errors import BuildError
+from aiocl._source.scan import Source
+from aiocl._source.staging import Stage
+from aiocl._source.text import without_comments
 
 _log = logging.getLogger("aiocl")
 
@@ -27,32 +29,10 @@ PYOPENCL_HEADERS = Path(cl.__file__).parent / "cl"
 # turn the compiler's remarks into warnings in our thread.
 _Program: Any = _cl._Program
 
-# By name, since PoCL 3.1 gives wrong pixels for a typedef of an image or sampler.
-_IMAGE = re.compile(r"image[123]d\w*_t")
-_BUILT_IN = re.compile(r"(u?(char|short|int|long)|half|float|double)\d*|sampler_t")
-_QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_only", "read_write"}
-_PROBE = "aiocl_sizeof_"
 _NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\(\s*)(?:void)?(?=\s*\))")
-_PADDING = "aiocl_padding"
-
-
-@dataclass(frozen=True, slots=True)
-class Parameter:
-    name: str
-    type: str  # As the driver spells it: "float4*", "uint", "image2d_t", a typedef's name.
-    space: str  # "global", "constant", "local" or "private".
-    read_only: bool
-    image: bool
-    size: int | None = None  # Of a typedef or struct, where the driver would not check it.
-
-    def __str__(self) -> str:
-        if not self.type.endswith("*"):
-            return self.type
-        const = "const " if self.read_only and self.space != "constant" else ""
-        return f"{self.space} {const}{self.type[:-1]} *"
-
-
-Signatures = dict[str, tuple[Parameter, ...]]
+# A driver that forgets warnings still tells of errors.
+_STRICT = '#pragma clang diagnostic error "-Wincompatible-pointer-types-discards-qualifiers"\n'
+_DROPS_CONST = re.compile(r"(?m)^.*\bconst\b.*discards qualifiers.*$")
 
 
 class Binary:
@@ -69,53 +49,11 @@ class Binary:
             code = api.code_of(error)
             if code in api.LOST | api.OUT_OF_MEMORY:
                 raise
-            log = self._log() or api.code_name(code)
+            log = self.log() or api.code_name(code)
             self.release()
-            where = devices[0].name.strip()
-            raise BuildError(f"The program does not build for {where}:\n{log}", log) from None
+            raise _build_error(devices[0], log) from None
         finally:
             del program  # A traceback must not keep it, and release it in the loop thread.
-        if log := self._log():
-            _log.info("The compiler said:\n%s", log)
-
-    @classmethod
-    def from_source(
-        cls, context: api.Context, devices: list[api.Hardware], source: str, options: list[str]
-    ) -> Binary:
-        forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()
-        flags = " ".join([*options, *forced, "-cl-kernel-arg-info"])
-        try:
-            binary = cls(_Program(context, source), devices, os.fsencode(flags))
-        except BuildError as error:
-            padded = _NO_PARAMETERS.sub(rf"\1int {_PADDING}", source)
-            if "ptxas" not in error.log or padded == source:
-                raise BuildError(
-                    _relocate(str(error), source), _relocate(error.log, source)
-                ) from None
-            # With argument info on, NVIDIA emits broken code for a kernel that has none.
-            return cls.from_source(context, devices, padded, options)
-        if ignores_argument_sizes(devices[0]) and (probes := binary._probes()):
-            with contextlib.suppress(BuildError):  # A type that has no name at the file's end.
-                plain, binary = (
-                    binary,
-                    cls(_Program(context, source + probes), devices, binary._options),
-                )
-                plain.release()
-        return binary
-
-    def _probes(self) -> str:
-        """Kernels whose attributes give the sizes of the typedefs and structs passed by value."""
-        types = {
-            parameter.type
-            for signature in signatures(self.make_kernels()).values()
-            for parameter in signature
-            if _is_opaque(parameter.type, parameter.space)
-        }
-        return "".join(
-            f"\n__kernel __attribute__((reqd_work_group_size(sizeof({name}), 1, 1)))"
-            f" void {_probe_name(name)}(void) {{}}"
-            for name in sorted(types)
-        )
 
     def loader(self) -> tuple[list[api.Hardware], list[bytes], bytes]:
         """What `load` needs to put this program into another context."""
@@ -139,11 +77,7 @@ class Binary:
         info = self._program.get_info
         has_kernels = info(cl.program_info.NUM_KERNELS)
         names = info(cl.program_info.KERNEL_NAMES).split(";") if has_kernels else []
-        kernels = {
-            source_name(name): cl.Kernel(self._program, name)
-            for name in names
-            if name and not name.startswith(_PROBE)
-        }
+        kernels = {source_name(name): cl.Kernel(self._program, name) for name in names if name}
         self.kernels.append(kernels)
         return kernels
 
@@ -154,7 +88,7 @@ class Binary:
                     kernels.clear()
                 self._program = None
 
-    def _log(self) -> str:
+    def log(self) -> str:
         logs = []
         for device in self._devices:
             try:
@@ -164,75 +98,94 @@ class Binary:
         return "\n".join(dict.fromkeys(filter(None, logs)))
 
 
-def _relocate(log: str, source: str) -> str:
-    """NVIDIA's and Oclgrind's logs ignore `#line` marks, so apply them here."""
-    lines = source.split("\n")
+class Recipe:
+    """How one source is compiled for some devices. It learns as it goes; one thread at a time."""
 
-    def place(match: re.Match[str]) -> str:
-        number = int(match[1])
-        for index in reversed(range(min(number - 1, len(lines)))):
-            if mark := re.fullmatch(r'#line (\d+) "(.*)"', lines[index]):
-                name = re.sub(r"\\(.)", r"\1", mark[2])
-                return f"{name}:{int(mark[1]) + number - index - 2}:"
-        return match[0]
+    def __init__(self, devices: list[api.Hardware], source: Source, flags: list[str]) -> None:
+        self.dropped_const = ""  # The compiler's words, if it saw that happen.
+        self._devices = devices
+        self._source = source
+        self._flags = [*flags, "-cl-kernel-arg-info"]
+        self._strict = forgets_warnings(devices[0])
+        self._padded = False
+        self._from_copies = False
+        self._remarks: str | None = None
 
-    return re.sub(r"(?m)(?:<kernel>|^input\.cl):(\d+):", place, log)
+    def compile(self, context: api.Context, appendix: str = "") -> Binary:
+        """Each time from the same contents, whatever has become of the files."""
+        try:
+            binary = self._compile_as_found(context, appendix)
+        except BuildError as error:
+            if self._is_outdated():
+                pass
+            elif self._strict and "discards qualifiers" in error.log:
+                self._strict = False
+                self._note_dropped_const(error.log)
+            elif not self._padded and "ptxas" in error.log:
+                # With argument info on, NVIDIA emits broken code for a kernel that has none.
+                self._padded = True
+            else:
+                raise
+        else:
+            if not self._is_outdated():
+                return binary
+            binary.release()
+        return self.compile(context, appendix)
+
+    def signatures(self, context: api.Context, binary: Binary) -> Signatures:
+        """If the parameters have types of the user's, this takes another build."""
+        plain = signatures_of(binary.make_kernels())
+        probes = Probes(plain)
+        for text in probes.texts():
+            try:
+                probed = self.compile(context, text)
+            except BuildError as error:
+                _log.debug("The compiler does not tell the parameters' types: %s", error.log)
+                continue
+            try:
+                return probes.answers(probed.make_kernels(), self._devices[0])
+            finally:
+                probed.release()
+        return plain
+
+    def _is_outdated(self) -> bool:
+        """Whether the files that were just compiled have changed since the scan."""
+        if self._from_copies or not self._source.has_changed():
+            return False
+        self._from_copies = True
+        return True
+
+    def _compile_as_found(self, context: api.Context, appendix: str) -> Binary:
+        source, device = self._source, self._devices[0]
+        with Stage(source, self._from_copies, _pad if self._padded else None) as stage:
+            stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
+            text = stamp + (_STRICT if self._strict else "") + stage.text + appendix
+            options = os.fsencode(" ".join([*stage.flags, *self._flags]))
+            try:
+                binary = Binary(_Program(context, text), self._devices, options)
+            except BuildError as error:
+                raise _build_error(device, stage.relocate(error.log, text)) from None
+        if self._remarks is None:
+            self._remarks = stage.relocate(binary.log(), text)
+            self._note_dropped_const(self._remarks)
+            if self._remarks:
+                _log.info("The compiler said:\n%s", self._remarks)
+        return binary
+
+    def _note_dropped_const(self, log: str) -> None:
+        lines = (line.replace("error: ", "", 1) for line in _DROPS_CONST.findall(log))
+        self.dropped_const = self.dropped_const or "\n".join(list(lines)[:3])
+
+
+def _pad(text: str) -> str:
+    return _NO_PARAMETERS.sub(rf"\1int {PADDING}", without_comments(text))
+
+
+def _build_error(device: api.Hardware, log: str) -> BuildError:
+    return BuildError(f"The program does not build for {device.name.strip()}:\n{log}", log)
 
 
 def _as_listed(program: Any, devices: list[api.Hardware]) -> list[api.Hardware]:
     """PoCL lists a sub-device's parent in its place, and builds only for what it lists."""
     listed = program.get_info(cl.program_info.DEVICES)
     return [device for device in listed if device in devices] or list(listed)
-
-
-def signatures(kernels: dict[str, api.RawKernel]) -> Signatures:
-    found = {}
-    for name, kernel in kernels.items():
-        parameters = (_parameter(kernel, index) for index in range(kernel.num_args))
-        found[name] = tuple(p for p in parameters if p.name != _PADDING)
-    return found
-
-
-def set_padding(kernels: dict[str, api.RawKernel], signatures: Signatures) -> None:
-    for name, kernel in kernels.items():
-        if kernel.num_args > len(signatures[name]):
-            api.set_bytes(kernel, 0, bytes(4))
-
-
-def work_group_size(kernel: api.RawKernel, device: api.Hardware) -> int:
-    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
-
-
-def _parameter(kernel: Any, index: int) -> Parameter:
-    info = cl.kernel_arg_info
-    words = kernel.get_arg_info(index, info.TYPE_NAME).replace("*", " * ").split()
-    kept = [word for word in words if word.strip("_") not in _QUALIFIERS]
-    spelling = " ".join(kept).replace(" *", "*").replace("unsigned ", "u")
-    qualifier = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
-    space = api.constant_name(cl.kernel_arg_address_qualifier, qualifier).lower()
-    image = bool(_IMAGE.fullmatch(spelling))
-    if image:
-        access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
-        read_only = access == cl.kernel_arg_access_qualifier.READ_ONLY
-    else:
-        const = kernel.get_arg_info(index, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
-        read_only = space == "constant" or bool(const)
-    size = _probed_size(kernel, spelling) if _is_opaque(spelling, space) else None
-    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only, image, size)
-
-
-def _is_opaque(spelling: str, space: str) -> bool:
-    return space == "private" and not _BUILT_IN.fullmatch(spelling)
-
-
-def _probe_name(spelling: str) -> str:
-    return _PROBE + spelling.encode().hex()
-
-
-def _probed_size(kernel: Any, spelling: str) -> int | None:
-    try:
-        probe: Any = cl.Kernel(kernel.program, _probe_name(spelling))
-        what = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
-        return int(probe.get_work_group_info(what, kernel.context.devices[0])[0]) or None
-    except cl.Error:
-        return None

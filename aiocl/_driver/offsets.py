@@ -8,12 +8,8 @@ For `kernel void k(global float *x, int n)` this adds
 
 from __future__ import annotations
 
-from typing import Any
-
-import pyopencl as cl
-
-from aiocl._driver import api
-from aiocl._driver.compiler import Parameter
+from aiocl._driver.signatures import Parameter
+from aiocl._source.scan import Source
 
 PREFIX = "aiocl_at_"
 # A misaligned vector load crashes, and a cast to a vector does not show in the signature. No
@@ -21,28 +17,23 @@ PREFIX = "aiocl_at_"
 ALIGNMENT = 128
 
 
-def are_safe_for(source: str, options: list[str]) -> bool:
+def are_safe_for(source: Source, options: list[str]) -> bool:
     """Whether a second build, with entry points, means the same as the first.
 
     From OpenCL C 2 on, a program may have variables, and each build would get its own. A
-    required sub-group size cannot be read back, and so cannot be given to the entry point.
+    required sub-group size cannot be read back, and so cannot be given to the entry point. A
+    header that the scan does not know may have changed in between.
     """
     newer = any(
         option.upper().startswith(("-CL-STD=CL2", "-CL-STD=CL3", "-CL-STD=CLC"))
         for option in options
     )
-    return not newer and "reqd_sub_group_size" not in source
+    return not (newer or source.open_ended or source.mentions("reqd_sub_group_size"))
 
 
 def pointers_of(signature: tuple[Parameter, ...]) -> list[int]:
     """The positions of the parameters that get an offset, in the order of the offsets."""
     return [i for i, p in enumerate(signature) if p.type.endswith("*") and p.space != "local"]
-
-
-def required_group(kernel: api.RawKernel, device: api.Hardware) -> tuple[int, ...]:
-    what: Any = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
-    size: Any = kernel.get_work_group_info(what, device)
-    return tuple(size) if any(size) else ()
 
 
 def entry_point(name: str, signature: tuple[Parameter, ...], group: tuple[int, ...]) -> str:

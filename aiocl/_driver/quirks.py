@@ -108,9 +108,18 @@ def misses_the_processor(device: cl.Device) -> bool:
     return device.platform.name == _POCL and bool(re.search(r"x86_64.*-generic$", device.version))
 
 
-def ignores_argument_sizes(device: cl.Device) -> bool:
-    """PoCL takes any number of bytes for a typedef or struct, and the kernel then sees garbage."""
-    return device.platform.name == _POCL
+def cache_sees_headers(device: cl.Device) -> bool:
+    """Others may key their cache on the main text alone, and so miss an edited header."""
+    return device.platform.name == _POCL or "NVIDIA" in device.platform.name
+
+
+def forgets_warnings(device: cl.Device) -> bool:
+    """NVIDIA's log is empty for a build from its cache, and rusticl's for any that succeeds."""
+    return device.platform.name != _POCL
+
+
+def has_doubles(device: cl.Device) -> bool:
+    return "cl_khr_fp64" in device.extensions.split()
 
 
 def broken_image_formats(device: cl.Device) -> set[tuple[int, int]]:

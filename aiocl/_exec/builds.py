@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import weakref
@@ -9,10 +10,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from aiocl._driver import api, compiler, offsets
-from aiocl._driver.compiler import Binary, Signatures
+from aiocl._driver import api, offsets
+from aiocl._driver.compiler import Binary, Recipe
+from aiocl._driver.limits import limits_of
+from aiocl._driver.quirks import has_doubles
+from aiocl._driver.signatures import Signatures, set_padding
 from aiocl._driver.threads import Workers
-from aiocl._errors import ClosedError, DeviceLostError, NoDeviceError
+from aiocl._errors import BuildError, ClosedError, DeviceLostError, NoDeviceError
 from aiocl._exec.context import Context
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
@@ -20,6 +24,7 @@ from aiocl._exec.progress import Progress
 from aiocl._loop import Lock, Waiters
 from aiocl._memory.residency import RELEASE_PATIENCE
 from aiocl._plan.node import Command, Node
+from aiocl._source.scan import Source
 
 # Programs that nothing refers to are kept this far back, for jobs that build on each call.
 _RECENT = 32
@@ -27,7 +32,7 @@ _RECENT = 32
 _log = logging.getLogger("aiocl")
 
 Group = tuple[DeviceState, ...]  # Devices that get one binary.
-Install = Callable[[Binary, Signatures | None], None]
+Install = Callable[[Binary, Signatures], None]
 
 
 class Compiler:
@@ -42,15 +47,16 @@ class Compiler:
     def start(
         self,
         group: Group,
-        source: str,
-        options: list[str],
+        recipe: Recipe,
+        appendix: str,
         install: Install,
         end: Callable[[Exception | None], None],
     ) -> None:
-        """A helper thread calls `install`, and then `end` is called under the lock."""
-        context, hardware = group[0].context, [device.hardware for device in group]
-        if group[0].quirks.builds_apart:
-            options = [*options, f"-DAIOCL_DEVICE={group[0].index}"]
+        """A helper thread calls `install`, and then `end` is called under the lock.
+
+        With an `appendix` to the source, the signatures are not read.
+        """
+        context = group[0].context
 
         def attempt(step: Callable[..., None], *args: object) -> None:
             try:
@@ -62,16 +68,26 @@ class Compiler:
             except Exception as error:
                 self.progress.deliver(end, _without_frames(error))
 
+        def compile_in(where: api.Context) -> tuple[Binary, Signatures]:
+            binary = recipe.compile(where, appendix)
+            try:
+                return binary, {} if appendix else recipe.signatures(where, binary)
+            except BaseException:
+                binary.release()
+                raise
+
         def compile_here() -> None:
-            install(Binary.from_source(context.raw, hardware, source, options), None)
+            install(*compile_in(context.raw))
             self.progress.deliver(end, None)
 
         def compile_aside() -> None:
             assert context.scratch is not None
-            draft = Binary.from_source(context.scratch, hardware, source, options)
+            # A program made from a binary need not know its parameters.
+            draft, signatures = compile_in(context.scratch)
             try:
-                # A program made from a binary need not know its parameters.
-                signatures, loader = compiler.signatures(draft.make_kernels()), draft.loader()
+                loader = draft.loader()
+            except api.Error:
+                loader = None
             finally:
                 draft.release()
             self.progress.deliver(
@@ -79,7 +95,10 @@ class Compiler:
             )
 
         def load(loader: Any, signatures: Signatures) -> None:
-            install(Binary.load(context.raw, *loader), signatures)
+            binary = None
+            with contextlib.suppress(api.Error, BuildError):  # Some drivers refuse their own.
+                binary = loader and Binary.load(context.raw, *loader)
+            install(binary or recipe.compile(context.raw, appendix), signatures)
             self.progress.deliver(end, None)
 
         step = compile_here if context.scratch is None else compile_aside
@@ -96,49 +115,61 @@ class Build:
     """One source with one set of options, on some devices. It runs on if its callers leave."""
 
     def __init__(
-        self, tool: Compiler, devices: list[DeviceState], source: str, options: list[str]
+        self, tool: Compiler, devices: list[DeviceState], source: Source, flags: list[str]
     ) -> None:
         self.entries: dict[DeviceState, dict[str, Entry]] = {}
         self.signatures: dict[DeviceState, Signatures] = {}
         self.binaries: list[tuple[Context, Binary]] = []
         self.error: BaseException | None = None
+        # Devices without doubles may fail to build what the others can.
+        self.excused: dict[DeviceState, BuildError] = {}
         self.waiters: Waiters = {}
         self.handle: weakref.ref[Any] | None = None
         self._tool = tool
         self._source = source
-        self._options = options
+        self._flags = flags
         self._entry_points: dict[Group, str] = {}  # Source text, until it is compiled.
         self._second_builds: dict[Group, Node] = {}
         groups: dict[object, Group] = {}
         for device in devices:
-            key = device if device.quirks.builds_apart else device.context
+            place = device if device.quirks.builds_apart else device.context
+            key = place, has_doubles(device.hardware)
             groups[key] = *groups.get(key, ()), device
         self._group_of = {device: group for group in groups.values() for device in group}
+        self._recipes = {group: _recipe(group, source, flags) for group in groups.values()}
         self.unfinished = len(groups)
-        for group in groups.values():
-            tool.start(group, source, options, functools.partial(self._install, group), self.end)
+        for group, recipe in self._recipes.items():
+            install, end = (functools.partial(f, group) for f in (self._install, self._end_group))
+            tool.start(group, recipe, "", install, end)
 
-    def _install(self, group: Group, binary: Binary, signatures: Signatures | None) -> None:
+    def dropped_const(self) -> str:
+        return max(recipe.dropped_const for recipe in self._recipes.values())
+
+    def _install(self, group: Group, binary: Binary, signatures: Signatures) -> None:
         """Helper thread. Nobody reads any of this before `end`."""
         self.binaries.append((group[0].context, binary))
         for device in group:
             kernels = binary.make_kernels()
-            self.signatures[device] = signatures = signatures or compiler.signatures(kernels)
-            compiler.set_padding(kernels, signatures)
-            self.entries[device] = _entries(device, kernels)
-        assert signatures is not None
-        if offsets.are_safe_for(self._source, self._options):
+            set_padding(kernels, signatures)
+            self.signatures[device], self.entries[device] = signatures, _entries(device, kernels)
+        if offsets.are_safe_for(self._source, self._flags):
             self._entry_points[group] = "".join(
-                offsets.entry_point(
-                    name, signatures[name], offsets.required_group(kernel, group[-1].hardware)
-                )
-                for name, kernel in kernels.items()
+                offsets.entry_point(name, signatures[name], entry.limits.required)
+                for name, entry in self.entries[group[0]].items()
             )
+
+    def _end_group(self, group: Group, error: Exception | None) -> None:
+        if isinstance(error, BuildError) and not has_doubles(group[0].hardware):
+            self.excused.update(dict.fromkeys(group, error))
+            error = None
+        self.end(error)
 
     def end(self, error: BaseException | None) -> None:
         self.error = self.error or error
         self.unfinished -= 1
         if not self.unfinished:
+            if self.excused and not any(has_doubles(device.hardware) for device in self.entries):
+                self.error = self.error or next(iter(self.excused.values()))
             self._tool.lock.wake(self.waiters)
 
     def add_offsets(self, device: DeviceState) -> Node | None:
@@ -154,14 +185,14 @@ class Build:
             device.graph.submitted(node)
             self._tool.start(
                 group,
-                self._source + entry_points,
-                self._options,
+                self._recipes[group],
+                entry_points,
                 functools.partial(self._install_offsets, group),
                 functools.partial(self._end_offsets, group),
             )
         return self._second_builds.get(group)
 
-    def _install_offsets(self, group: Group, binary: Binary, _: Signatures | None) -> None:
+    def _install_offsets(self, group: Group, binary: Binary, _: Signatures) -> None:
         """Helper thread."""
         self.binaries.append((group[0].context, binary))
         for device in group:
@@ -169,7 +200,7 @@ class Build:
             for name, entry in self.entries[device].items():
                 twin = twins.get(offsets.PREFIX + name)
                 # With more registers in use, it might not take the same work-groups.
-                if twin is not None and twin.work_group_size >= entry.work_group_size:
+                if twin is not None and twin.limits.group_size >= entry.limits.group_size:
                     twin.pointers = offsets.pointers_of(self.signatures[device][name])
                     entry.with_offsets, entry.depth = twin, 1  # Its first launch is to come.
 
@@ -186,9 +217,14 @@ class Build:
             self._tool.progress.post(release)
 
 
+def _recipe(group: Group, source: Source, flags: list[str]) -> Recipe:
+    apart = [f"-DAIOCL_DEVICE={group[0].index}"] if group[0].quirks.builds_apart else []
+    return Recipe([device.hardware for device in group], source, [*flags, *apart])
+
+
 def _entries(device: DeviceState, kernels: dict[str, api.RawKernel]) -> dict[str, Entry]:
     return {
-        name: Entry(device, name, kernels, compiler.work_group_size(kernel, device.hardware))
+        name: Entry(device, name, kernels, limits_of(kernel, device.hardware))
         for name, kernel in kernels.items()
     }
 
@@ -200,16 +236,16 @@ class Builds:
         self._recent: OrderedDict[Hashable, Build] = OrderedDict()
         self._tool = tool
 
-    def get(self, devices: list[DeviceState], source: str, options: list[str]) -> Build:
+    def get(self, devices: list[DeviceState], source: Source, flags: list[str]) -> Build:
         """An equal build that has not failed, or a new one."""
-        key = source, tuple(options), frozenset(devices)
+        key = source.digest, tuple(flags), frozenset(devices)
         build = self._live.get(key)
         if build is None or build.error is not None:
             working = [device for device in devices if not device.lost]
             if not working:
                 kind = NoDeviceError if len(devices) > 1 else DeviceLostError
                 raise kind("Every device that the program is for has been lost.")
-            build = self._live[key] = Build(self._tool, working, source, options)
+            build = self._live[key] = Build(self._tool, working, source, flags)
             self.every.add(build)
         self._recent[key] = build
         self._recent.move_to_end(key)

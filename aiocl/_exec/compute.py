@@ -150,6 +150,9 @@ class Launch(_Computed):
     def details(self) -> dict[str, object]:
         return {}
 
+    def circumstances(self) -> str:
+        return self._entry.limits.complaint(self._sizes[0], self._sizes[1])
+
     def copies_view(self, offset: int) -> bool:
         return offset % offsets.ALIGNMENT != 0
 

@@ -30,10 +30,8 @@ _COPY_WINDOW = 0.001  # On NVIDIA a kernel waits for every copy that was submitt
 _HINTS = {
     -5: "The kernel may need more registers or local memory than the device has.",
     -51: "An argument has the wrong size for its parameter's type.",
-    -54: "The local size must divide the global size, not exceed kernel.work_group_size(), and "
-    "equal the kernel's reqd_work_group_size if it has one.",
-    -55: "A dimension of the local size is more than the device allows.",
 }
+_ABOUT_SIZES = frozenset({-5, -53, -54, -55, -56, -63})
 
 
 @dataclass(slots=True)
@@ -146,7 +144,7 @@ class DeviceState:
         self._image_limits = self._image_limits or ImageLimits(self.context.raw, self.hardware)
         return self._image_limits.refusal(spec)
 
-    def error(self, what: str, code: int) -> DeviceError:
+    def error(self, what: str, code: int, circumstances: str = "") -> DeviceError:
         kind, hint = DeviceError, _HINTS.get(code, "")
         if code in api.OUT_OF_MEMORY:
             kind = OutOfMemoryError
@@ -157,7 +155,9 @@ class DeviceState:
         elif code in api.LOST:
             kind = DeviceLostError
             hint = "The device is lost, often after a kernel went out of bounds."
-        message = f"{what} failed on {self.name} with {api.code_name(code)}. {hint}"
+        message = f"{what} failed on {self.name} with {api.code_name(code)}. {hint}".rstrip()
+        if code in _ABOUT_SIZES:
+            message += f" {circumstances}"
         return kind(message.rstrip(), self.handle() if self.handle else None, code)
 
     def refuse(self, node: Node, code: int) -> None:
@@ -173,7 +173,9 @@ class DeviceState:
             # leave a failure of its own behind for `finish` to raise.
             self.graph.fail(node, self._loss)
             return
-        failure = self.graph.fail_with(node, self.error(node.name, code))
+        failure = self.graph.fail_with(
+            node, self.error(node.name, code, node.command.circumstances())
+        )
         if code in api.LOST and not self.lost:
             self.lost, self._loss = True, failure
             for stream in self.streams:

@@ -78,7 +78,7 @@ class ArrayArgument:
 class Call(Command):
     """Runs a function in the device's call thread, with the device's call queue."""
 
-    __slots__ = ("_lock", "_progress", "args", "function", "result")
+    __slots__ = ("_lock", "_progress", "args", "function", "keywords", "result")
 
     kind: ClassVar[str] = "call"
 
@@ -90,11 +90,14 @@ class Call(Command):
         uses: Sequence[Use],
         function: Callable[..., Any],
         args: list[Any],
+        keywords: list[str],
     ) -> None:
+        """The last of `args` are passed by these `keywords`."""
         name = str(getattr(function, "__name__", type(function).__name__))
         super().__init__(name, device, uses)
         self.function = function
         self.args = args
+        self.keywords = keywords
         self.result: list[Any] = []  # Shared with the Op, which alone keeps it afterwards.
         self._lock = lock
         self._progress = progress
@@ -146,6 +149,7 @@ class _Run:
         self._lock = lock
         self._progress = progress
         self._args: list[Any] = []
+        self._kwargs: dict[str, Any] = {}
         self._own_arrays: list[arrays.Array] = []
         self._events: list[api.Event] = []
         self._raised: BaseException | None = None
@@ -155,7 +159,7 @@ class _Run:
         start = perf_counter_ns()
         try:
             self._prepare()
-            result = self._call().function(self._device.call_queue, *self._args)
+            result = self._call().function(self._device.call_queue, *self._args, **self._kwargs)
             self._call().result.append(result)
         except BaseException as error:
             self._raised = error
@@ -176,6 +180,10 @@ class _Run:
                 arg = arrays.as_array(queue, memory, arg.shape, arg.dtype)
                 self._own_arrays.append(arg)
             self._args.append(arg)
+        keywords = self._call().keywords
+        first = len(self._args) - len(keywords)
+        self._kwargs.update(zip(keywords, self._args[first:], strict=True))
+        del self._args[first:]
         self._binding.copy_in(queue, self._events)
 
     def _finish(self) -> int:
@@ -183,7 +191,7 @@ class _Run:
         anyone else's. The arrays' events cover what it did in other queues."""
         queue, spins, status = self._device.call_queue, self._device.quirks.wait_spins, 0
         try:
-            for arg in self._args:
+            for arg in (*self._args, *self._kwargs.values()):
                 for event in arg.events if isinstance(arg, arrays.Array) else ():
                     api.flush_queue_of(event)
                     status = min(status, wait_quietly(event, spins))
@@ -198,6 +206,7 @@ class _Run:
             arrays.detach(array)
         for kept in (self._args, self._own_arrays, self._memories):
             kept.clear()
+        self._kwargs.clear()
         return status
 
     def _end(self, status: int, times: tuple[int, int]) -> None:

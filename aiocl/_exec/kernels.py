@@ -7,6 +7,7 @@ from typing import Any
 
 from aiocl._driver import api
 from aiocl._driver.images import SamplerSpec
+from aiocl._driver.limits import Limits
 from aiocl._exec.device import DeviceState
 from aiocl._exec.pace import UNKNOWN, Pace
 from aiocl._memory.storage import Storage
@@ -35,19 +36,19 @@ class Entry(Pace):
         "_kernels",
         "_name",
         "device",
+        "limits",
         "pointers",
         "with_offsets",
-        "work_group_size",
     )
 
     def __init__(
-        self, device: DeviceState, name: str, kernels: dict[str, api.RawKernel], group_size: int
+        self, device: DeviceState, name: str, kernels: dict[str, api.RawKernel], limits: Limits
     ) -> None:
         # A first launch may wait inside the driver for the running kernel (NVIDIA resizes
         # its stacks), so it goes into an empty queue.
         super().__init__(UNKNOWN, depth=1)
         self.device = device
-        self.work_group_size = group_size
+        self.limits = limits
         # The twin that takes an offset after its arguments for each of its `pointers`.
         self.with_offsets: Entry | None = None
         self.pointers: list[int] = []

@@ -71,6 +71,10 @@ class Command:
         """Commands for ranges of at most `nbytes`, which together do the same, if there are any."""
         return None
 
+    def circumstances(self) -> str:
+        """What to add to the message if the driver refuses its sizes."""
+        return ""
+
     def details(self) -> dict[str, object]:
         """What a trace shows beside the name."""
         return {"bytes": self.uses[0][2] - self.uses[0][1]} if self.uses else {}

@@ -15,11 +15,10 @@ INTEGERS = {
     "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2",
     "int": "i4", "uint": "u4", "long": "i8", "ulong": "u8",
 }  # fmt: skip
-VALUES = [*INTEGERS, "float", "float2", "float3", "int4", "uchar16", "real", "pair", "unsigned"]
-POINTERS = ["float", "float2", "float4", "int", "char", "void", "real", "pair"]
+VALUES = [*INTEGERS, "float", "float2", "float3", "int4", "uchar16", "unsigned"]
+POINTERS = ["float", "float2", "float4", "int", "char", "void"]
 SOURCE = (
-    "typedef float real; typedef struct { int n; float f; } pair;\n"
-    + "".join(f"kernel void put_{t}(global {t} *p, {t} v) {{ *p = v; }}\n" for t in VALUES)
+    "".join(f"kernel void put_{t}(global {t} *p, {t} v) {{ *p = v; }}\n" for t in VALUES)
     + "".join(f"kernel void take_{t}(global {t} *p) {{}}\n" for t in POINTERS)
     + """
 kernel void is_null(global int *p, global const int *q) { *p = q == 0; }
@@ -116,21 +115,6 @@ async def test_a_wrong_vector_is_refused(put):
             put("int4", value, "i4", 4)
 
 
-async def test_a_typedef_or_struct_takes_a_numpy_scalar(put):
-    assert await put("real", np.float32(2.5), "f4") == [2.5]
-    for dtype in (PAIR, PAIR.newbyteorder()):
-        record = np.array([(3, 0.5)], dtype)
-        for value in (record, record[0]):
-            assert (await put("pair", value, PAIR)).tolist() == [(3, 0.5)]
-    with pytest.raises(TypeError, match="NumPy scalar"):
-        put("real", 2.5, "f4")
-
-
-async def test_a_typedef_of_the_wrong_size_never_runs(put):
-    with pytest.raises((ValueError, TypeError, aiocl.DeviceError), match="size|bytes"):
-        await put("real", np.float64(2.5), "f4")
-
-
 async def test_a_scalar_is_taken_at_the_call(rt, kernels, gates):
     value, x = np.array([5]), rt.zeros(1, "int32")
     kernels.put_int(rt.devices[0], (1,), None, x, value, wait_for=gates.new())
@@ -146,7 +130,7 @@ async def test_a_buffer_is_refused_only_where_it_is_plainly_wrong(rt, kernels):
         "float2": (["f4", "c8", cltypes.float2], ["c16", "i8"]),
         "float4": (["f4", cltypes.float4], ["f8", cltypes.int4]),
         "int": (["i4", "u4"], ["i8", "f4", "u1"]),
-        **dict.fromkeys(["char", "void", "real", "pair"], anything),
+        **dict.fromkeys(["char", "void"], anything),
     }.items():
         kernel = kernels[f"take_{c_type}"]
         for dtype in taken:

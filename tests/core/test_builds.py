@@ -8,29 +8,16 @@ import numpy as np
 import pytest
 
 import aiocl
+from tests.core.building import ANSWER, answer, save
 from tests.support import SOURCE, two_devices
 
 pytestmark = pytest.mark.anyio
-
-ANSWER = "kernel void answer(global int *x) { *x = VALUE; }\n"
 
 
 @pytest.fixture
 async def rt(anyio_backend):
     async with aiocl.Runtime(two_devices()[:1]) as runtime:
         yield runtime
-
-
-async def answer(rt, source, **how):
-    program, x = await rt.build(source, **how), rt.empty((), "int32")
-    program.answer(rt.devices[0], (1,), (1,), x)
-    return await x.read()
-
-
-def save(path, text, encoding="utf-8", newline="\n"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.replace("\n", newline).encode(encoding))
-    return path
 
 
 async def test_a_program_shows_its_kernels_and_nothing_else(rt, program):

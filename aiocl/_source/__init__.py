@@ -1,0 +1,1 @@
+"""From a user's source, options and headers to what a driver's compiler is given."""
