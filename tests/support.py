@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -351,8 +352,9 @@ def imitate_gpu(monkeypatch, **more):
 
     def quirks_of(device):
         real = real_quirks(device)
-        kept = ("prompt_copies", "builds_apart", "allocates_lazily")
-        return Quirks(**{name: getattr(real, name) for name in kept} | more)
+        like_nvidia = {"wait_after": math.inf}
+        kept = ("prompt_copies", "builds_apart", "allocates_lazily", "vague_shortage")
+        return Quirks(**{name: getattr(real, name) for name in kept} | like_nvidia | more)
 
     def eager_write(queue, memory, array, *rest):
         return write(queue, memory, array.copy() if array.nbytes <= 1 << 16 else array, *rest)

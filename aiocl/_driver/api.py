@@ -59,6 +59,12 @@ OUT_OF_MEMORY: Final = frozenset({ALLOCATION_FAILURE, -6})
 DEVICE_NOT_AVAILABLE: Final = -2
 # After a fault NVIDIA answers -9999, or calls the queue invalid (-36).
 LOST: Final = frozenset({DEVICE_NOT_AVAILABLE, -36, -9999})
+OUT_OF_RESOURCES: Final = -5
+
+
+def is_vague(code: int) -> bool:
+    """Whether a failure may or may not mean that the device is lost."""
+    return code in (OUT_OF_RESOURCES, -14) or (code <= -1000 and code not in LOST)
 
 
 def code_of(error: Error | MemoryError) -> int:

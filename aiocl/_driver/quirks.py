@@ -7,6 +7,7 @@ if it shares the host's memory. An unknown CPU driver is trusted with no shortcu
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import shutil
@@ -30,6 +31,10 @@ program.k(cl.CommandQueue(context), (1,), None).wait()
 class Quirks:
     # `wait()` burns a core, so a thread naps between polls instead.
     wait_spins: bool = True
+    # Only `wait()` tells of a hang, so a thread calls it once a command has run for this long.
+    wait_after: float = 1.0
+    # OUT_OF_RESOURCES, from a device that still works, means that it is short of memory.
+    vague_shortage: bool = True
     # Ordinary host memory is slow and makes "non-blocking" copies block: use pinned slabs.
     stages: bool = True
     # A build or a release waits for running kernels and stalls the whole context meanwhile.
@@ -40,7 +45,7 @@ class Quirks:
     # The same for an image. PoCL needs it: it aborts at any image copy on a sub-device.
     images_in_place: bool = False
     # A non-blocking copy of memory that the driver takes as it is (pinned, where it stages)
-    # really returns at once, so the call may keep the GIL.
+    # really returns at once, so the call may keep the GIL. Other GPUs may copy inside the call.
     prompt_copies: bool = False
     # A buffer gets its memory at its first use. If there is none, the commands that other threads
     # put in that queue meanwhile fail too. So a new buffer is first migrated, which fails alone.
@@ -53,11 +58,15 @@ class Quirks:
 def quirks_of(device: cl.Device) -> Quirks:
     platform = device.platform.name
     if "NVIDIA" in platform:
-        return Quirks(prompt_copies=True, allocates_lazily=True)
+        return Quirks(
+            wait_after=math.inf, vague_shortage=False, prompt_copies=True, allocates_lazily=True
+        )
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
         return Quirks(
             wait_spins=False,
+            wait_after=0.0,
+            vague_shortage=False,
             stages=False,
             needs_idle=False,
             in_place=known,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import sys
@@ -25,15 +24,38 @@ def nap_after(elapsed: float, longest: float = LONGEST_NAP) -> float:
     return min(max(elapsed / 16, SHORTEST_NAP), longest)
 
 
-def wait_quietly(event: api.Event, spins: bool) -> int:
-    """Block this helper thread until `event` is over, and return its status."""
-    if not spins:
-        with contextlib.suppress(api.Error):  # The status tells more.
-            api.wait(event)
+def wait_quietly(event: api.Event, wait_after: float) -> int:
+    """Block this helper thread until `event` is over, and return its status.
+
+    It polls, and goes into the driver's own wait only after that many seconds.
+    """
     start = time.perf_counter()
-    while (status := api.status_of(event)) > 0:
-        time.sleep(nap_after(time.perf_counter() - start))
-    return status
+    while True:
+        elapsed, refusal = time.perf_counter() - start, 0
+        if elapsed >= wait_after:
+            try:
+                api.wait(event)
+            except api.Error as error:
+                refusal = api.code_of(error)
+        if (status := api.status_of(event)) <= 0:
+            return status
+        if refusal and refusal not in api.OUT_OF_MEMORY:
+            return api.DEVICE_NOT_AVAILABLE  # A hang: the event will never end.
+        time.sleep(nap_after(elapsed))
+
+
+def still_works(queue: api.Queue, wait_after: float) -> bool:
+    """Block this helper thread to find out. No other thread may enqueue there meanwhile."""
+    for _ in range(2):  # The first marker may only share the failure of a command before it.
+        try:
+            marker = api.marker(queue)
+            api.flush(queue)
+            status = wait_quietly(marker, wait_after)
+        except api.Error as error:
+            status = api.code_of(error)
+        if status == 0 or status in api.OUT_OF_MEMORY:
+            return True
+    return False
 
 
 def in_helper_thread() -> bool:

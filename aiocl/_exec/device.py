@@ -12,7 +12,7 @@ from typing import Any
 from aiocl._driver import api, blocks, images
 from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
 from aiocl._driver.quirks import kind_of, quirks_of
-from aiocl._driver.threads import Workers
+from aiocl._driver.threads import Workers, still_works
 from aiocl._errors import DeviceError, DeviceLostError, OutOfMemoryError
 from aiocl._exec.context import Context
 from aiocl._exec.limiter import Limiter
@@ -76,6 +76,7 @@ class DeviceState:
                 quirks, in_place=False, images_in_place=False, prompt_copies=False
             )
         self.lost = False
+        self._broken = False  # A helper thread has found it lost, and the graph is yet to hear.
         self.handle: weakref.ref[Any] | None = None  # The Device, for errors to point to.
         self.counters = Counters()
         self.memory = DeviceMemory(
@@ -102,7 +103,8 @@ class DeviceState:
         self.outbound = Limiter(graph, 3)
         self.calls = Limiter(graph, 1)
         self.as_origin = Limiter(graph)  # Counts the staged copies that only read from here.
-        self.limiters = self.inbound, self.outbound, self.calls, self.as_origin
+        self._checkups = Limiter(graph)
+        self.limiters = self.inbound, self.outbound, self.calls, self.as_origin, self._checkups
         self.entrances: tuple[Stream | Limiter, ...] = *self.streams, *self.limiters
         # The copy threads have queues of their own, and on a CPU take turns at them: PoCL 3.0
         # crashes when two threads enqueue on one queue.
@@ -110,13 +112,14 @@ class DeviceState:
         self.staging_lock = threading.Lock() if self.kind == "cpu" else contextlib.nullcontext()
 
         self._on_shortage = on_shortage
+        self._progress = progress
         self._loss: Failure | None = None
         self._samplers: dict[SamplerSpec, api.Sampler] = {}
         self._image_limits: ImageLimits | None = None
 
         self.caller = Workers("call")
         for stream in self.streams:
-            progress.add_stream(stream, wait_sleeps=not quirks.wait_spins)
+            progress.add_stream(stream, quirks.wait_after)
         progress.limiters += self.limiters
         progress.memories.append(self.memory)
         if quirks.needs_idle:
@@ -144,25 +147,54 @@ class DeviceState:
         self._image_limits = self._image_limits or ImageLimits(self.context.raw, self.hardware)
         return self._image_limits.refusal(spec)
 
+    def check_up(self, queue: api.Queue) -> None:
+        """Helper thread. After a vague failure in `queue`, find out whether the device is lost."""
+        if not still_works(queue, self.quirks.wait_after):
+            self._broken = True
+
+    def examine(self, stream: Stream, then: Callable[[], None]) -> None:
+        """`check_up`, with the stream paused. `then` is called under the lock."""
+        queue = stream.queue
+
+        def run() -> None:
+            self.check_up(queue)
+            self._progress.deliver(end)
+
+        def end() -> None:
+            then()
+            self._checkups.leave()
+            stream.resume()
+
+        stream.pause()
+        self._checkups.enter()
+        self._progress.waiter_of(stream).submit(run)
+
+    def means_loss(self, code: int) -> bool:
+        return code in api.LOST or (self._broken and api.is_vague(code))
+
+    def means_shortage(self, code: int) -> bool:
+        vague = code == api.OUT_OF_RESOURCES and self.quirks.vague_shortage and not self._broken
+        return vague or code in api.OUT_OF_MEMORY
+
     def error(self, what: str, code: int, circumstances: str = "") -> DeviceError:
         kind, hint = DeviceError, _HINTS.get(code, "")
-        if code in api.OUT_OF_MEMORY:
+        if self.means_shortage(code):
             kind = OutOfMemoryError
             hint = (
                 f"The driver has no room, though live buffers take only {self.memory.used:,} "
-                "bytes there. Other processes may hold the rest. Work in smaller pieces."
+                f"bytes there. Other processes may hold the rest. Work in smaller pieces. {hint}"
             )
-        elif code in api.LOST:
+        elif self.means_loss(code):
             kind = DeviceLostError
             hint = "The device is lost, often after a kernel went out of bounds."
         message = f"{what} failed on {self.name} with {api.code_name(code)}. {hint}".rstrip()
-        if code in _ABOUT_SIZES:
+        if code in _ABOUT_SIZES and kind is not DeviceLostError:
             message += f" {circumstances}"
         return kind(message.rstrip(), self.handle() if self.handle else None, code)
 
     def refuse(self, node: Node, code: int) -> None:
         """The driver would not start a held node."""
-        if code in api.OUT_OF_MEMORY and not self.lost:
+        if self.means_shortage(code) and not self.lost:
             self._on_shortage(node, code)
         else:
             self.fail(node, code)
@@ -176,7 +208,7 @@ class DeviceState:
         failure = self.graph.fail_with(
             node, self.error(node.name, code, node.command.circumstances())
         )
-        if code in api.LOST and not self.lost:
+        if self.means_loss(code) and not self.lost:
             self.lost, self._loss = True, failure
             for stream in self.streams:
                 stream.lose(failure)

@@ -189,19 +189,21 @@ class _Run:
     def _finish(self) -> int:
         """Even after an exception, what the function enqueued must end before the memory is
         anyone else's. The arrays' events cover what it did in other queues."""
-        queue, spins, status = self._device.call_queue, self._device.quirks.wait_spins, 0
+        queue, after, status = self._device.call_queue, self._device.quirks.wait_after, 0
         try:
             for arg in (*self._args, *self._kwargs.values()):
                 for event in arg.events if isinstance(arg, arrays.Array) else ():
                     api.flush_queue_of(event)
-                    status = min(status, wait_quietly(event, spins))
+                    status = min(status, wait_quietly(event, after))
             if self._raised is None:
                 self._binding.copy_out(queue, self._events)
             self._events.append(api.marker(queue))
             api.flush(queue)
-            status = min(status, *(wait_quietly(event, spins) for event in self._events))
+            status = min(status, *(wait_quietly(event, after) for event in self._events))
         except api.Error as error:
             status = api.code_of(error)
+        if api.is_vague(status):
+            self._device.check_up(queue)
         for array in self._own_arrays if self._raised is not None else ():
             arrays.detach(array)
         for kept in (self._args, self._own_arrays, self._memories):
@@ -221,7 +223,7 @@ class _Run:
         if isinstance(raised, StopIteration):  # It cannot pass through an await.
             cause, raised = raised, RuntimeError(f"{node.name} raised StopIteration.")
             raised.__cause__ = cause
-        if status in api.LOST or (status < 0 and raised is None):
+        if device.means_loss(status) or (status < 0 and raised is None):
             device.fail(node, status)
         elif raised is not None:
             device.graph.fail_with(node, raised)

@@ -5,7 +5,8 @@
 - The loop's thread, now and then during enqueues and while a task awaits. It then *attends* to
   the engine for the next millisecond, and the others keep out of its way.
 - Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each stream has a
-  thread that waits for its oldest event.
+  thread that waits for its oldest event. Where only `wait()` tells of a hang, it does so after a
+  while.
 - The progress thread, soon after that attention has lapsed. It naps between polls while a
   driver has work, and otherwise sleeps until it is needed.
 """
@@ -56,6 +57,7 @@ class Progress:
         self._lock = lock
         self._graph = graph
         self._waiters: dict[Stream, Workers] = {}
+        self._wait_after: dict[Stream, float] = {}
         self._awaited: dict[Stream, api.Event] = {}
         self._posted: deque[Callable[[], None]] = deque()
         self._noted = False
@@ -66,11 +68,18 @@ class Progress:
         self._last_act: Callable[[], None] | None = None
         self.thread = threading.Thread(target=self._serve, name="aiocl-progress", daemon=True)
 
-    def add_stream(self, stream: Stream, wait_sleeps: bool) -> None:
-        """Set-up thread."""
+    def add_stream(self, stream: Stream, wait_after: float) -> None:
+        """Set-up thread. A thread waits for each command that has run for that many seconds."""
         self.streams.append(stream)
-        if wait_sleeps:
+        self._wait_after[stream] = wait_after
+        if not wait_after:
+            self.waiter_of(stream)
+
+    def waiter_of(self, stream: Stream) -> Workers:
+        """The thread that may block on a stream's commands. Most GPUs never need theirs."""
+        if stream not in self._waiters:
             self._waiters[stream] = Workers("wait")
+        return self._waiters[stream]
 
     def advance(self, demand: bool = False) -> bool:
         """Move on what can move. Returns whether a command has finished."""
@@ -201,11 +210,11 @@ class Progress:
             nap = min(nap, longest)
             if stream.unflushed:
                 nap = SHORTEST_NAP
-            elif stream not in self._waiters:
+            elif (after := self._wait_after[stream]) and stream.running_for(now) < after:
                 nap = min(nap, stream.nap(now, longest))
             elif stream not in self._awaited:
                 event = self._awaited[stream] = stream.event_to_await()
-                self._waiters[stream].submit(functools.partial(self._wait, stream, event))
+                self.waiter_of(stream).submit(functools.partial(self._wait, stream, event))
         self._look_by(now + max(nap, _SHORTEST_SLEEP), now)
 
     def _look_by(self, when: float, now: float) -> None:
@@ -223,11 +232,10 @@ class Progress:
 
     def _wait(self, stream: Stream, event: api.Event) -> None:
         """A stream's waiting thread."""
-        wait_quietly(event, spins=False)
-        self.deliver(self._waited, stream)
+        self.deliver(self._waited, stream, wait_quietly(event, 0.0))
 
-    def _waited(self, stream: Stream) -> None:
-        stream.ended_just_now(self._awaited.pop(stream))
+    def _waited(self, stream: Stream, status: int) -> None:
+        stream.waited(self._awaited.pop(stream), status)
 
     def _set_away(self, until: float) -> None:
         self._away_until = until

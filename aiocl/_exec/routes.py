@@ -56,6 +56,8 @@ def route_of(
         if busy or device.graph.pending > _FEW_PENDING or (inline and node.internal):
             return ON_THE_SPOT if inline else THREADS
     if transfer.origin is None:
+        if nbytes > SMALL and not device.quirks.prompt_copies and device.kind != "cpu":
+            return WAIT if queued else THREADS  # The driver may copy inside the call.
         size, load = (_SMALL_AWAY, _BRIEF_AWAY) if compute.away else (SMALL, _BRIEF)
         # Pinned memory costs the host nothing to copy, whatever its size.
         pinned = device.quirks.stages and not transfer.needs_bounce

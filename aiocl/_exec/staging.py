@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from aiocl._driver import api
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.layout import Unpacked
-from aiocl._driver.threads import Workers
+from aiocl._driver.threads import Workers, wait_quietly
 from aiocl._exec.device import DeviceState
 from aiocl._exec.limiter import Limiter
 from aiocl._exec.progress import Progress
@@ -218,8 +218,11 @@ class StagedCopy:
             api.wait(event)  # It may spin, but a piece takes about as long as the shortest nap.
             status = api.query(event, api.STATUS)
         except api.Error as error:
-            status = api.code_of(error) if event is None else min(api.status_of(event), -1)
+            status = api.code_of(error) if event is None else wait_quietly(event, 0.0) or -1
         if status < 0:
+            if api.is_vague(status):
+                with end.device.staging_lock:
+                    end.device.check_up(end.queue)
             raise Trouble(end.device, status)
         self._event = event
 

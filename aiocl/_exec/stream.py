@@ -16,6 +16,7 @@ Riders do not count towards the limit.
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter, perf_counter_ns
@@ -63,6 +64,8 @@ class Faults(Protocol):
 
     def fail(self, node: Node, code: int) -> None: ...
 
+    def examine(self, stream: Stream, then: Callable[[], None]) -> None: ...
+
 
 class Stream:
     def __init__(
@@ -96,6 +99,8 @@ class Stream:
         self._pauses = 0
         self._lost = False
         self._has_doomed = False
+        self._examining = False  # A vague failure is not concluded until its cause is known.
+        self._examined = False
         self._next_queue: api.Queue | None = None
 
     def takes_rider(self, prerequisites: list[Node], load: float) -> bool:
@@ -166,10 +171,18 @@ class Stream:
         self._since = self._running_at = began
 
     def _refused(self, node: Node, error: Exception) -> None:
-        if isinstance(error, api.Error | MemoryError):
-            self._faults.refuse(node, api.code_of(error))
-        else:  # Its frames hold OpenCL objects, which must not outlive their owners.
+        if not isinstance(error, api.Error | MemoryError):
+            # Its frames hold OpenCL objects, which must not outlive their owners.
             self._graph.fail_with(node, error.with_traceback(None))
+        elif api.is_vague(code := api.code_of(error)):
+            self._graph.submitted(node)
+            self._faults.examine(self, functools.partial(self._refuse_examined, node, code))
+        else:
+            self._faults.refuse(node, code)
+
+    def _refuse_examined(self, node: Node, code: int) -> None:
+        self._graph.take_back(node)
+        self._faults.refuse(node, code)
 
     def poll(self, demand: bool) -> bool:
         """Retire what has finished and submit more. Returns whether anything finished.
@@ -199,10 +212,11 @@ class Stream:
                 (gil.wait if self.away else api.wait)(inflight[count - 1].event)
         except api.Error as error:
             # A driver that cannot even answer has lost its device, whatever the code.
-            code, node = api.code_of(error), inflight.pop(0)
-            self.lost_work.append(_remains(node))
-            self._faults.fail(node, code if code in api.LOST else api.DEVICE_NOT_AVAILABLE)
+            code = api.code_of(error)
+            self._give_up(code if code in api.LOST else api.DEVICE_NOT_AVAILABLE)
             return True
+        if trouble and self._is_in_doubt(inflight[:count]):
+            return False
 
         finished = inflight[:count]
         del inflight[:count]
@@ -216,6 +230,22 @@ class Stream:
         if self.ready or self._graph.runnable:
             self._pump()
         return True
+
+    def _give_up(self, code: int) -> None:
+        node = self.inflight.pop(0)
+        self.lost_work.append(_remains(node))
+        self._faults.fail(node, code)
+
+    def _is_in_doubt(self, finished: list[Node]) -> bool:
+        if self._examined:
+            self._examined = False
+        elif not self._examining and any(api.is_vague(_status_of(node)) for node in finished):
+            self._examining = True
+            self._faults.examine(self, self._end_doubt)
+        return self._examining
+
+    def _end_doubt(self) -> None:
+        self._examining, self._examined = False, True
 
     def _resize(self, finished: list[Node], demand: bool) -> None:
         """Learn from the time that `finished` took, and set the limit."""
@@ -323,9 +353,11 @@ class Stream:
         event: api.Event = node.event
         return event
 
-    def ended_just_now(self, event: api.Event) -> None:
+    def waited(self, event: api.Event, status: int) -> None:
         """A thread's wait for this event has returned, which times it exactly."""
-        if self.inflight and self.inflight[0].event is event:
+        if status in api.LOST and self.inflight and api.status_of(event) > 0:
+            self._give_up(status)
+        elif self.inflight and self.inflight[0].event is event:
             self._just_ended = True
 
     def recall(self) -> list[Node]:

@@ -204,7 +204,7 @@ class Transfer(Routed):
             graph.retire((node,))
         elif trouble.device is None or trouble.code is None:
             graph.fail_with(node, trouble.error)
-        elif trouble.code in api.OUT_OF_MEMORY:
+        elif trouble.device.means_shortage(trouble.code):
             graph.take_back(node)  # Copying the same bytes again does no harm.
             trouble.device.refuse(node, trouble.code)
         else:

@@ -177,6 +177,7 @@ class Pager:
             self.start()
             self._graph.wait_for(node, ())
         elif (request := self._register.requests[node]).on_end is None:
+            request.refusal = code
             self._policy.try_again(request)
         elif node.command.kind == "read":
             node.device.fail(node, code)

@@ -190,7 +190,7 @@ class Policy:
             request.exact = True
         elif request.refused_at:
             line.lift_ceiling()  # Perhaps the fault was the node's own.
-            room.device.fail(request.node, api.ALLOCATION_FAILURE)
+            room.device.fail(request.node, request.refusal)
         else:
             error = complaints.store_full(request, layout, room.device, self._store)
             self._graph.fail_with(request.node, error)

@@ -30,6 +30,7 @@ class Request:
         "on_end",
         "origins",
         "pins",
+        "refusal",
         "refusals",
         "refused_at",
         "reserved",
@@ -57,6 +58,7 @@ class Request:
         self.exact = False  # It gets only the rows that it uses.
         self.horizon: int | None = None  # The last serial when it first found the store full.
         self.refusals = 0
+        self.refusal = 0  # The driver's code, the last time.
         self.drained: bool | None = None  # Whether the driver has the pool back; None if unasked.
         # The bytes taken in all at its last try with everything else evicted, and at a refusal.
         self.tried_at = self.refused_at = 0

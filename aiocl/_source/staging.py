@@ -112,7 +112,8 @@ class Stage:
         return f'#include "{self._place(file).as_posix()}"\n'
 
     def _write_copies(self) -> str:
-        files, written = self._source.files.values(), {}
+        files = self._source.files.values()
+        written: dict[tuple[str, str], Path] = {}
         for file in files:
             text = INCLUDE.sub(functools.partial(self._redirect, file), file.code) or file.text
             place = self._place(file)
