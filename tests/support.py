@@ -370,3 +370,19 @@ async def spins_for(program, device, seconds):
     start = time.perf_counter()
     await program.spin(device, (1,), None, x, 2_000_000)
     return int(2_000_000 * seconds / (time.perf_counter() - start))
+
+
+@contextlib.contextmanager
+def counting_steps():
+    """Counts this thread's lines of Python: a measure of cost that no clock disturbs."""
+    steps, before = [0], sys.gettrace()
+
+    def count(*_):
+        steps[0] += 1
+        return count
+
+    sys.settrace(count)
+    try:
+        yield steps
+    finally:
+        sys.settrace(before)

@@ -22,6 +22,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 import aiocl
 from aiocl._driver import api
+from aiocl._plan import node
 from tests.support import (
     SOURCE,
     Gates,
@@ -387,6 +388,7 @@ def run_programs(request, anyio_backend, routes, **settings_of_runtime):
         request.getfixturevalue("like_a_gpu")
     if "threads" in routes:  # Small buffers then take the routes of large ones.
         small_buffers_take_large_routes(monkeypatch)
+        monkeypatch.setattr(node, "FEW", 1)  # And a few uses count as a crowd.
     else:
         all_kernels_are_brief(monkeypatch)
     if routes == "platforms":

@@ -25,11 +25,11 @@ from aiocl._exec.progress import Progress
 from aiocl._exec.transfers import Means, Migration, Read, Write
 from aiocl._loop.signals import deferred
 from aiocl._memory.host import HostPool
+from aiocl._memory.lent import LentArrays
 from aiocl._memory.storage import HostSource, Storage
 from aiocl._paging.pager import Pager
 from aiocl._paging.request import Evict
-from aiocl._plan.coherence import Run, is_sound, record, record_eviction, record_read
-from aiocl._plan.loans import Footprint
+from aiocl._plan.coherence import Run, record, record_eviction, record_read
 from aiocl._plan.node import (
     FAILED,
     GIVEN,
@@ -40,6 +40,7 @@ from aiocl._plan.node import (
     Command,
     Node,
     Use,
+    is_sound,
 )
 
 Prerequisites = Sequence[Node | api.Event]
@@ -73,9 +74,8 @@ class Planner:
         self._guard_signals = guard_signals
         self._countdown = 0  # Enqueues until the next poll, or until `max_pending` may be reached.
         self._migrate = self._plan_migration
-        # The arrays of `rt.array(copy=False)`, for as long as a buffer may still read them.
-        self._lent: weakref.WeakKeyDictionary[HostSource, Footprint] = weakref.WeakKeyDictionary()
-        self._has_lent = False
+        self._join = self._graph.join
+        self._lent = LentArrays()
         self._adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
     def enqueue(
@@ -93,7 +93,7 @@ class Planner:
             node = Node(command)
             after: list[Node] = []
             sources = self._nodes(wait_for) if wait_for else []
-            record(node, command.uses, after, sources, self._migrate)
+            record(node, command.uses, after, sources, self._migrate, self._join)
             if array is not None:
                 self._borrow(node, array, sources)
             graph.add(node, after, sources, True)
@@ -126,9 +126,9 @@ class Planner:
                 )
             ranges = [(run.place, run.lo, run.hi) for run in runs]
             node = Node(Read("read", self.means, use, ranges, array, flat))
-            after = self._former_borrowers(array) if lent and self._has_lent else []
+            after = self._former_borrowers(array) if lent else []
             sources = self._nodes(wait_for) if wait_for else []
-            record_read(node, runs, sources)
+            record_read(node, use, runs, sources)
             if lent:
                 node.loan = graph.loans.write(node, array, after)
             graph.add(node, after, sources, True)
@@ -139,7 +139,7 @@ class Planner:
     def _former_borrowers(self, array: NDArray[Any]) -> list[Node]:
         """The pending uses of buffers that `array` was lent to. They may have yet to read it."""
         found: list[Node] = []
-        for source in self._lent_within(array):
+        for source in self._lent.within(array):
             if (storage := source.lent_to() if source.lent_to else None) is not None:
                 found += [storage.release] if storage.release else storage.unfinished()
         return found
@@ -181,9 +181,7 @@ class Planner:
         writers: list[Node] = []
         node.loan = self._graph.loans.read(node, array, after, writers)
         if after or writers:
-            join = Node(Command("array"), internal=True)
-            self._graph.add(join, after, writers)
-            sources.append(join)
+            sources.append(self._join(after, writers))
 
     def _plan_migration(self, storage: Storage, run: Run, cause: Node) -> Sequence[Node]:
         graph, device, origin = self._graph, cause.device, run.place
@@ -210,10 +208,10 @@ class Planner:
         # The rows have several writers, and the failure of one must not spoil the others' rows.
         # So the copy only waits for them, and each one's rows arrive through a join of their own.
         graph.add(node, after + sources, [])
-        arrivals = {}
-        for source in sources:
-            arrivals[source] = arrival = Node(Command("arrival"), internal=True)
-            graph.add(arrival, [node], [source, node])
+        rows: dict[Node, list[Use]] = {source: [] for source in sources}
+        for source, segment in zip(run.sources, run.segments, strict=True):
+            rows[source].append((storage, segment.lo, segment.hi, READ))
+        arrivals = {source: graph.join([node], [source, node], rows[source]) for source in sources}
         return [arrivals[source] for source in run.sources]
 
     def snapshot(self, array: NDArray[Any], copy: bool) -> Storage:
@@ -232,7 +230,7 @@ class Planner:
         source = HostSource(layout.source_of(array))
         storage = Storage(self, array.nbytes, source, node)
         source.lent_to = weakref.ref(storage)
-        self._lent[source], self._has_lent = Footprint(array), True
+        self._lent.add(source, array)
         return storage
 
     def _copy_of(self, array: NDArray[Any]) -> HostSource:
@@ -256,18 +254,10 @@ class Planner:
 
     def is_lent_to_a_buffer(self, array: NDArray[Any]) -> bool:
         """Whether some buffer's current data is in this array."""
-        if not self._lent:
+        if not (sources := self._lent.within(array)):
             return False
         with self._lock:
-            return any(source.is_current() for source in self._lent_within(array))
-
-    def _lent_within(self, array: NDArray[Any]) -> list[HostSource]:
-        footprint = Footprint(array)
-        return [
-            source
-            for source, lent in self._lent.items()
-            if lent.lo < footprint.hi and footprint.lo < lent.hi and lent.touches(footprint)
-        ]
+            return any(source.is_current() for source in sources)
 
     def adopt(self, device: DeviceState, memory: api.Memory, events: Prerequisites) -> Storage:
         """Adopting the same memory again gives the same storage, or follows its release."""
@@ -285,7 +275,7 @@ class Planner:
             node = Node(Command("adopt", device, uses), internal=True)
             after: list[Node] = []
             sources = self._nodes([*events, *([old.release] if old and old.release else [])])
-            record(node, uses, after, sources, self._migrate)
+            record(node, uses, after, sources, self._migrate, self._join)
             self._add(node, after, sources)
         return storage
 
@@ -306,7 +296,7 @@ class Planner:
             self._pager.start()
             node = Node(Evict("evict", None, (use,)))
             after: list[Node] = []
-            record_eviction(node, use, after)
+            record_eviction(node, use, after, self._join)
             self._add(node, after, [])
         return node
 

@@ -9,15 +9,23 @@ The map shows the state *after* all enqueued work. Its rules:
 3. A write comes after every replica's node and every reader. It leaves one replica.
 4. A replica whose node failed is no good. If no other is, the range is spoiled: a reader
    gets the failed node as its source, and so fails. Rule 3 heals it.
+
+Readers are kept apart from the segments, so that a read cuts none. `readers.py` and `summary.py`
+keep a use cheap however many readers and segments there are.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, Self
 
-from aiocl._plan.node import READ, RETIRED, WRITE, Node, Use
+from aiocl._plan import node as nodes
+from aiocl._plan.intervals import Intervals, Span
+from aiocl._plan.node import READ, RETIRED, WRITE, Join, Node, Use, is_sound
 from aiocl._plan.ranges import RangeMap
+from aiocl._plan.readers import order_write
+from aiocl._plan.summary import Summary
 
 
 class Place(Protocol):
@@ -28,18 +36,15 @@ class Place(Protocol):
 
 
 class Segment:
-    __slots__ = ("hi", "lo", "readers", "replicas")
+    __slots__ = ("hi", "lo", "replicas")
 
     def __init__(self, lo: int, hi: int, replicas: dict[Any, Node]) -> None:
         self.lo = lo
         self.hi = hi
         self.replicas = replicas
-        self.readers: dict[Node, None] = {}  # Those that have not retired.
 
     def clone(self) -> Self:
-        twin = type(self)(self.lo, self.hi, self.replicas.copy())
-        twin.readers = self.readers.copy()
-        return twin
+        return type(self)(self.lo, self.hi, self.replicas.copy())
 
     def matches(self, other: Self) -> bool:
         if len(self.replicas) != len(other.replicas):
@@ -48,7 +53,7 @@ class Segment:
             theirs = other.replicas.get(place)
             if node is not theirs and not (theirs and is_sound(node) and is_sound(theirs)):
                 return False
-        return self.readers == other.readers
+        return True
 
     def can_be_brought_to(self, place: object) -> bool:
         """Whether `place` lacks a good replica, and another place has one."""
@@ -66,6 +71,14 @@ class Segment:
             other is not place and not other.lost and is_sound(node)
             for other, node in self.replicas.items()
         )
+
+    def source_at(self, place: object) -> Node:
+        """Rules 2 and 4, once the data has been brought there if it can be."""
+        here = self.replicas.get(place)
+        if here is not None and here.failure is None:
+            return here
+        best = self.replicas[self.best_place()]
+        return best if here is None or best.failure is not None else here
 
     def best_place(self) -> Any:
         """Where to fetch this from: a sound replica, a finished one if possible.
@@ -102,12 +115,13 @@ class Run:
 Migrate = Callable[[Any, Run, Node], Sequence[Node]]
 
 
-def is_sound(node: Node) -> bool:
-    return node.state == RETIRED and node.failure is None
-
-
 def record(
-    node: Node, uses: Sequence[Use], after: list[Node], sources: list[Node], migrate: Migrate
+    node: Node,
+    uses: Sequence[Use],
+    after: list[Node],
+    sources: list[Node],
+    migrate: Migrate,
+    join: Join,
 ) -> None:
     """Record that `node` makes these uses on its device.
 
@@ -119,63 +133,25 @@ def record(
     segment: Segment | None
     for coherence, lo, hi, mode in uses:
         segment = coherence.whole
-        if segment is None or hi - lo != segment.hi:
-            segments = coherence.cut(lo, hi)
-            if len(segments) > 1:
-                _record_each(node, coherence, segments, mode, after, sources, migrate)
-                continue
-            segment = segments[0]
-        replicas = segment.replicas
-        here = replicas.get(place)
         if mode != WRITE:
-            if here is None or here.failure is not None:
-                here = _fetch(coherence, segment, node, migrate)
-            if here is not None:
+            here = None if segment is None else segment.replicas.get(place)
+            if here is not None and here.failure is None:
                 sources.append(here)
+            else:
+                sources += coherence.bring(lo, hi, node, migrate, join)
+                segment = coherence.whole
             if mode == READ:
-                segment.readers[node] = None
+                coherence.add_reader(node, lo, hi)
                 continue
-        if here is not None and len(replicas) == 1 and place in replicas:
-            after.append(here)
-        else:
-            after += replicas.values()
+        if segment is None or hi - lo != segment.hi:
+            segment = coherence.unite(lo, hi, after)
+        replicas = segment.replicas
+        after += replicas.values()
+        if len(replicas) != 1 or place not in replicas:
             replicas.clear()
         replicas[place] = node
-        if segment.readers:
-            after += segment.readers
-            segment.readers = {}
-
-
-def _record_each(
-    node: Node,
-    coherence: Coherence,
-    segments: list[Segment],
-    mode: int,
-    after: list[Node],
-    sources: list[Node],
-    migrate: Migrate,
-) -> None:
-    """A use of several segments. Neighbours that are missing come in one migration."""
-    place = node.device
-    if mode != WRITE:
-        for run in _runs([s for s in segments if s.can_be_brought_to(place)]):
-            for segment, arrival in zip(run.segments, migrate(coherence, run, node), strict=True):
-                segment.replicas[place] = arrival
-    record(node, [(coherence, s.lo, s.hi, mode) for s in segments], after, sources, migrate)
-    if mode != READ:
-        coherence.fuse(segments)
-
-
-def _fetch(coherence: Coherence, segment: Segment, node: Node, migrate: Migrate) -> Node | None:
-    """Rules 2 and 4: the source for a segment that has no good replica on the node's device."""
-    if not segment.replicas:
-        return None
-    origin = segment.best_place()
-    source = segment.replicas[origin]
-    if source.failure is None:
-        run = Run(origin, segment)
-        source = segment.replicas[node.device] = migrate(coherence, run, node)[0]
-    return source
+        if coherence.readers or coherence.part_readers is not None:
+            coherence.follow_readers(lo, hi, after, join)
 
 
 def _runs(segments: list[Segment]) -> list[Run]:
@@ -195,49 +171,149 @@ def _runs(segments: list[Segment]) -> list[Run]:
     return runs
 
 
-def record_eviction(node: Node, use: Use, after: list[Node]) -> None:
+def _one_run(segments: list[Segment]) -> list[Run]:
+    """From a place that has all of them, if there is one."""
+    for place in segments[0].replicas:
+        if not place.lost and all(
+            place in segment.replicas and is_sound(segment.replicas[place]) for segment in segments
+        ):
+            run = Run(place, segments[0])
+            run.hi = segments[-1].hi
+            return [run]
+    return []
+
+
+def record_eviction(node: Node, use: Use, after: list[Node], join: Join) -> None:
     """It comes after every use so far and before the next write, but needs nobody's data."""
-    coherence: Coherence = use[0]
-    for segment in coherence.cut(use[1], use[2]):
+    coherence: Coherence
+    coherence, lo, hi, _ = use
+    for segment in coherence.overlapping(lo, hi):
         after += segment.replicas.values()
-        after += segment.readers
-        segment.readers = {node: None}  # Whoever waits for it has waited for the others.
+    coherence.follow_readers(lo, hi, after, join)
+    coherence.add_reader(node, lo, hi)
 
 
-def record_read(node: Node, runs: list[Run], sources: list[Node]) -> None:
+def record_read(node: Node, use: Use, runs: list[Run], sources: list[Node]) -> None:
+    coherence: Coherence = use[0]
     for run in runs:
         sources += run.sources
-        for segment in run.segments:
-            segment.readers[node] = None
+    coherence.add_reader(node, use[1], use[2])
 
 
 def settle(node: Node, uses: Sequence[Use]) -> None:
     """Forget a retired node, and join the segments that only it kept apart."""
     coherence: Coherence
     for coherence, lo, hi, mode in uses:
-        whole: Segment | None = coherence.whole
-        if whole is None:
-            listed = False
-            for segment in coherence.overlapping(lo, hi):
-                if segment.readers.pop(node, True) is None or node in segment.replicas.values():
-                    listed = True
-            if listed:
-                coherence.coalesce(lo, hi)
-        elif mode == READ:
-            whole.readers.pop(node, None)
+        if mode == READ and coherence.readers.pop(node, True):
+            coherence.drop_part_reader(node, lo, hi)
+        # Among many segments, the narrower nodes that made them will have done it.
+        if coherence.whole is None and coherence.count(lo, hi) <= nodes.FEW:
+            coherence.coalesce(lo, hi)
+
+
+def spoil(node: Node, uses: Sequence[Use]) -> None:
+    """A node has failed, so whatever replicas it was to make are no good."""
+    coherence: Coherence
+    for coherence, lo, hi, mode in uses:
+        if mode != READ or node.internal:
+            coherence.changed(lo, hi)
 
 
 class Coherence(RangeMap[Segment]):
-    __slots__ = ("nbytes",)
+    __slots__ = ("_summary", "nbytes", "part_readers", "readers")
 
     def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
         RangeMap.__init__(self, Segment(0, nbytes, replicas))
         self.nbytes = nbytes
+        # The readers that have not retired. Most read all of it, and need no index.
+        self.readers: dict[Node, None] = {}
+        self.part_readers: Intervals[Node] | None = None
+        self._summary: Summary | None = None
+
+    def bring(self, lo: int, hi: int, node: Node, migrate: Migrate, join: Join) -> list[Node]:
+        """Rule 2. Plan the migrations that a read needs, and return its sources."""
+        place = node.device
+        if self.count(lo, hi) <= nodes.FEW:
+            self._fetch((lo, hi), lo, hi, node, migrate)
+            return self._look(place, lo, hi, True) or []
+        summary = self._summary = self._summary or Summary(0, self.nbytes)
+        gaps: list[Span] = []
+        summary.gaps(place, lo, hi, gaps)
+        for gap in gaps:
+            self._fetch(gap, lo, hi, node, migrate)
+        return summary.needs(place, lo, hi, functools.partial(self._look, place), join)
+
+    def _fetch(self, gap: Span, lo: int, hi: int, node: Node, migrate: Migrate) -> None:
+        """Missing neighbours come in one migration, but none of their bytes outside `lo:hi`."""
+        place = node.device
+        missing = [s for s in self.overlapping(*gap) if s.can_be_brought_to(place)]
+        if not missing:
+            return
+        if missing[0].lo < lo or hi < missing[-1].hi:
+            segments = self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
+            missing = [s for s in segments if s.can_be_brought_to(place)]
+        for run in _runs(missing):
+            for segment, arrival in zip(run.segments, migrate(self, run, node), strict=True):
+                segment.replicas[place] = arrival
+
+    def _look(self, place: object, lo: int, hi: int, anyway: bool = False) -> list[Node] | None:
+        if not anyway and self.count(lo, hi) > nodes.FEW:
+            return None
+        return [s.source_at(place) for s in self.overlapping(lo, hi) if s.replicas]
+
+    def unite(self, lo: int, hi: int, after: list[Node]) -> Segment:
+        """Make one segment of a range that is to be written. The replicas of the others go."""
+        self.changed(lo, hi)
+        segments = self.cut(lo, hi)
+        for segment in segments[1:]:
+            after += segment.replicas.values()
+        return self.fuse(segments)
+
+    def fuse(self, segments: list[Segment]) -> Segment:
+        segment = RangeMap.fuse(self, segments)
+        if self.whole is not None:
+            self._summary = None
+        return segment
+
+    def changed(self, lo: int, hi: int) -> None:
+        if self._summary is not None:
+            self._summary.forget(lo, hi)
+
+    def add_reader(self, node: Node, lo: int, hi: int) -> None:
+        if hi - lo == self.nbytes:
+            self.readers[node] = None
+        else:
+            self._index().add(lo, hi, node)
+
+    def drop_part_reader(self, node: Node, lo: int, hi: int) -> None:
+        if self.part_readers is not None:
+            self.part_readers.discard(lo, hi, node)
+
+    def follow_readers(self, lo: int, hi: int, after: list[Node], join: Join) -> None:
+        """Rule 3."""
+        if hi - lo == self.nbytes:
+            after += self.readers
+        else:
+            for reader in self.readers:
+                self._index().add(0, self.nbytes, reader)
+        self.readers = {}
+        if self.part_readers is not None:
+            order_write(self.part_readers, lo, hi, after, join)
+            if not self.part_readers.groups:
+                self.part_readers = None
+
+    def _index(self) -> Intervals[Node]:
+        if self.part_readers is None:
+            self.part_readers = Intervals()
+        return self.part_readers
 
     def locate(self, lo: int, hi: int) -> list[Run]:
         """Where a read to the host should take `lo:hi` from. Follow it with `record_read`."""
-        whole = self.whole is not None and hi - lo == self.nbytes
-        return _runs(self.segments if whole else self.cut(lo, hi))
+        segments = self.segments if self.whole is not None else self.overlapping(lo, hi)
+        runs = (len(segments) > nodes.FEW and _one_run(segments)) or _runs(segments)
+        if runs:
+            runs[0].lo, runs[-1].hi = max(runs[0].lo, lo), min(runs[-1].hi, hi)
+        return runs
 
     def is_written(self, lo: int, hi: int) -> bool:
         return any(segment.replicas for segment in self.overlapping(lo, hi))
@@ -254,14 +330,17 @@ class Coherence(RangeMap[Segment]):
     def unfinished(self) -> Iterator[Node]:
         """Nodes that together come after every pending use."""
         for segment in self.segments:
-            for node in (*segment.replicas.values(), *segment.readers):
+            for node in segment.replicas.values():
                 if node.state != RETIRED:
                     yield node
+        yield from self.readers
+        if self.part_readers is not None:
+            yield from self.part_readers.things_in(0, self.nbytes)
 
     def clear(self) -> None:
         """Forget all data. The caller has taken note of `unfinished`."""
-        segment = self.fuse(self.segments)
-        segment.replicas, segment.readers = {}, {}
+        self.fuse(self.segments).replicas = {}
+        self.readers, self.part_readers = {}, None
 
     def drop_spare(self, place: Place, lo: int, hi: int) -> None:
         """Forget the spare replicas of `lo:hi` at `place`. No pending node may be using them."""
@@ -269,4 +348,5 @@ class Coherence(RangeMap[Segment]):
             mine = segment.replicas.get(place)
             if mine is not None and mine.failure is None and segment.can_do_without(place):
                 del segment.replicas[place]  # A failed node stays, since it marks the spoil.
+        self.changed(lo, hi)
         self.coalesce(lo, hi)

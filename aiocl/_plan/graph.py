@@ -30,7 +30,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from aiocl._errors import WithdrawnError
-from aiocl._plan.coherence import settle
+from aiocl._plan.coherence import settle, spoil
 from aiocl._plan.failures import Failure, Ledger
 from aiocl._plan.loans import Loans
 from aiocl._plan.node import (
@@ -43,6 +43,7 @@ from aiocl._plan.node import (
     SUBMITTED,
     Command,
     Node,
+    Use,
     Waiters,
 )
 from aiocl._plan.scopes import current_scope
@@ -69,7 +70,7 @@ class Graph:
         """`on_dropped` is told of each node that fails without having started."""
         self.pending = 0  # Ops that are not done.
         self.ledger = ledger
-        self.loans = Loans()
+        self.loans = Loans(self.join)
         self.observers: list[Observer] = []
         self.gate: Callable[[Node], bool] | None = None
         self.runnable: deque[Node] = deque()
@@ -114,6 +115,12 @@ class Graph:
             self.runnable.append(node)
         elif command.start(node):
             self.retire((node,))
+
+    def join(self, after: list[Node], sources: list[Node], uses: Sequence[Use] = ()) -> Node:
+        """A node that does nothing but stand for these. It is in the map for its `uses`."""
+        node = Node(Command("join", None, uses), internal=True)
+        self.add(node, after, sources)
+        return node
 
     def stand_for(self, command: Command) -> Node:
         """A node for something that goes on elsewhere. Only its dependents wait for it."""
@@ -278,6 +285,7 @@ class Graph:
 
     def _spoil(self, node: Node, failure: Failure) -> None:
         node.failure = failure
+        spoil(node, node.command.uses)
         if node.loan is not None:
             node.loan.spoil(failure)
 

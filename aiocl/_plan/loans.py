@@ -1,8 +1,7 @@
 """Hazards on host arrays, by address, so that any two views of one memory are chained.
 
-1. A node that reads an array comes after the nodes that write within its bounds, and
-   needs the data of those that share an element with it.
-2. A node that writes an array comes after every node within its bounds.
+1. A node that reads an array needs the data of the nodes that write an element of it.
+2. A node that writes an array comes after those too, and after every reader within its bounds.
 3. A failed write spoils its array until the failure is seen, or the array is overwritten
    or freed.
 
@@ -12,64 +11,28 @@ Most programs only upload. Looking up addresses is put off until something is wr
 from __future__ import annotations
 
 import weakref
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiocl._plan.failures import Failure
-from aiocl._plan.node import FAILED, Node
-from aiocl._plan.ranges import RangeMap
-
-_OVERLAP_EFFORT = 10_000  # Deciding overlap exactly is NP-hard; past this, assume it.
-
-
-class Footprint:
-    """The addresses of an array, without a claim on its memory."""
-
-    def __init__(self, array: NDArray[Any]) -> None:
-        self.lo = self.hi = address = array.__array_interface__["data"][0]
-        self.dense = array.flags.forc
-        self.layout = (address, array.shape, array.strides, array.itemsize)
-        if self.dense:
-            self.hi += array.nbytes
-            return
-        for length, stride in zip(array.shape, array.strides, strict=True):
-            self.lo += min(0, (length - 1) * stride)
-            self.hi += max(0, (length - 1) * stride)
-        self.hi += array.itemsize
-        self.dense = self.hi - self.lo == array.nbytes  # Reversed or transposed, say.
-
-    @property
-    def __array_interface__(self) -> dict[str, object]:
-        address, shape, strides, itemsize = self.layout
-        return {
-            "version": 3,
-            "data": (address, True),
-            "shape": shape,
-            "strides": strides,
-            "typestr": f"|V{itemsize}",
-        }
-
-    def touches(self, other: Footprint) -> bool:
-        """Whether two footprints whose bounds overlap share an element."""
-        if self.dense and other.dense:
-            return True
-        try:
-            return np.shares_memory(np.asarray(self), np.asarray(other), _OVERLAP_EFFORT)  # type: ignore[arg-type, unused-ignore]
-        except np.exceptions.TooHardError:
-            return True
+from aiocl._plan.footprints import Footprint, FootprintMap, footprint_of
+from aiocl._plan.intervals import Intervals
+from aiocl._plan.node import FAILED, Join, Node
+from aiocl._plan.readers import order_write
 
 
 class Loan:
     """One node's use of one array."""
 
-    __slots__ = ("footprint", "node", "owner", "sightings")
+    __slots__ = ("footprint", "node", "owner", "parts", "sightings")
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.footprint: Footprint | None = None
         self.owner: weakref.ref[Any] | None = None  # Set for writes.
+        self.parts: dict[Footprint, None] = {}  # What no later write has overwritten.
         # Of the node's failure, when the node failed. It may share one that was seen long ago.
         self.sightings = 0
 
@@ -89,31 +52,13 @@ class Loan:
         )
 
 
-class _Segment:
-    __slots__ = ("hi", "last", "lo", "readers", "writers")
-
-    def __init__(self, lo: int, hi: int) -> None:
-        self.lo = lo
-        self.hi = hi
-        self.last: Node | None = None
-        # By layout: a strided write leaves what others wrote between its elements.
-        self.writers: dict[object, Loan] = {}
-        self.readers: dict[Loan, Node] = {}
-
-    def clone(self) -> Self:
-        twin = type(self)(self.lo, self.hi)
-        twin.last, twin.writers, twin.readers = self.last, self.writers.copy(), self.readers.copy()
-        return twin
-
-    def matches(self, other: Self) -> bool:
-        return (self.last, self.writers, self.readers) == (other.last, other.writers, other.readers)
-
-
 class Loans:
-    def __init__(self) -> None:
-        self._map: RangeMap[_Segment] = RangeMap(_Segment(0, 1 << 64))
-        self._unplaced: dict[Loan, NDArray[Any]] = {}
+    def __init__(self, join: Join) -> None:
         self.writes = 0  # Pending, or spoils. With none, reading any array needs no care.
+        self._join = join
+        self._readers: Intervals[Node] = Intervals()
+        self._writers: FootprintMap[Loan] = FootprintMap()
+        self._unplaced: dict[Loan, NDArray[Any]] = {}
         self._spoils: list[Loan] = []
         self._sweep_at = 0
 
@@ -122,40 +67,39 @@ class Loans:
         if not self.writes:
             self._unplaced[loan] = array
             return loan
-        loan.footprint = footprint = Footprint(array)
-        for segment in self._map.cut(footprint.lo, footprint.hi):
-            if segment.last is not None:
-                after.append(segment.last)
-            sources += self._writers(segment, footprint)
-            segment.readers[loan] = node
+        for writer in self._writers_of(self._place_reader(loan, array)):
+            (sources if writer.matters() else after).append(writer.node)
         return loan
 
     def write(self, node: Node, array: NDArray[Any], after: list[Node]) -> Loan:
-        self._place_readers()
+        for reader, lent in self._unplaced.items():
+            self._place_reader(reader, lent)
+        self._unplaced.clear()
         loan = Loan(node)
-        loan.footprint = footprint = Footprint(array)
+        loan.footprint = new = footprint_of(array)
         while isinstance(array.base, np.ndarray):
             array = array.base
         loan.owner = weakref.ref(array)
         self.writes += 1
-        for segment in self._map.cut(footprint.lo, footprint.hi):
-            if segment.last is not None:
-                after.append(segment.last)
-            after += segment.readers.values()
-            segment.last = node
-            segment.readers.clear()
-            if footprint.dense:
-                segment.writers.clear()
-            segment.writers[footprint.layout] = loan
+        order_write(self._readers, new.lo, new.hi, after, self._join, new.dense)
+        for old in self._writers.touching(new):
+            writer = self._writers.values[old]
+            after.append(writer.node)
+            # A strided write leaves what others wrote between its elements.
+            if new.dense or new.layout == old.layout:
+                self._writers.remove(old)
+                del writer.parts[old]
+                for lo, hi in ((old.lo, new.lo), (new.hi, old.hi)):
+                    if lo < hi:
+                        self._list(writer, old.clipped(lo, hi))
+        self._list(loan, new)
         return loan
 
     def writers(self, array: NDArray[Any]) -> list[Node]:
         """The nodes that will write `array`, or have spoiled it."""
         if not self.writes or not array.size:
             return []
-        footprint = Footprint(array)
-        segments = self._map.overlapping(footprint.lo, footprint.hi)
-        return [node for segment in segments for node in self._writers(segment, footprint)]
+        return [loan.node for loan in self._writers_of(footprint_of(array)) if loan.matters()]
 
     def settle(self, loan: Loan) -> None:
         """End the loan of a retired node."""
@@ -174,41 +118,30 @@ class Loans:
         if self._sweep_at <= 0:
             spoils, self._spoils = self._spoils, []
             for loan in spoils:
-                if loan.matters() and self._is_listed(loan):
+                if loan.matters() and loan.parts:
                     self._spoils.append(loan)
                 else:
                     self._erase(loan)
             self._sweep_at = len(self._spoils)
 
-    def _is_listed(self, loan: Loan) -> bool:
-        footprint = loan.footprint
-        assert footprint is not None
-        segments = self._map.overlapping(footprint.lo, footprint.hi)
-        return any(segment.writers.get(footprint.layout) is loan for segment in segments)
-
     def _erase(self, loan: Loan) -> None:
-        footprint = loan.footprint
-        assert footprint is not None
-        self.writes -= loan.owner is not None
-        for segment in self._map.overlapping(footprint.lo, footprint.hi):
-            segment.readers.pop(loan, None)
-            if segment.last is loan.node:
-                segment.last = None
-            if segment.writers.get(footprint.layout) is loan:
-                del segment.writers[footprint.layout]
-        self._map.coalesce(footprint.lo, footprint.hi)
+        assert loan.footprint is not None
+        if loan.owner is None:
+            self._readers.discard(loan.footprint.lo, loan.footprint.hi, loan.node)
+            return
+        self.writes -= 1
+        for part in loan.parts:
+            self._writers.remove(part)
+        loan.parts.clear()
 
-    def _place_readers(self) -> None:
-        for loan, array in self._unplaced.items():
-            loan.footprint = footprint = Footprint(array)
-            for segment in self._map.cut(footprint.lo, footprint.hi):
-                segment.readers[loan] = loan.node
-        self._unplaced.clear()
+    def _place_reader(self, loan: Loan, array: NDArray[Any]) -> Footprint:
+        loan.footprint = footprint = footprint_of(array)
+        self._readers.add(footprint.lo, footprint.hi, loan.node)
+        return footprint
 
-    @staticmethod
-    def _writers(segment: _Segment, footprint: Footprint) -> list[Node]:
-        return [
-            loan.node
-            for loan in segment.writers.values()
-            if loan.matters() and loan.footprint is not None and loan.footprint.touches(footprint)
-        ]
+    def _list(self, writer: Loan, part: Footprint) -> None:
+        writer.parts[part] = None
+        self._writers.add(part, writer)
+
+    def _writers_of(self, footprint: Footprint) -> list[Loan]:
+        return [self._writers.values[part] for part in self._writers.touching(footprint)]

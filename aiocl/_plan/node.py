@@ -18,6 +18,8 @@ READ: Final = 1
 WRITE: Final = 2
 READ_WRITE: Final = READ | WRITE
 
+FEW = 16  # More nodes or segments than this are not worth visiting one by one.
+
 NO_QUEUE: Final[Any] = object()
 
 Use = tuple[Any, int, int, int]  # A buffer's storage, a range of its bytes, and READ or WRITE.
@@ -147,6 +149,14 @@ class Node:
 
     def describe(self) -> str:
         return self.name if self.device is None else f"{self.name} on {self.device.name}"
+
+
+# Makes a node that only comes after some nodes, and needs the data of others.
+Join = Callable[[list[Node], list[Node]], Node]
+
+
+def is_sound(node: Node) -> bool:
+    return node.state == RETIRED and node.failure is None
 
 
 def _given() -> Node:

@@ -1,4 +1,4 @@
-"""A line of bytes that is cut into segments, for the maps of buffers and of host arrays."""
+"""A line of bytes that is cut into segments, for the maps of a buffer."""
 
 from __future__ import annotations
 
@@ -35,6 +35,9 @@ class RangeMap(Generic[S]):
 
     def overlapping(self, lo: int, hi: int) -> list[S]:
         return self.segments[bisect_right(self._starts, lo) - 1 : bisect_left(self._starts, hi)]
+
+    def count(self, lo: int, hi: int) -> int:
+        return bisect_left(self._starts, hi) - bisect_right(self._starts, lo) + 1
 
     def cut(self, lo: int, hi: int) -> list[S]:
         """The segments that make up exactly `lo:hi`, after splitting at both ends."""

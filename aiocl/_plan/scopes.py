@@ -82,8 +82,9 @@ class Scope:
             failure.log()
         if self.nodes:
             # Newest first: by the time a node is judged, its unwanted dependents are gone.
+            wanted: dict[Node, set[Node]] = {}
             for node in reversed(list(self.nodes)):
-                if node.state == HELD and self._owns_outputs(node) and not _is_needed(node):
+                if node.state == HELD and self._owns_outputs(node) and not _is_needed(node, wanted):
                     withdraw(node, ", because its scope was left")
         self.open = False
         if self.nodes and (heir := self.nearest_open(self.owner)) is not None:
@@ -118,11 +119,16 @@ class Scope:
         )
 
 
-def _is_needed(node: Node) -> bool:
-    """Whether a live Op wants this node's data, directly or through a migration."""
-    return any(
-        successor.state < FAILED
-        and node in successor.sources
-        and (not successor.internal or _is_needed(successor))
-        for successor in node.successors or ()
-    )
+def _is_needed(node: Node, wanted: dict[Node, set[Node]]) -> bool:
+    """Whether a live Op wants this node's data, directly or through a migration.
+
+    `wanted` has the sources that each node met so far is keeping alive.
+    """
+    for successor in node.successors or ():
+        if successor.state < FAILED:
+            if successor not in wanted:
+                live = not successor.internal or _is_needed(successor, wanted)
+                wanted[successor] = set(successor.sources if live else ())
+            if node in wanted[successor]:
+                return True
+    return False

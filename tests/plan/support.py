@@ -36,7 +36,7 @@ class Plan:
     def use(self, device, *uses):
         """Plan a command. Its node's `after` and `sources` show what the map asked for."""
         node, after, sources = self.node(device, uses), [], []
-        record(node, uses, after, sources, self._migrate)
+        record(node, uses, after, sources, self._migrate, self.graph.join)
         self.graph.add(node, after, sources)
         self.run()
         return node

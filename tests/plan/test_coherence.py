@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from aiocl._plan.coherence import Coherence
-from aiocl._plan.loans import Loans
 from aiocl._plan.node import READ, READ_WRITE, RETIRED, WRITE
 from tests.plan.support import Place
 
@@ -97,17 +96,15 @@ def test_in_any_order_of_ending_conflicting_uses_keep_call_order_and_fragments_m
     assert spans(x) == [(0, 16)]
 
 
-def test_host_arrays_are_ordered_by_bounds_and_share_data_by_elements(plan):
-    loans, host = Loans(), np.zeros(8)
+def test_host_arrays_share_data_by_elements(plan):
+    loans, host = plan.graph.loans, np.zeros(8)
     reader, writer = plan.node(), plan.node()
     loans.read(reader, host[:4], [], [])
     loans.write(writer, host[2::2], after := [])
     assert after == [reader]
-    for view, wanted in [(host[4:5], [writer]), (host[3::2], [])]:
+    for view, wanted in [(host[4:5], [writer]), (host[3::2], []), (host[:2], [])]:
         loans.read(plan.node(), view, after := [], sources := [])
-        assert (set(after), set(sources)) == ({writer}, set(wanted))
-    loans.read(plan.node(), host[:2], after := [], [])
-    assert not after
+        assert (after, sources) == ([], wanted)
 
 
 def test_a_host_array_is_spoiled_until_its_failure_is_seen(plan):

@@ -1,0 +1,37 @@
+"""The arrays of `rt.array(copy=False)`, for as long as a buffer may still read them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from typing import Any
+
+from numpy.typing import NDArray
+
+from aiocl._memory.storage import HostSource
+from aiocl._plan.footprints import Footprint, FootprintMap, footprint_of
+
+
+class LentArrays:
+    """For the loop's thread alone. A source may die in any, and then only leaves a note."""
+
+    def __init__(self) -> None:
+        self._sources: FootprintMap[weakref.ref[HostSource]] = FootprintMap()
+        self._dead: deque[Footprint] = deque()
+
+    def add(self, source: HostSource, array: NDArray[Any]) -> None:
+        self._forget_dead()
+        footprint, dead = footprint_of(array), self._dead
+        self._sources.add(footprint, weakref.ref(source, lambda _: dead.append(footprint)))
+
+    def within(self, array: NDArray[Any]) -> list[HostSource]:
+        """Those that share an element with `array`."""
+        self._forget_dead()
+        if not self._sources.values:
+            return []
+        found = (self._sources.values[f]() for f in self._sources.touching(footprint_of(array)))
+        return [source for source in found if source is not None]
+
+    def _forget_dead(self) -> None:
+        while self._dead:
+            self._sources.remove(self._dead.popleft())
