@@ -7,6 +7,9 @@ import anyio
 import numpy as np
 import pytest
 
+from aiocl._driver import api
+from tests.support import driver_error
+
 distributed = pytest.importorskip("distributed")
 
 ADD = "kernel void add(global int *x, int k) { x[get_global_id(0)] += k; }"
@@ -70,3 +73,19 @@ async def drained(client):
         (await client.run(lambda dask_worker: len(dask_worker.state.tasks))).values()
     ):
         await anyio.sleep(0.01)
+
+
+def losing_devices_if(condition):
+    """A job whose worker's driver, where `condition(item)` holds, fails from then on."""
+
+    async def job(device, item):
+        if condition(item):
+            api.fill = refuse_as_lost
+        await device.fill(device.runtime.empty(1, "int32"), 1)
+        return item, os.getpid()
+
+    return job
+
+
+def refuse_as_lost(*_):
+    raise driver_error(-9999)

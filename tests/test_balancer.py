@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import random
 
@@ -10,7 +11,7 @@ import pytest
 
 import aiocl
 from aiocl._jobs import balancer
-from tests.support import two_devices
+from tests.support import counting_steps, two_devices
 
 trio = pytest.importorskip("trio")
 pytestmark = pytest.mark.anyio
@@ -276,4 +277,32 @@ async def test_a_random_crowd_of_callers_is_served_in_full(seed):
         assert served
         assert all(served)
         assert not any(seat.slots for seat in farm.rt._balancer.seats.values())
-        assert not farm.rt._balancer._lines
+        assert not farm.rt._balancer._halls
+
+
+async def many_maps(farm, n, **options):
+    async with anyio.create_task_group() as tasks:
+        for _ in range(n):
+            tasks.start_soon(functools.partial(farm.map, 4, **options))
+
+
+async def test_a_slow_device_helps_with_many_short_maps():
+    async with farm_of(1, 6) as farm:
+        start = trio.current_time()
+        await many_maps(farm, 100)
+        assert (trio.current_time() - start) / T <= 1.05 * farm.ideal(400)
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+@pytest.mark.parametrize("shape", ["many maps", "one wide map"])
+async def test_the_cost_of_placing_a_job_does_not_grow_with_the_others(shape, idempotent):
+    costs = []
+    async with farm_of(1, 3) as farm:
+        for n in (20, 160):
+            with counting_steps() as steps:
+                if shape == "many maps":
+                    await many_maps(farm, n, idempotent=idempotent)
+                else:
+                    await farm.map(4 * n, per_device=n, idempotent=idempotent)
+            costs.append(steps[0])
+    assert costs[1] < 12 * costs[0]

@@ -323,3 +323,25 @@ async def test_a_client_that_dies_leaves_no_shared_array_behind(cluster, client)
     assert (await asyncio.to_thread(run_python, code)).returncode == 7
     while any((await client.run(shared_names)).values()):
         await anyio.sleep(0.01)
+
+
+@pytest.mark.parametrize("ending", [StopAsyncIteration, StopIteration])
+async def test_a_job_that_raises_an_ending_does_not_end_the_results(client, ending):
+    async def job(device, item):
+        if item == 2:
+            raise ending
+        return item
+
+    with pytest.raises(RuntimeError, match=ending.__name__):
+        await aiocl.dask.map(client, job, range(5))
+    with pytest.raises(RuntimeError, match=ending.__name__):
+        async with aiocl.dask.imap(client, job, range(5)) as results:
+            async for _ in results:
+                pass
+
+
+async def test_results_that_are_read_after_the_block_are_an_error(client):
+    async with aiocl.dask.imap(client, echo, range(5)) as results:
+        assert await anext(results) == 0
+    with pytest.raises(aiocl.ClosedError, match="inside the `async with`"):
+        await anext(results)

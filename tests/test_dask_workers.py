@@ -10,7 +10,15 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.dask_support import distributed, double, held_in, local_cluster, marks, pids
+from tests.dask_support import (
+    distributed,
+    double,
+    held_in,
+    local_cluster,
+    losing_devices_if,
+    marks,
+    pids,
+)
 from tests.support import until
 
 pytestmark = pytest.mark.asyncio
@@ -110,3 +118,42 @@ async def test_workers_get_the_devices_that_the_plugin_gives_them(tmp_path):
 async def test_the_plugin_refuses_devices_that_cannot_travel():
     with pytest.raises(TypeError, match="function of the worker"):
         aiocl.dask.RuntimePlugin(aiocl.find_devices())
+
+
+async def test_a_worker_that_has_lost_its_devices_is_routed_around():
+    async with connected(2) as (cluster, client):
+        broken, healthy = (worker.pid for worker in cluster.workers.values())
+        job = losing_devices_if(lambda _: os.getpid() == broken)
+        for workers in (None, [0, 1], "127.0.0.1"):
+            results = await aiocl.dask.map(client, job, range(40), workers=workers)
+            assert results == [(item, healthy) for item in range(40)]
+        with pytest.raises(aiocl.DeviceLostError) as caught:
+            await aiocl.dask.map(client, job, range(3), workers=[0])
+        assert "Dask worker 0" in caught.value.__notes__[0]
+
+
+async def test_jobs_that_were_routed_to_a_worker_that_dies_go_to_its_successor(tmp_path):
+    held = held_in(tmp_path)
+    async with connected(2) as (cluster, client):
+        broken, victim = (worker.pid for worker in cluster.workers.values())
+        losing = losing_devices_if(lambda _: os.getpid() == broken)
+
+        async def job(device, item):
+            await losing(device, item)
+            return await held(device, item)
+
+        run = asyncio.create_task(aiocl.dask.map(client, job, range(8)))
+        while not await client.run_on_scheduler(
+            lambda dask_scheduler: any(t.worker_restrictions for t in dask_scheduler.tasks.values())
+        ):
+            await asyncio.sleep(0.01)
+        os.kill(victim, signal.SIGKILL)
+        (tmp_path / "go").touch()
+        assert [value for value, _ in await run] == list(range(0, 16, 2))
+
+
+async def test_a_job_that_ends_every_device_it_meets_is_given_up():
+    async with connected(3) as (_, client):
+        with pytest.raises(aiocl.DeviceLostError):
+            await aiocl.dask.map(client, losing_devices_if(bool), [1])
+        assert len(await aiocl.dask.map(client, losing_devices_if(bool), [0] * 9)) == 9

@@ -17,7 +17,8 @@ from aiocl._api.runtime import Runtime
 from aiocl._api.scope import leave_all_scopes
 from aiocl._checks import count_of
 from aiocl._errors import ClosedError, DeviceLostError, OverloadedError, copy_error
-from aiocl._jobs.balancer import Balancer, Line, Slot, kind_of
+from aiocl._jobs.balancer import Balancer, kind_of
+from aiocl._jobs.lines import Slot
 from aiocl._jobs.running import attempt, background, check_job, disguised, for_nesting, is_cancelled
 from aiocl._jobs.signal import Signal
 from aiocl._loop import Waiters, wake_all
@@ -107,7 +108,7 @@ class Batcher(Generic[T, R]):
         devices = self._rt._choose("Batcher", self._devices)
         # Slots of its own: jobs that call the batcher may hold all of the runtime's.
         self._balancer, chosen = for_nesting(Balancer(devices), devices)
-        self._line = Line(self._balancer, kind_of(self._fn), chosen, _PER_DEVICE, False)
+        self._line = self._balancer.new_line(kind_of(self._fn), chosen, _PER_DEVICE, False)
         self._line.endless = True
         self._line.to_come = lambda: max(len(self._waiting) - 1, 0) // self._max_size
         self._background = background()
@@ -141,7 +142,9 @@ class Batcher(Generic[T, R]):
         self._waiting.clear()
         self._running.clear()
         # A task that is cancelled before its first line would keep its slot.
-        for slot in [s for seat in self._line.seats for s in seat.slots if s.line is self._line]:
+        for slot in [
+            s for seat in self._line.hall.seats for s in seat.slots if s.line is self._line
+        ]:
             self._balancer.release(slot, False)
         self._balancer.dispatch()
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
@@ -27,6 +28,15 @@ class Parcel:
         self.devices = devices
 
 
+@dataclass
+class Loss:
+    """In place of a job's outcome: its worker has lost every device that it may use."""
+
+    worker: str  # Its address.
+    during_job: bool
+    error: Exception
+
+
 def pack(value: object, what: str) -> bytes:
     try:
         return cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # type: ignore[no-any-return, unused-ignore]
@@ -38,9 +48,13 @@ def pack_result(result: object) -> bytes:
     return pack((result, None), "The job's result")
 
 
-def pack_error(error: Exception, worker: str) -> bytes:
+def note_origin(error: Exception, worker: str) -> None:
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     error.add_note(f"Raised on {worker}, at:\n{frames}")
+
+
+def pack_error(error: Exception, worker: str) -> bytes:
+    note_origin(error, worker)
     for form in (error, _WithoutInit(error)):
         with contextlib.suppress(Exception):
             packed = pack((None, form), "The job's error")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,8 +12,8 @@ import anyio
 import anyio.to_thread
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 
-from aiocl import ClosedError, NoDeviceError, Runtime
-from aiocl._dask.parcels import Parcel, pack_error, pack_result
+from aiocl import ClosedError, Device, DeviceLostError, NoDeviceError, Runtime
+from aiocl._dask.parcels import Loss, Parcel, note_origin, pack_error, pack_result
 
 _NAME = "aiocl"
 _PLUGIN_PATIENCE = 30.0  # Seconds. A job may overtake the plugin that another call is sending.
@@ -48,6 +49,7 @@ class RuntimePlugin(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         """Called by Dask. A failure is kept for the jobs, so that their caller hears of it."""
+        self._address = worker.address
         self._runtime: Runtime | None = None
         self._failure: Exception | None = None
         self._opened = anyio.Event()
@@ -100,7 +102,21 @@ class RuntimePlugin(WorkerPlugin):
             )
         current_runtime.set(runtime)
         fn, item = pickle.loads(parcel.fn), pickle.loads(parcel.item)
-        return await runtime.run(fn, item, devices=devices, idempotent=True)
+        began = False
+
+        @functools.wraps(fn)  # The balancer times jobs by their function.
+        def noting(device: Device, item: object) -> Any:
+            nonlocal began
+            began = True
+            return fn(device, item)
+
+        try:
+            return await runtime.run(noting, item, devices=devices, idempotent=True)
+        except DeviceLostError as error:
+            if not all(device.lost for device in devices):
+                raise
+            note_origin(error, worker)
+            return Loss(self._address, began, error)
 
 
 def default_plugin() -> RuntimePlugin:

@@ -3,21 +3,23 @@
 Jobs wait in *lines*, one for each `map` or function, and get a *slot* on a device. The rule:
 
     A device with a free slot takes the first job of a line, unless it would finish that job
-    later than the other devices would finish the whole line.
+    later than the other devices would finish that line and all like it.
 
 With a long line, every device works. Near the end, and for a lone `run`, a slow device gets
 nothing that a fast one would finish sooner. A device that has not been timed gets one job, and
 so does one that has been passed over for long. When a line is empty, a free device repeats an
 idempotent job that it would finish sooner.
+
+Lines that are alike share a *hall*, and a decision looks at only a few of them.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
 from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -26,15 +28,13 @@ import anyio
 import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
+from aiocl._jobs.choice import RECHECK_SECONDS, choose, may_have_more, straggler
+from aiocl._jobs.lines import FEW, Hall, Line, Seat, Slot, Ticket
 from aiocl._jobs.protocols import Device
 from aiocl._jobs.signal import Signal
-from aiocl._jobs.speed import TINY, Speed
+from aiocl._jobs.speed import Speed
 
-PER_DEVICE = 3  # One job uploading, one computing and one downloading.
-RECHECK_SECONDS = 0.02  # A job becomes a straggler by the clock alone, so look this often.
 _KINDS_REMEMBERED = 256
-_FIRST_JOB_DISCOUNT = 0.5  # The rest of a first job's time may be compilation.
-_REPEAT_MARGIN = 1.5  # Repeat a job only if that is expected to be this much sooner.
 
 
 def kind_of(fn: Callable[..., Any]) -> Hashable:
@@ -45,96 +45,16 @@ def kind_of(fn: Callable[..., Any]) -> Hashable:
     return kind  # type: ignore[no-any-return]
 
 
-class Ticket:
-    """One job's place in a line. Its callbacks are called in the balancer's turn.
-
-    `watch` says that the job passed up a free device to wait for a better one. That one may
-    stall, and the balancer has no timer, so the owner must now `dispatch` from time to time.
-    """
-
-    __slots__ = ("cost", "grant", "refuse", "settled", "slots", "watch")
-
-    def __init__(
-        self,
-        cost: float,
-        grant: Callable[[Slot], None],
-        refuse: Callable[[Error], None],
-        watch: Callable[[], None],
-    ) -> None:
-        self.cost = cost
-        self.grant = grant
-        self.refuse = refuse
-        self.watch = watch
-        self.slots: list[Slot] = []
-        self.settled = False  # It has its result, or nobody wants one.
-
-
-class Slot:
-    """One attempt at a job on one device."""
-
-    __slots__ = ("began", "depth", "line", "overtaken", "seat", "speed", "ticket")
-
-    def __init__(self, seat: _Seat, line: Line, ticket: Ticket, now: float) -> None:
-        self.seat = seat
-        self.line = line
-        self.ticket = ticket
-        self.speed = line.speeds[seat.device]
-        self.began = now
-        self.depth = len(seat.slots) + 1
-        self.overtaken = False  # Another attempt has finished the job.
-
-    @property
-    def device(self) -> Device:
-        return self.seat.device
-
-
-class _Seat:
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.slots: list[Slot] = []
-        self.since = 0.0  # When the device began the oldest of its jobs.
-
-    def backlog(self, now: float, until: Slot | None = None) -> float:
-        """Seconds until its jobs are through. An overdue one will take as long again."""
-        total = 0.0
-        for index, slot in enumerate(self.slots):
-            expected = slot.speed.seconds * slot.ticket.cost
-            total += abs(expected - (now - self.since)) if index == 0 else expected
-            if slot is until:
-                break
-        return total
-
-
-class Line:
-    def __init__(
-        self,
-        balancer: Balancer,
-        kind: Hashable,
-        devices: Sequence[Device],
-        per_device: int | None,
-        idempotent: bool,
-    ) -> None:
-        self.seats = [balancer.seats[device] for device in devices]
-        self.speeds = balancer.speeds_of(kind)
-        self.per_device = per_device
-        self.limit = per_device or PER_DEVICE
-        self.idempotent = idempotent
-        self.tickets: OrderedDict[Ticket, None] = OrderedDict()
-        self.cost = 0.0  # Of the tickets.
-        self.to_come: Callable[[], float] = lambda: 0.0  # Jobs that have no ticket yet.
-        self.running = 0
-        self.endless = False  # Jobs keep arriving, as in a service.
-
-
 class Balancer:
     def __init__(self, devices: Sequence[Device]) -> None:
-        self.seats = {device: _Seat(device) for device in devices}
+        self.seats = {device: Seat(device) for device in devices}
         self._shared: WeakValueDictionary[Hashable, Line] = WeakValueDictionary()
-        self._lines: OrderedDict[Line, None] = OrderedDict()
+        self._alike: WeakValueDictionary[Hashable, Hall] = WeakValueDictionary()
+        self._halls: OrderedDict[Hall, None] = OrderedDict()  # Those that may want a slot.
         self._speeds: OrderedDict[Hashable, dict[Device, Speed]] = OrderedDict()
         self._closed = False
 
-    def speeds_of(self, kind: Hashable) -> dict[Device, Speed]:
+    def _speeds_of(self, kind: Hashable) -> dict[Device, Speed]:
         if kind not in self._speeds:
             self._speeds[kind] = {device: Speed() for device in self.seats}
             if len(self._speeds) > _KINDS_REMEMBERED:
@@ -142,12 +62,22 @@ class Balancer:
         self._speeds.move_to_end(kind)
         return self._speeds[kind]
 
+    def new_line(
+        self, kind: Hashable, devices: Sequence[Device], per_device: int | None, idempotent: bool
+    ) -> Line:
+        key, speeds = (kind, tuple(devices), per_device, idempotent), self._speeds_of(kind)
+        hall = self._alike.get(key)
+        if hall is None:
+            seats = [self.seats[device] for device in devices]
+            hall = self._alike[key] = Hall(seats, speeds, per_device, idempotent)
+        return Line(hall)
+
     def shared_line(self, kind: Hashable, devices: Sequence[Device], idempotent: bool) -> Line:
         """The line in which all single jobs of this kind wait."""
         key = kind, tuple(devices), idempotent
         line = self._shared.get(key)
         if line is None:
-            line = self._shared[key] = Line(self, kind, devices, None, idempotent)
+            line = self._shared[key] = self.new_line(kind, devices, None, idempotent)
             line.endless = True
         return line
 
@@ -199,61 +129,97 @@ class Balancer:
         line.tickets[ticket] = None
         if front:
             line.tickets.move_to_end(ticket, last=False)
-        line.cost += ticket.cost
-        self._lines[line] = None
+        line.hall.cost += ticket.cost
+        line.hall.waiting[line] = self._halls[line.hall] = None
 
     def leave(self, line: Line, ticket: Ticket) -> None:
         if ticket in line.tickets:
             del line.tickets[ticket]
-            line.cost = line.cost - ticket.cost if line.tickets else 0.0
+            hall = line.hall
+            if not line.tickets:
+                del hall.waiting[line]
+            hall.cost = hall.cost - ticket.cost if hall.waiting else 0.0
 
     def release(self, slot: Slot, finished: bool) -> None:
         """An attempt is over. One that was overtaken is thought to have been half done."""
-        seat, speed, now = slot.seat, slot.speed, perf_counter()
+        seat, line, speed, now = slot.seat, slot.line, slot.speed, perf_counter()
+        hall = line.hall
         if slot not in seat.slots:
             return
         interval, cost = now - seat.since, slot.ticket.cost
         if finished:
             depth = max(slot.depth, len(seat.slots))
             speed.learn(interval / cost, (now - slot.began) / cost, depth)
-            for other in slot.line.seats:
+            for other in hall.seats:
                 if other is not seat:
-                    slot.line.speeds[other.device].missed += interval / (len(slot.line.seats) - 1)
-        elif slot.overtaken and seat.slots[0] is slot:
+                    hall.speeds[other.device].missed += interval / (len(hall.seats) - 1)
+        elif slot.overtaken and seat.oldest is slot:
             speed.learn(max(2 * interval / cost, speed.seconds), 0.0, 1)
-        if finished or seat.slots[0] is slot:
+        if finished or seat.oldest is slot:
             seat.since = now
-        seat.slots.remove(slot)
+        seat.remove(slot)
         slot.ticket.slots.remove(slot)
-        slot.line.running -= 1
+        line.held[seat] -= 1
+        line.running -= 1
+        if hall.idempotent:
+            line.unrepeated[seat].pop(slot, None)
+            _note_attempts(slot.ticket)
+            if not line.running:
+                del hall.repeatable[line]
 
     def close(self) -> None:
         self._closed = True
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Grant every slot that should be granted now. Lines take turns."""
+        """Grant every slot that should be granted now. Halls take turns, and so do their lines."""
         now = perf_counter()
         granted = True
         while granted:
             granted = False
-            for line in list(self._lines):
-                if self._serve(line, now):
-                    self._lines.move_to_end(line)
+            for hall in list(self._halls):
+                if self._serve(hall, now):
+                    self._halls.move_to_end(hall)
                     granted = True
-                elif not line.tickets and not line.running:
-                    del self._lines[line]
+                elif not hall.waiting and not hall.repeatable:
+                    del self._halls[hall]
 
-    def _serve(self, line: Line, now: float) -> bool:
-        seats, free = [], []
-        for candidate in line.seats:
-            if not candidate.device.lost:
-                seats.append(candidate)
-        if not seats and line.idempotent and line.running and not self._closed:
-            # A refusal would cancel the running jobs before they have seen the loss, and
-            # `finish` would then raise it a second time.
-            return False
+    def _serve(self, hall: Hall, now: float) -> bool:
+        seats = [seat for seat in hall.seats if not seat.device.lost]
         if self._closed or not seats:
+            self._refuse(hall)
+            return False
+        roomy = [seat for seat in seats if seat.has_room(hall.limit)]
+        if not roomy:
+            return False
+        passes = 0
+        for line in hall.waiting:
+            if not (free := [seat for seat in roomy if may_have_more(line, seat, len(seats))]):
+                continue
+            ticket = next(iter(line.tickets))
+            seat = free[0] if len(seats) == 1 else choose(line, ticket, free, seats, now)
+            if seat is not None:
+                hall.waiting.move_to_end(line)
+                self.leave(line, ticket)
+                self._grant(seat, line, ticket, now)
+                return True
+            ticket.watch()
+            if (passes := passes + 1) == FEW:  # The others would reason as these did.
+                break
+        for line in list(islice(hall.repeatable, FEW)):
+            hall.repeatable.move_to_end(line)
+            free = [seat for seat in roomy if may_have_more(line, seat, len(seats))]
+            if free and not line.tickets and (repeat := straggler(line, free, now)):
+                self._grant(repeat[0], line, repeat[1], now)
+                return True
+        return False
+
+    def _refuse(self, hall: Hall) -> None:
+        for line in list(hall.waiting):
+            if hall.idempotent and line.running and not self._closed:
+                # A refusal would cancel the running jobs before they have seen the loss, and
+                # `finish` would then raise it a second time.
+                continue
             while line.tickets:
                 ticket = next(iter(line.tickets))
                 self.leave(line, ticket)
@@ -262,114 +228,26 @@ class Balancer:
                     if self._closed
                     else DeviceLostError("Every device that this job may use has been lost.")
                 )
-            return False
-        if line.running >= line.limit * len(line.seats):  # Every seat is full, so ask none.
-            return False
-        for candidate in seats:
-            if _has_room(line, candidate, len(seats)):
-                free.append(candidate)
-        if not free:
-            return False
-        seat: _Seat | None = None
-        if line.tickets:
-            ticket = next(iter(line.tickets))
-            seat = free[0] if len(seats) == 1 else _choose(line, ticket, free, seats, now)
-            if seat is None:
-                ticket.watch()
-            else:
-                self.leave(line, ticket)
-        elif line.idempotent and (repeat := _straggler(line, free, now)):
-            seat, ticket = repeat
-        if seat is None:
-            return False
+
+    def _grant(self, seat: Seat, line: Line, ticket: Ticket, now: float) -> None:
         slot = Slot(seat, line, ticket, now)
         slot.speed.missed = 0.0
         if not seat.slots:
             seat.since = now
-        seat.slots.append(slot)
+        seat.add(slot)
         ticket.slots.append(slot)
+        line.held[seat] += 1
         line.running += 1
+        if line.hall.idempotent:
+            line.hall.repeatable[line] = None
+            _note_attempts(ticket)
         ticket.grant(slot)
-        return True
 
 
-def _has_room(line: Line, seat: _Seat, choices: int) -> bool:
-    """A device holds as many jobs as the most generous line on it allows, so none starves."""
-    own, capacity = 0, line.limit
-    for slot in seat.slots:
-        own += slot.line is line
-        if slot.line.limit > capacity:
-            capacity = slot.line.limit
-    # Until it is timed, a device might be hundreds of times slower than the rest.
-    on_trial = line.per_device is None and choices > 1 and line.speeds[seat.device].samples < 2
-    return own < (1 if on_trial else line.limit) and len(seat.slots) < capacity
-
-
-def _needs_timing(line: Line, seat: _Seat, cost: float) -> bool:
-    speed = line.speeds[seat.device]
-    if not speed.samples:
-        return not seat.slots or line.per_device is not None
-    if seat.slots:
-        return False
-    # The end of a map is no time for a second trial, but a service's line is always short.
-    return (speed.samples == 1 and (line.endless or line.idempotent)) or speed.is_stale(cost)
-
-
-def _seconds_each(line: Line, seat: _Seat, now: float) -> float:
-    """The time to expect for one unit of this line's cost."""
-    speed = line.speeds[seat.device]
-    seconds = speed.seconds
-    if not speed.samples:
-        seconds = min((s.seconds for s in line.speeds.values() if s.samples), default=0.0)
-    if seat.slots and seat.slots[0].speed is speed:  # If that is overdue, it has slowed down.
-        seconds = max(seconds, (now - seat.since) / seat.slots[0].ticket.cost)
-    return max(seconds, TINY)
-
-
-def _choose(
-    line: Line, ticket: Ticket, free: list[_Seat], seats: list[_Seat], now: float
-) -> _Seat | None:
-    cost = ticket.cost
-    if trials := [seat for seat in free if _needs_timing(line, seat, cost)]:
-        return min(trials, key=lambda seat: (len(seat.slots), line.speeds[seat.device].samples))
-    each = {seat: _seconds_each(line, seat, now) for seat in seats}
-    backlog = {seat: seat.backlog(now) for seat in seats}
-    finish = {seat: backlog[seat] + cost * each[seat] for seat in seats}
-    work = line.cost + line.to_come()
-    for seat in sorted(free, key=finish.__getitem__):
-        jobs, rate, soonest = work, 0.0, math.inf
-        for other in seats:
-            if other is not seat:
-                jobs += backlog[other] / each[other]
-                rate += 1 / each[other]
-                soonest = min(soonest, finish[other])
-        mine = finish[seat]
-        if line.speeds[seat.device].samples == 1:
-            # What the others spent on their first job, such as a build, it spent too.
-            warm_up = max(speed.warm_up for speed in line.speeds.values())
-            mine = backlog[seat] + cost * max(each[seat] - warm_up, 0) * _FIRST_JOB_DISCOUNT
-        # The soonest of idle devices always passes, so a line never stalls.
-        if mine <= max(jobs / rate, soonest):
-            return seat
-    return None
-
-
-def _straggler(line: Line, free: list[_Seat], now: float) -> tuple[_Seat, Ticket] | None:
-    """The running job that would gain most from a second attempt, and where."""
-    best, gain = None, 0.0
-    for seat in free:
-        speed = line.speeds[seat.device]
-        if not speed.samples and seat.slots:
-            continue
-        for slot in (slot for other in line.seats if other is not seat for slot in other.slots):
-            if slot.line is not line or len(slot.ticket.slots) > 1 or slot.ticket.settled:
-                continue
-            theirs = slot.seat.backlog(now, slot)
-            mine = seat.backlog(now) + slot.ticket.cost * speed.seconds
-            if not speed.samples:
-                mine = RECHECK_SECONDS  # Worth a trial, unless the job is about to end.
-            elif not slot.speed.samples:
-                theirs = math.inf
-            if theirs - _REPEAT_MARGIN * mine > gain:
-                best, gain = (seat, slot.ticket), theirs - _REPEAT_MARGIN * mine
-    return best
+def _note_attempts(ticket: Ticket) -> None:
+    for slot in ticket.slots:
+        unrepeated = slot.line.unrepeated.setdefault(slot.seat, OrderedDict())
+        if len(ticket.slots) == 1:
+            unrepeated[slot] = None
+        else:
+            unrepeated.pop(slot, None)

@@ -17,7 +17,9 @@ from anyio.abc import TaskGroup
 
 from aiocl._checks import count_of
 from aiocl._errors import DeviceLostError
-from aiocl._jobs.balancer import RECHECK_SECONDS, Balancer, Line, Slot, Ticket, kind_of
+from aiocl._jobs.balancer import Balancer, kind_of
+from aiocl._jobs.choice import RECHECK_SECONDS
+from aiocl._jobs.lines import Line, Slot, Ticket
 from aiocl._jobs.protocols import Device, Job
 
 T = TypeVar("T")
@@ -101,7 +103,7 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
             if not inspect.isawaitable(work):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
             result = await work
-        if device.lost and slot.line.idempotent:  # Its result may be unfinished: redo it.
+        if device.lost and slot.line.hall.idempotent:  # Its result may be unfinished: redo it.
             raise DeviceLostError(f"{device.name} was lost during the job.", device)
         finished = True
         return result
@@ -170,7 +172,9 @@ class Crew(Generic[T, R]):
         self._unfinished: dict[Ticket, _Order[T]] = {}
         self._next: list[Slot] | None = None  # Where a task that is free takes its next slot.
         self._unstarted: set[Slot] = set()
+        self._may_repeat = line.hall.idempotent and len(line.hall.seats) > 1
         self._watching = False
+        self._asked_to_watch = False
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
         ticket = Ticket(cost, self._grant, self._fail, self._watch)
@@ -218,7 +222,7 @@ class Crew(Generic[T, R]):
                     await anyio.lowlevel.checkpoint()
 
     async def _run(self, slot: Slot, scope: anyio.CancelScope) -> None:
-        if self._line.idempotent and len(self._line.seats) > 1:
+        if self._may_repeat:
             self._watch()
         ticket = slot.ticket
         if ticket.settled:
@@ -245,21 +249,26 @@ class Crew(Generic[T, R]):
                 return
             order.attempts.remove(scope)  # The task goes on to other jobs.
             if not (
-                self._line.idempotent and isinstance(error, DeviceLostError) and slot.device.lost
+                self._line.hall.idempotent
+                and isinstance(error, DeviceLostError)
+                and slot.device.lost
             ):
                 self._fail(error)
             elif not ticket.slots:
                 self._balancer.join(self._line, ticket, front=True)
 
     def _watch(self) -> None:
+        self._asked_to_watch = True
         if not self._watching:
             self._watching = True
             self._context.run(self._tasks.start_soon, quietly, self._watch_for_stragglers)
 
     async def _watch_for_stragglers(self) -> None:
-        while True:
+        while self._asked_to_watch or (self._may_repeat and self._line.running):
+            self._asked_to_watch = False
             await anyio.sleep(RECHECK_SECONDS)
             self._balancer.dispatch()
+        self._watching = False
 
 
 async def run_job(

@@ -1,0 +1,93 @@
+"""Which device a job should get. `balancer.py` states the rule."""
+
+from __future__ import annotations
+
+import math
+from itertools import islice
+
+from aiocl._jobs.lines import FEW, Line, Seat, Ticket
+from aiocl._jobs.speed import TINY
+
+RECHECK_SECONDS = 0.02  # A job becomes a straggler by the clock alone, so look this often.
+_FIRST_JOB_DISCOUNT = 0.5  # The rest of a first job's time may be compilation.
+_REPEAT_MARGIN = 1.5  # Repeat a job only if that is expected to be this much sooner.
+
+
+def may_have_more(line: Line, seat: Seat, choices: int) -> bool:
+    # Until it is timed, a device might be hundreds of times slower than the rest.
+    hall = line.hall
+    on_trial = hall.per_device is None and choices > 1 and hall.speeds[seat.device].samples < 2
+    return line.held[seat] < (1 if on_trial else hall.limit)
+
+
+def _needs_timing(line: Line, seat: Seat, cost: float) -> bool:
+    speed = line.hall.speeds[seat.device]
+    if not speed.samples:
+        return not seat.slots or line.hall.per_device is not None
+    if seat.slots:
+        return False
+    # The end of a map is no time for a second trial, but a service's line is always short.
+    return (speed.samples == 1 and (line.endless or line.hall.idempotent)) or speed.is_stale(cost)
+
+
+def _seconds_each(line: Line, seat: Seat, now: float) -> float:
+    """The time to expect for one unit of this line's cost."""
+    speed = line.hall.speeds[seat.device]
+    seconds = speed.seconds
+    if not speed.samples:
+        seconds = min((s.seconds for s in line.hall.speeds.values() if s.samples), default=0.0)
+    if seat.slots and seat.oldest.speed is speed:  # If that is overdue, it has slowed down.
+        seconds = max(seconds, (now - seat.since) / seat.oldest.ticket.cost)
+    return max(seconds, TINY)
+
+
+def choose(
+    line: Line, ticket: Ticket, free: list[Seat], seats: list[Seat], now: float
+) -> Seat | None:
+    cost = ticket.cost
+    if trials := [seat for seat in free if _needs_timing(line, seat, cost)]:
+        return min(
+            trials, key=lambda seat: (len(seat.slots), line.hall.speeds[seat.device].samples)
+        )
+    each = {seat: _seconds_each(line, seat, now) for seat in seats}
+    backlog = {seat: seat.backlog(now) for seat in seats}
+    finish = {seat: backlog[seat] + cost * each[seat] for seat in seats}
+    work = line.hall.cost + line.to_come()
+    for seat in sorted(free, key=finish.__getitem__):
+        jobs, rate, soonest = work, 0.0, math.inf
+        for other in seats:
+            if other is not seat:
+                jobs += backlog[other] / each[other]
+                rate += 1 / each[other]
+                soonest = min(soonest, finish[other])
+        mine = finish[seat]
+        if line.hall.speeds[seat.device].samples == 1:
+            # What the others spent on their first job, such as a build, it spent too.
+            warm_up = max(speed.warm_up for speed in line.hall.speeds.values())
+            mine = backlog[seat] + cost * max(each[seat] - warm_up, 0) * _FIRST_JOB_DISCOUNT
+        # The soonest of idle devices always passes, so a line never stalls.
+        if mine <= max(jobs / rate, soonest):
+            return seat
+    return None
+
+
+def straggler(line: Line, free: list[Seat], now: float) -> tuple[Seat, Ticket] | None:
+    """The running job that would gain most from a second attempt, and where."""
+    best, gain = None, 0.0
+    newest = [slot for slots in line.unrepeated.values() for slot in islice(reversed(slots), FEW)]
+    for seat in free:
+        speed = line.hall.speeds[seat.device]
+        if not speed.samples and seat.slots:
+            continue
+        for slot in newest:
+            if slot.seat is seat or slot.ticket.settled:
+                continue
+            theirs = slot.seat.backlog(now, slot)
+            mine = seat.backlog(now) + slot.ticket.cost * speed.seconds
+            if not speed.samples:
+                mine = RECHECK_SECONDS  # Worth a trial, unless the job is about to end.
+            elif not slot.speed.samples:
+                theirs = math.inf
+            if theirs - _REPEAT_MARGIN * mine > gain:
+                best, gain = (seat, slot.ticket), theirs - _REPEAT_MARGIN * mine
+    return best

@@ -1,0 +1,147 @@
+"""Where jobs wait and where they run. Only the balancer changes these."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from aiocl._errors import Error
+from aiocl._jobs.protocols import Device
+from aiocl._jobs.speed import Speed
+
+PER_DEVICE = 3  # One job uploading, one computing and one downloading.
+FEW = 8  # The most slots or lines that one decision looks at.
+
+
+class Ticket:
+    """One job's place in a line. Its callbacks are called in the balancer's turn.
+
+    `watch` says that the job passed up a free device to wait for a better one. That one may
+    stall, and the balancer has no timer, so the owner must now `dispatch` from time to time.
+    """
+
+    __slots__ = ("cost", "grant", "refuse", "settled", "slots", "watch")
+
+    def __init__(
+        self,
+        cost: float,
+        grant: Callable[[Slot], None],
+        refuse: Callable[[Error], None],
+        watch: Callable[[], None],
+    ) -> None:
+        self.cost = cost
+        self.grant = grant
+        self.refuse = refuse
+        self.watch = watch
+        self.slots: list[Slot] = []
+        self.settled = False  # It has its result, or nobody wants one.
+
+
+class Slot:
+    """One attempt at a job on one device."""
+
+    __slots__ = ("began", "depth", "line", "overtaken", "seat", "serial", "speed", "ticket")
+
+    def __init__(self, seat: Seat, line: Line, ticket: Ticket, now: float) -> None:
+        self.seat = seat
+        self.line = line
+        self.ticket = ticket
+        self.speed = line.hall.speeds[seat.device]
+        self.began = now
+        self.serial = seat.granted
+        self.depth = len(seat.slots) + 1
+        self.overtaken = False  # Another attempt has finished the job.
+
+    @property
+    def device(self) -> Device:
+        return self.seat.device
+
+
+class Seat:
+    """A device's slots, oldest first."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.slots: OrderedDict[Slot, None] = OrderedDict()
+        self.since = 0.0  # When the device began the oldest of its jobs.
+        self.granted = 0
+        self._halls: Counter[Hall] = Counter()  # How many slots each has,
+        self._costs: dict[Hall, float] = {}  # and what they cost together.
+
+    @property
+    def oldest(self) -> Slot:
+        return next(iter(self.slots))
+
+    def add(self, slot: Slot) -> None:
+        hall = slot.line.hall
+        self.slots[slot] = None
+        self.granted += 1
+        self._halls[hall] += 1
+        self._costs[hall] = self._costs.get(hall, 0.0) + slot.ticket.cost
+
+    def remove(self, slot: Slot) -> None:
+        hall = slot.line.hall
+        del self.slots[slot]
+        self._halls[hall] -= 1
+        self._costs[hall] -= slot.ticket.cost
+        if not self._halls[hall]:
+            del self._halls[hall], self._costs[hall]
+
+    def has_room(self, limit: int) -> bool:
+        """A device holds as many jobs as the most generous line on it allows, so none starves."""
+        taken = len(self.slots)
+        return taken < limit or any(taken < hall.limit for hall in self._halls)
+
+    def backlog(self, now: float, until: Slot | None = None) -> float:
+        """Seconds until its jobs are through. An overdue one will take as long again."""
+        if not self.slots:
+            return 0.0
+        oldest = self.oldest
+        first, rest = _seconds_of([oldest]), 0.0
+        if until in (front := list(islice(self.slots, FEW))):
+            rest = _seconds_of(front[1 : front.index(until) + 1])
+        else:
+            for hall, cost in self._costs.items():
+                rest += hall.speeds[self.device].seconds * cost
+            rest = max(rest - first, 0.0)
+            if until is not None:  # Its place is estimated from the order of the grants.
+                rest *= (until.serial - oldest.serial) / (self.granted - 1 - oldest.serial)
+        return abs(first - (now - self.since)) + rest
+
+
+def _seconds_of(slots: Iterable[Slot]) -> float:
+    return sum(slot.speed.seconds * slot.ticket.cost for slot in slots)
+
+
+class Hall:
+    """The lines that are alike: one kind of job, on the same devices and terms."""
+
+    def __init__(
+        self,
+        seats: list[Seat],
+        speeds: dict[Device, Speed],
+        per_device: int | None,
+        idempotent: bool,
+    ) -> None:
+        self.seats = seats
+        self.speeds = speeds
+        self.per_device = per_device
+        self.limit = per_device or PER_DEVICE
+        self.idempotent = idempotent
+        self.cost = 0.0  # Of all their tickets.
+        # Each in the order of their turns.
+        self.waiting: OrderedDict[Line, None] = OrderedDict()  # They have tickets.
+        self.repeatable: OrderedDict[Line, None] = OrderedDict()  # They run idempotent jobs.
+
+
+class Line:
+    def __init__(self, hall: Hall) -> None:
+        self.hall = hall
+        self.tickets: OrderedDict[Ticket, None] = OrderedDict()
+        self.to_come: Callable[[], float] = lambda: 0.0  # Jobs that have no ticket yet.
+        self.running = 0
+        self.held = dict.fromkeys(hall.seats, 0)  # Its slots on each device.
+        # Its idempotent jobs that have not been repeated, oldest first.
+        self.unrepeated: dict[Seat, OrderedDict[Slot, None]] = {}
+        self.endless = False  # Jobs keep arriving, as in a service.
