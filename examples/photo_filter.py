@@ -4,6 +4,8 @@ A picture is a `(height, width, 4)` array of uint8: red, green, blue and alpha.
 """
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +31,25 @@ class TooLargeError(UnreadableError):
 
 def decode(data: bytes, max_pixels: int = MAX_PIXELS) -> Pixels:
     """The upright picture in a JPEG or PNG file. It blocks, so call it in a thread."""
+    with _opened(data, max_pixels) as image:
+        return _to_rgba(ImageOps.exif_transpose(image))
+
+
+def count_pixels(data: bytes, max_pixels: int = MAX_PIXELS) -> int:
+    """From the file's header alone."""
+    with _opened(data, max_pixels) as image:
+        return image.width * image.height
+
+
+@contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     if not data:
         raise UnreadableError("the file is empty")
     try:
         with Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as image:
-            if image.width * image.height > max_pixels:  # Known from the header alone.
+            if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError
-            return _to_rgba(ImageOps.exif_transpose(image))
+            yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise TooLargeError(f"the picture has more than {max_pixels:,} pixels") from None
     except Image.UnidentifiedImageError:

@@ -258,3 +258,30 @@ async def test_a_file_that_is_no_matrix_is_named(tmp_path):
     async with command("search_service", tmp_path / "notes.npy") as process:
         await log_line(process, r"cannot use .*notes\.npy")
         assert await process.wait() == 2
+
+
+async def test_a_vector_of_strings_is_refused_at_its_first():
+    with pytest.raises(ValueError, match="1 validation error"):
+        search.Query(vector=["a"] * 1000)
+
+
+async def test_pictures_are_admitted_by_their_pixels(monkeypatch):
+    real, running, most = image.filter_job, [], []
+
+    async def noting(device, pixels):
+        running.append(None)
+        most.append(len(running))
+        await asyncio.sleep(0.05)
+        try:
+            return await real(device, pixels)
+        finally:
+            running.pop()
+
+    monkeypatch.setattr(image, "filter_job", noting)
+    for pixels, expected in [(2 * 90 * 60, 2), (100, 1)]:
+        app = image.create_app(devices=two_devices()[:1], pixels_at_once=pixels)
+        async with serving(app) as client:
+            most.clear()
+            posts = [client.post("/filter", content=PHOTO) for _ in range(6)]
+            assert {response.status_code for response in await asyncio.gather(*posts)} == {200}
+        assert max(most) == expected

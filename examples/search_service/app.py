@@ -6,7 +6,7 @@ import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from numpy.typing import NDArray
-from pydantic import BaseModel, StrictFloat, StrictInt
+from pydantic import BaseModel, Field, StrictFloat, StrictInt
 
 from examples.search_service.index import BadInput, open_index
 from examples.serving import Limits, make_app, refusal
@@ -15,7 +15,8 @@ LIMITS = Limits(max_body=1 << 20, max_requests=128, timeout=10.0)
 
 
 class Row(BaseModel):
-    vector: list[StrictFloat]
+    # Or an error would be made for every bad element, which takes seconds for 1 MB of them.
+    vector: list[StrictFloat] = Field(fail_fast=True)
 
 
 class Query(Row):
