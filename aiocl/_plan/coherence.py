@@ -206,9 +206,8 @@ def settle(node: Node, uses: Sequence[Use]) -> None:
     for coherence, lo, hi, mode in uses:
         if mode == READ and coherence.readers.pop(node, True):
             coherence.drop_part_reader(node, lo, hi)
-        # Among many segments, the narrower nodes that made them will have done it.
-        if coherence.whole is None and coherence.count(lo, hi) <= nodes.FEW:
-            coherence.coalesce(lo, hi)
+        if coherence.whole is None:
+            coherence.tidy(lo, hi)
 
 
 def spoil(node: Node, uses: Sequence[Use]) -> None:
@@ -220,7 +219,7 @@ def spoil(node: Node, uses: Sequence[Use]) -> None:
 
 
 class Coherence(RangeMap[Segment]):
-    __slots__ = ("_summary", "nbytes", "part_readers", "readers")
+    __slots__ = ("_fetching", "_summary", "nbytes", "part_readers", "readers")
 
     def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
         RangeMap.__init__(self, Segment(0, nbytes, replicas))
@@ -229,6 +228,7 @@ class Coherence(RangeMap[Segment]):
         self.readers: dict[Node, None] = {}
         self.part_readers: Intervals[Node] | None = None
         self._summary: Summary | None = None
+        self._fetching = False
 
     def bring(self, lo: int, hi: int, node: Node, migrate: Migrate, join: Join) -> list[Node]:
         """Rule 2. Plan the migrations that a read needs, and return its sources."""
@@ -252,9 +252,11 @@ class Coherence(RangeMap[Segment]):
         if missing[0].lo < lo or hi < missing[-1].hi:
             segments = self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
             missing = [s for s in segments if s.can_be_brought_to(place)]
+        self._fetching = True  # A migration may retire at once, and the segments must stay apart.
         for run in _runs(missing):
             for segment, arrival in zip(run.segments, migrate(self, run, node), strict=True):
                 segment.replicas[place] = arrival
+        self._fetching = False
 
     def _look(self, place: object, lo: int, hi: int, anyway: bool = False) -> list[Node] | None:
         if not anyway and self.count(lo, hi) > nodes.FEW:
@@ -274,6 +276,11 @@ class Coherence(RangeMap[Segment]):
         if self.whole is not None:
             self._summary = None
         return segment
+
+    def tidy(self, lo: int, hi: int) -> None:
+        """Where there are many segments, the narrower nodes that made them see to it."""
+        if not self._fetching and self.count(lo, hi) <= nodes.FEW:
+            self.coalesce(lo, hi)
 
     def changed(self, lo: int, hi: int) -> None:
         if self._summary is not None:

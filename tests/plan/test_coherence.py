@@ -56,6 +56,20 @@ def test_a_failed_migration_is_made_again(plan):
     assert plan.use(B, (x, 0, 8, READ)).sources == [plan.migrations[1][3]]
 
 
+def test_a_migration_that_ends_at_once_brings_only_its_own_rows(plan):
+    x, migrate = Coherence(8, {}), plan._migrate
+    plan.finish(plan.use(A, (x, 0, 8, WRITE)))
+
+    def at_once(*args):
+        arrivals = migrate(*args)
+        plan.finish(arrivals[0])
+        return arrivals
+
+    plan._migrate = at_once
+    plan.use(B, (x, 2, 4, READ))
+    assert (x.places(2, 4), x.places(0, 2), x.places(4, 8)) == ({A, B}, {A}, {A})
+
+
 def test_only_a_spare_replica_can_be_dropped(plan):
     x = Coherence(8, {})
     plan.finish(plan.use(A, (x, 0, 8, WRITE)))

@@ -93,7 +93,8 @@ def test_the_map_finds_exactly_the_views_that_share_an_element(seed):
     for _ in range(40):
         view = random_view(rng, host)
         expected = {key for key, other in views.items() if np.shares_memory(view, other)}
-        assert set(found.touching(footprint := footprint_of(view))) == expected
+        footprint = footprint_of(view)
+        assert set(found.touching(footprint)) == expected
         found.add(footprint, None)
         views[footprint] = view
         if rng.random() < 0.2:
