@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
 os.environ.setdefault("POCL_AFFINITY", "1")  # Makes PoCL's sub-devices really independent.
@@ -9,6 +10,7 @@ os.environ.setdefault("POCL_AFFINITY", "1")  # Makes PoCL's sub-devices really i
 import pytest
 
 import aiocl
+from aiocl._exec import device as device_state
 from tests.support import SOURCE, Faults, Gates, imitate_gpu, two_devices
 
 LOOPS = [pytest.param("asyncio", id="asyncio"), pytest.param("trio", id="trio")]
@@ -23,6 +25,13 @@ def pytest_report_header():
 @pytest.fixture(params=LOOPS)
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def minus_5_is_final(monkeypatch):
+    """Tests inject it as a plain failure, which an unknown GPU would take for a shortage."""
+    real = device_state.quirks_of
+    monkeypatch.setattr(device_state, "quirks_of", lambda d: replace(real(d), vague_shortage=False))
 
 
 @pytest.fixture

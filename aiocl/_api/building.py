@@ -35,7 +35,7 @@ async def build(
     origin, macros, folders = _checked_source(source), macros_of(defines), _folders(include_dirs)
     if isinstance(options, Iterator):
         options = list(options)
-    readings = parse(options), parse(options, keep_quotes=True)
+    readings = parse(options), parse(options, literally=True)
     for reading in readings:
         reading.folders = [*folders, *reading.folders, PYOPENCL_HEADERS]
         reading.macros.update(macros)

@@ -74,9 +74,10 @@ def _checked_dtype(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
 _named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
 
 
-def warn_if_masked(what: str, array: object) -> None:
+def warn_if_masked(what: str, array: Any) -> None:
     # NumPy loads `ma` on demand, and only a subclass can be masked.
-    if isinstance(array, np.ndarray) and type(array) is not np.ndarray and np.ma.is_masked(array):
+    subclass = isinstance(array, np.ndarray) and type(array) is not np.ndarray
+    if subclass and b"\1" in np.ma.getmask(array).tobytes():  # A record's mask has fields.
         warn(
             f"{what} has masked elements, but a device gets only the values under the mask. "
             "Use .filled(value), or pass .data and .mask apart."

@@ -97,7 +97,7 @@ class Device:
         if isinstance(array, Data):
             raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
         host = checks.host_array("write", array)
-        if type(array) is not np.ndarray and isinstance(array, list | tuple | range | int | float):
+        if type(array) in (list, tuple, range, bool, int, float, complex):
             host = _converted(host, buffer._dtype)
         host = checks.matching_array("write: array", host, buffer._shape, buffer._dtype)
         return self._write("write", buffer, host, wait_for)
@@ -206,7 +206,7 @@ class Device:
 def _converted(guess: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Python's numbers have no dtype, so they take the buffer's, unless they would lose meaning."""
     fitting = {"i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}
-    if guess.dtype.kind not in fitting.get(dtype.kind, ""):
+    if guess.size and guess.dtype.kind not in fitting.get(dtype.kind, ""):
         return guess
     with np.errstate(over="ignore"):
         array = guess.astype(dtype)

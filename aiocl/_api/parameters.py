@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -140,21 +141,32 @@ class VectorConverter(ScalarConverter):
 
 
 class TypedefConverter(Converter):
-    """As for the plain type. What that refuses may still pass as bytes, if it has the size."""
+    """As for the plain type. But a NumPy value of the type's size may be meant as its bits."""
 
     def __init__(self, target: Target, position: int, parameter: Parameter, plain: str) -> None:
         super().__init__(target, position, parameter)
         self._plain = _number_converter(target, position, parameter, plain)
+        self._element = np.dtype(FORMATS[plain.rstrip("123468")])
 
     def convert(self, arg: Any) -> Any:
-        try:
+        if not (
+            isinstance(arg, np.generic | np.ndarray)
+            and arg.size == 1
+            and arg.nbytes == self.parameter.size
+            and not arg.dtype.hasobject
+        ):
             return self._plain.convert(arg)
-        except (TypeError, ValueError) as error:
-            numpy = isinstance(arg, np.generic | np.ndarray) and arg.size == 1
-            if not numpy or arg.nbytes != self.parameter.size or arg.dtype.hasobject:
-                raise
-            if arg.dtype.kind != "V":
-                warn(f"{error} The bits of the {arg.dtype} are passed as they are.")
+        dtype: Any = arg.dtype
+        element = self._element
+        if dtype.kind == "V" and all(_fits(dtype[n].base, element) for n in dtype.names or ()):
+            return super().convert(arg)
+        # No float that anyone means has the bits of an integer that it can hold exactly.
+        bits = dtype.kind in "iu" and element.kind == "f"
+        if dtype.kind != "V" and not (bits and abs(arg.item()) >> np.finfo(element).nmant):
+            with contextlib.suppress(TypeError, ValueError):
+                return self._plain.convert(arg)
+        but = f"got {arg!r}, whose bits are passed as they are"
+        warn(self.message(but, f"Pass a {self.parameter.plain} to have its value."))
         return super().convert(arg)
 
 

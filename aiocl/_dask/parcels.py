@@ -32,7 +32,7 @@ class Parcel:
 class Loss:
     """In place of a job's outcome: its worker has lost every device that it may use."""
 
-    worker: str  # Its address.
+    worker: str  # Its id.
     during_job: bool
     error: Exception
 

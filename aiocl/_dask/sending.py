@@ -102,8 +102,9 @@ class _OnCluster(Results[T, R]):
         self._batch_bytes = 0
         self._sent: dict[asyncio.Future[bytes], _Order] = {}  # By their fetches.
         self._farewells: list[asyncio.Future[Any]] = []
-        self._losses: dict[str, Exception] = {}  # By the worker's address.
+        self._losses: dict[str, Exception] = {}  # By the worker's id, which a restart changes.
         self._allowed: list[str] | None = None  # Once there are losses.
+        self._healthy: list[str] = []  # Their ids.
         self._returned: list[_Order] = []  # They wait for the next count of the workers.
         self._stale = anyio.Event()
         self._healthy_at = 0.0
@@ -190,22 +191,22 @@ class _OnCluster(Results[T, R]):
         self._refill_at = self._ahead * 3 // 4  # Not for each job, so that batches form.
         self._make_room()
         if self._losses:
-            addresses = await self._link.ask(
-                lambda: client.run_on_scheduler(_addresses_of, call.workers)
+            workers = await self._link.ask(
+                lambda: client.run_on_scheduler(_workers_among, call.workers)
             )
-            self._route_round_losses([each for each in addresses if each not in self._losses])
+            self._route_round_losses({k: v for k, v in workers.items() if k not in self._losses})
 
-    def _route_round_losses(self, healthy: list[str]) -> None:
+    def _route_round_losses(self, healthy: dict[str, str]) -> None:
         """Dask has no way to exclude a worker, so name all the others."""
         if not healthy:
-            gone = any(each not in self._losses for each in self._allowed or ())
+            gone = any(each not in self._losses for each in self._healthy)
             if not gone or anyio.current_time() > self._healthy_at + _RESTART_SECONDS:
                 self._fail(next(iter(self._losses.values())))
             return
         self._healthy_at = anyio.current_time()
-        self._allowed, alive = healthy, set(healthy)
-        returned, self._returned = self._returned, []
-        self._submit(returned)
+        self._healthy, self._allowed = list(healthy), list(healthy.values())
+        self._submit(self._returned)
+        self._returned, alive = [], set(self._allowed)
         # A job whose workers have all gone would wait for them for ever.
         stranded = [o for o in self._sent.values() if o.allowed and alive.isdisjoint(o.allowed)]
         for order in stranded:
@@ -214,17 +215,15 @@ class _OnCluster(Results[T, R]):
             self._cancel(stranded)
 
 
-def _addresses_of(wanted: list[object] | None, dask_scheduler: Scheduler) -> list[str]:
-    """On the scheduler. The workers that these names, addresses and hosts stand for."""
+def _workers_among(wanted: list[object] | None, dask_scheduler: Scheduler) -> dict[str, str]:
+    """On the scheduler. The address, by id, of each worker that is named, or on a named host."""
     scheduler: Any = dask_scheduler
-    if wanted is None:
-        return list(scheduler.workers)
-    found = set()
-    for each in wanted:
+    found = set(scheduler.workers if wanted is None else ())
+    for each in wanted or ():
         with contextlib.suppress(ValueError, TypeError, OSError):
             found.add(scheduler.coerce_address(each))
         found.update(scheduler.host_info.get(each, {}).get("addresses", ()))
-    return [address for address in scheduler.workers if address in found]
+    return {state.server_id: at for at, state in scheduler.workers.items() if at in found}
 
 
 async def _fetch(future: Future[bytes]) -> bytes:

@@ -49,7 +49,7 @@ class RuntimePlugin(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         """Called by Dask. A failure is kept for the jobs, so that their caller hears of it."""
-        self._address = worker.address
+        self._id = worker.id
         self._runtime: Runtime | None = None
         self._failure: Exception | None = None
         self._opened = anyio.Event()
@@ -116,7 +116,7 @@ class RuntimePlugin(WorkerPlugin):
             if not all(device.lost for device in devices):
                 raise
             note_origin(error, worker)
-            return Loss(self._address, began, error)
+            return Loss(self._id, began, error)
 
 
 def default_plugin() -> RuntimePlugin:

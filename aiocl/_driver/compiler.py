@@ -32,6 +32,11 @@ _Program: Any = _cl._Program
 _NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\(\s*)(?:void)?(?=\s*\))")
 # A driver that forgets warnings still tells of errors.
 _STRICT = '#pragma clang diagnostic error "-Wincompatible-pointer-types-discards-qualifiers"\n'
+# With -Werror, a file that is right as a header should build as the main one, comments and all.
+_LENIENT = "".join(
+    f'#pragma clang diagnostic ignored "-W{name}"\n'
+    for name in ("unknown-warning-option", "comment", "pragma-once-outside-header")
+)
 _DROPS_CONST = re.compile(r"(?m)^.*\bconst\b.*discards qualifiers.*$")
 
 
@@ -159,6 +164,7 @@ class Recipe:
         source, device = self._source, self._devices[0]
         with Stage(source, self._from_copies, _pad if self._padded else None) as stage:
             stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
+            stamp += _LENIENT if "-Werror" in self._flags else ""
             text = stamp + (_STRICT if self._strict else "") + stage.text + appendix
             options = os.fsencode(" ".join([*stage.flags, *self._flags]))
             try:
@@ -173,7 +179,9 @@ class Recipe:
         return binary
 
     def _note_dropped_const(self, log: str) -> None:
-        lines = (line.replace("error: ", "", 1) for line in _DROPS_CONST.findall(log))
+        lines = (
+            re.sub("(error|warning): ", "", line, count=1) for line in _DROPS_CONST.findall(log)
+        )
         self.dropped_const = self.dropped_const or "\n".join(list(lines)[:3])
 
 

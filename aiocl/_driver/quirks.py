@@ -99,17 +99,19 @@ def lacks_linker(device: cl.Device) -> bool:
 @functools.cache
 def _survives_a_launch(platform_version: str) -> bool:
     """Some builds of PoCL bring a linker, or know where one is. Only a trial tells which."""
-    trial = subprocess.run(
-        [sys.executable, "-P", "-c", _TRIAL, platform_version],
-        env={
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "POCL_KERNEL_CACHE": "0",  # A cached kernel needs no linker.
-        },
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-    )
-    return trial.returncode == 0
+    if getattr(sys, "frozen", False):  # Its executable is the application itself.
+        return False
+    env = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "POCL_KERNEL_CACHE": "0",  # A cached kernel needs no linker.
+    }
+    command = [sys.executable, "-P", "-c", _TRIAL, platform_version]
+    try:
+        subprocess.run(command, env=env, input=b"", capture_output=True, timeout=60, check=True)
+    except (subprocess.SubprocessError, OSError):
+        return False
+    return True
 
 
 def misses_the_processor(device: cl.Device) -> bool:

@@ -117,7 +117,7 @@ class Probes:
     def _text(self, sized: Iterable[str]) -> str:
         """Each of the numbers is one too high, as none may be zero."""
         # The user's macros are over, and may have redefined any of these words.
-        words = {word for name in self._names for word in name.split()} | {*FORMATS}
+        words = {word for name in self._names for word in name.split()} | {*_PLAIN_TYPES}
         lines = [f"#undef {word}" for word in sorted(words)]
         for base, extension in _EXTENSIONS.items():
             lines += [

@@ -204,7 +204,7 @@ def settle(node: Node, uses: Sequence[Use]) -> None:
     """Forget a retired node, and join the segments that only it kept apart."""
     coherence: Coherence
     for coherence, lo, hi, mode in uses:
-        if mode == READ and coherence.readers.pop(node, True):
+        if mode == READ and (hi - lo < coherence.nbytes or coherence.readers.pop(node, True)):
             coherence.drop_part_reader(node, lo, hi)
         if coherence.whole is None:
             coherence.tidy(lo, hi)

@@ -78,7 +78,7 @@ def footprint_of(array: NDArray[Any]) -> Footprint:
 
 class FootprintMap(Generic[T]):
     """The columns of one array all have about the same bounds. So striped footprints are kept in
-    families by their period and their bounds in periods, and within one by where their stripes lie.
+    families by their period and their rough bounds, and within one by where their stripes lie.
     """
 
     def __init__(self) -> None:
@@ -122,5 +122,6 @@ class FootprintMap(Generic[T]):
 
 
 def _family_of(footprint: Footprint) -> tuple[int, int, int]:
-    lo, hi, period = footprint.lo, footprint.hi, footprint.period
-    return lo - lo % period, hi + -hi % period, period
+    lo, hi = footprint.lo, footprint.hi
+    grain = 1 << (hi - lo).bit_length()
+    return lo - lo % grain, hi + -hi % grain, footprint.period

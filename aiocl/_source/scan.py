@@ -28,7 +28,9 @@ INCLUDE = re.compile(
     (?P<next>_next)?\b (?P<gap>{_GAP}(?(asks)\({_GAP})) (?P<operand>{_NAME.pattern}|[^\n]*)""",
     re.MULTILINE | re.VERBOSE,
 )
-_DEFINE = re.compile(rf"^[^\S\n]*+#{_GAP}define{_GAP}(\w+)(.*)", re.MULTILINE)
+DEFINE = re.compile(rf"^[^\S\n]*+(?:#|%:){_GAP}define{_GAP}(\w+)(.*)", re.MULTILINE)
+# A directive that is split within its name, or begins with a trigraph.
+_OBSCURE = re.compile(r"^[^\S\n]*+(?:(?:#|%:)[^\S\n]*+\w++\\\n\w|\?\?=)", re.MULTILINE)
 _CONDITION = re.compile(r"#\s*+if")
 
 
@@ -42,18 +44,21 @@ class File:
     macros: dict[str, None] = field(default_factory=dict)  # Its operands that are not names.
 
     def __post_init__(self) -> None:
-        includes = "include" in self.text or "import" in self.text
-        self.code = without_comments(self.text) if includes else ""
+        self.code = without_comments(self.text) if _may_include(self.text) else ""
+        if obscure := _OBSCURE.search(self.code):
+            self.macros[obscure[0]] = None
 
     def header_at(self, include: re.Match[str]) -> File | None:
         return self.headers.get((include["operand"], bool(include["next"])))
 
 
+def _may_include(text: str) -> bool:
+    return any(sign in text for sign in ("include", "import", "\\\n", "\\\r", "??="))
+
+
 def is_quick(origin: str | Path) -> bool:
     """Whether making its Source is too little work for a helper thread."""
-    return (
-        isinstance(origin, str) and len(origin) < 16384 and not re.search("include|import", origin)
-    )
+    return isinstance(origin, str) and len(origin) < 16384 and not _may_include(origin)
 
 
 class Source:
@@ -113,7 +118,7 @@ class Source:
                         file.macros[include["operand"].strip()] = None
                 by_macro += [(file, macro) for macro in file.macros]
                 if file.code or file is not self.main:
-                    for macro, value in _DEFINE.findall(file.code or without_comments(file.text)):
+                    for macro, value in DEFINE.findall(file.code or without_comments(file.text)):
                         values[macro][value.strip()] = None
             for file, macro in by_macro:
                 for value in filter(_NAME.fullmatch, values[macro]):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import tempfile
@@ -16,12 +17,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from aiocl._source.scan import INCLUDE, File, Source
+from aiocl._source.scan import DEFINE, INCLUDE, File, Source
 
 Edit = Callable[[str], str]
 
 _UNFIT_FOR_INCLUDE = re.compile(r'["<>?\\\x00-\x1f\ud800-\udfff]')
-_UNFIT_FOR_OPTION = re.compile(r"""[\s"'\\]""")
+_UNFIT_FOR_OPTION = re.compile(r"""[\s"'\\\ud800-\udfff]""")
 _MARK = re.compile(r'#line (\d+) "(.*)"')
 
 
@@ -40,7 +41,8 @@ class Stage:
 
     def __enter__(self) -> Self:
         with self._cleanup:
-            self.text += self._lay_out()
+            main = self._lay_out()
+            self.text += main
             self._cleanup = self._cleanup.pop_all()
         return self
 
@@ -73,7 +75,8 @@ class Stage:
 
     @functools.cached_property
     def _root(self) -> Path:
-        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aiocl-")))
+        folder = tempfile.TemporaryDirectory(prefix="aiocl-", dir=_temporary())
+        return Path(self._cleanup.enter_context(folder))
 
     def _lay_out(self) -> str:
         source, main = self._source, self._source.main
@@ -81,7 +84,8 @@ class Stage:
             return self._marked(main, main.text)
         folders = [*source.folders, *([Path()] if source.uses_cwd else [])]
         is_file, name = isinstance(source.origin, Path), main.path.absolute().as_posix()
-        if self._copy or (is_file and _UNFIT_FOR_INCLUDE.search(name)):
+        self._copy |= is_file and bool(_UNFIT_FOR_INCLUDE.search(name))
+        if self._copy:
             text = self._write_copies()
             # Macros may name headers that lie beside the copies, or beside the originals.
             files = [file for file in source.files.values() if file.macros]
@@ -97,8 +101,11 @@ class Stage:
         """Drivers split options at spaces, and PoCL heeds no quotes round a path."""
         name = folder.as_posix()
         if _UNFIT_FOR_OPTION.search(name) and os.name != "nt":
-            link = self._root / f"folder{len(self._links)}"
-            link.symlink_to(folder)
+            # Drivers' caches go by the options, so a link to a user's folder has a lasting name.
+            home = (not self._copy and _lasting_folder()) or self._root
+            link = home / hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
+            with contextlib.suppress(FileExistsError):
+                link.symlink_to(folder)
             self._links[name := str(link)] = folder
         return f'"{name}"' if " " in name else name
 
@@ -114,8 +121,22 @@ class Stage:
     def _write_copies(self) -> str:
         files = self._source.files.values()
         written: dict[tuple[str, str], Path] = {}
+        # A full path in a macro would lead past the copies.
+        moved = {
+            operand: f'"{self._place(header).as_posix()}"'
+            for file in files
+            for (operand, _), header in (file.headers.items() if file.macros else ())
+            if header and Path(operand[1:-1]).is_absolute()
+        }
+
+        def define(match: re.Match[str]) -> str:
+            value = match[2].strip()
+            return match[0].replace(value, moved[value]) if value in moved else match[0]
+
+        self.text = DEFINE.sub(define, self.text)
         for file in files:
             text = INCLUDE.sub(functools.partial(self._redirect, file), file.code) or file.text
+            text = DEFINE.sub(define, text) if moved else text
             place = self._place(file)
             place.parent.mkdir(parents=True, exist_ok=True)
             # To `#pragma once`, a link and its file are one.
@@ -142,4 +163,19 @@ class Stage:
     def _marked(self, file: File, text: str) -> str:
         printable = "".join(c if c.isprintable() else "_" for c in str(file.path))
         name = re.sub(r'[\\"?]', r"\\\g<0>", printable)
-        return f'#line 1 "{name}"\n{self._edit(text) if self._edit else text}\n'
+        text = self._edit(text) if self._edit else text
+        return f'#line 1 "{name}"\n{text.encode(errors="replace").decode()}\n'
+
+
+def _temporary() -> str:
+    usual = tempfile.gettempdir()
+    return "/tmp" if _UNFIT_FOR_OPTION.search(usual) and os.name != "nt" else usual
+
+
+def _lasting_folder() -> Path | None:
+    """One that only this user can write to."""
+    folder = Path(_temporary(), f"aiocl-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(0o700)
+    status = folder.lstat()
+    return folder if (status.st_uid, status.st_mode) == (os.getuid(), 0o40700) else None

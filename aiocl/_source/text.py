@@ -20,7 +20,7 @@ _BOMS = (
 # Each may lack its end, or else a text of unclosed ones would take quadratic time.
 _COMMENT_OR_LITERAL = re.compile(
     r"""\xa0 | //(?:\\\n|[^\n])*+ | /\*.*?(?:\*/|\Z)
-    | ("(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])*+'?)""",
+    | (\#[^\S\n]*+(?:error|warning)\b[^\n]* | "(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])*+'?)""",
     re.DOTALL | re.VERBOSE,
 )
 

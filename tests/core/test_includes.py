@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 
 import aiocl
 from aiocl._source import options
+from aiocl._source.scan import Source
+from aiocl._source.staging import Stage
 from tests.core.building import ANSWER, answer, save
 from tests.support import ints, two_devices
 
@@ -92,6 +95,9 @@ async def test_generated_include_trees_give_the_bare_drivers_result(rt, tmp_path
         '#include "{folder}/sub/v.h"',
         '#define H "sub\\v.h"\n#define I "sub/v.h"\n#include H',
         "#define H <sub/v.h>\n#include H",
+        '#define H "{folder}/sub/v.h"\n#include H',
+        '#warning see sub/*.h\n#include "sub/v.h"',
+        '#inc\\\nlude "sub/v.h"',
         "#define NAME v\n#include QUOTE(sub/NAME.h)",
     ],
 )
@@ -121,6 +127,24 @@ async def test_the_working_directory_does_not_shadow_a_folder(rt, tmp_path, monk
     assert await answer(rt, quoted, include_dirs="lib") == 1
     with pytest.warns(RuntimeWarning, match="pyopencl would take the one in the working"):
         assert await answer(rt, angled, include_dirs="lib") == 2
+
+
+async def test_a_macro_may_give_the_full_path_of_a_header_that_needs_cleaning(rt, tmp_path):
+    header = save(tmp_path / "v.h", "#define VALUE 7\n", "utf-16")
+    assert await answer(rt, f"#include H\n{ANSWER}", defines={"H": f'"{header}"'}) == 7
+
+
+def test_an_awkward_folder_gives_the_same_options_each_time_for_the_drivers_cache(tmp_path):
+    folder = save(tmp_path / "my caf\udce9" / "v.h", "").parent
+    source = Source('#include "v.h"', [folder], {})
+    with Stage(source) as first, Stage(source) as second:
+        assert first.flags == second.flags
+        assert re.fullmatch(r"[!-~]+", first.flags[1])
+
+
+async def test_what_only_comments_hold_does_not_fail_a_build(rt):
+    source = f"#pragma once\n/* caf\udce9 /* */\n#define VALUE 7\n{ANSWER}"
+    assert await answer(rt, source, options="-Werror") == 7
 
 
 async def test_a_file_whose_name_no_include_can_spell_builds(rt, tmp_path):

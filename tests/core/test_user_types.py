@@ -77,8 +77,12 @@ async def test_a_typedef_refuses_what_its_plain_type_refuses(put):
 
 
 async def test_a_numpy_scalar_of_a_typedefs_size_always_passes(put):
-    with pytest.warns(RuntimeWarning, match="-1 does not fit.*bits of the int32"):
+    with pytest.warns(RuntimeWarning, match="bits are passed"):
         assert await put("index", np.int32(-1), "u4") == [2**32 - 1]
+    with pytest.warns(RuntimeWarning, match="bits are passed"):
+        assert await put("real", np.float32(1.5).view("u4"), "f4") == [1.5]
+    with pytest.warns(RuntimeWarning, match="bits are passed"):
+        assert await put("real2", np.array((1, 0x40000000), "f4,i4"), "f4", 2) == [1, 2]
     assert await put("real", np.array((2.5,), [("x", "f4")])[()], "f4") == [2.5]
 
 
@@ -129,6 +133,7 @@ async def test_a_type_that_cannot_be_measured_does_not_hide_the_others(rt):
         typedef float real;
         struct unknown;
         kernel void k(global real *x, real v, global struct unknown *u) { *x = v; }
+        #define double2 float
         #define real this means something else
     """)
     x = rt.zeros(1, "float32")
@@ -139,6 +144,11 @@ async def test_a_type_that_cannot_be_measured_does_not_hide_the_others(rt):
 
 async def test_masked_elements_are_noticed(rt):
     x = rt.array(np.ma.array(ints(4)))
+    records = np.ma.array(np.zeros(2, PAIR))
+    rt.array(records)
+    records["n"][0] = np.ma.masked
+    with pytest.warns(RuntimeWarning, match="masked elements"):
+        rt.array(records)
     holed = np.ma.masked_equal(ints(4), 2)
     for send in (rt.array, lambda array: rt.devices[0].write(x, array)):
         with pytest.warns(RuntimeWarning, match="masked elements"):

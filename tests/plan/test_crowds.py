@@ -118,6 +118,32 @@ def test_uses_of_one_element_of_a_host_array_keep_call_order(plan, monkeypatch, 
     assert not plan.graph.loans.writes
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_use_waits_for_none_that_it_does_not_conflict_with(plan, monkeypatch, seed):
+    monkeypatch.setattr(nodes, "FEW", 1 + seed % 3)
+    rng, x, uses = random.Random(seed), Coherence(40, {A: GIVEN}), {}
+    for _ in range(60):
+        lo, hi = sorted(rng.sample(range(41), 2))
+        use = (lo, lo + 1, WRITE) if rng.random() < 0.2 else (lo, hi, READ)
+        uses[plan.use(A, (x, *use))] = use
+    while uses:
+        pending = list(uses.items())
+        free = {
+            node
+            for index, (node, (lo, hi, mode)) in enumerate(pending)
+            if not any(lo < b and a < hi and (mode | m) & WRITE for _, (a, b, m) in pending[:index])
+        }
+        assert set(plan.started) == free
+        del uses[node := plan.started.pop(rng.randrange(len(plan.started)))]
+        plan.finish(node)
+
+
+def test_a_node_that_reads_a_part_and_the_whole_is_forgotten(plan):
+    x = Coherence(8, {A: GIVEN})
+    plan.finish(plan.use(A, (x, 0, 1, READ), (x, 0, 8, READ)))
+    assert not list(x.unfinished())
+
+
 def rows(n, mode):
     return [(2 * i, 2 * i + 1, mode) for i in range(n)]
 
@@ -141,6 +167,9 @@ MIXES = {
     "whole writes, then row writes": lambda n: wholes(n, WRITE) + rows(n, WRITE),
     "row writes and whole reads in turn": lambda n: in_turn(rows(n, WRITE), wholes(n, READ)),
     "windows read, then row writes": lambda n: windows(n, READ) + rows(n, WRITE),
+    "windows and row writes at random": lambda n: random.Random(0).sample(
+        windows(n, READ) + rows(n, WRITE), 2 * n
+    ),
     "row writes, then windows read": lambda n: rows(n, WRITE) + windows(n, READ),
     "windows written and read in turn": lambda n: in_turn(windows(n, WRITE), windows(n, READ)),
 }
@@ -186,6 +215,9 @@ HOST_MIXES = {
     "columns in turn": lambda h, n: [(h[..., i], w) for i in range(n) for w in (True, False)],
     "columns written, then read": lambda h, n: [(h[..., i], w) for w in (1, 0) for i in range(n)],
     "columns read, then written": lambda h, n: [(h[..., i], w) for w in (0, 1) for i in range(n)],
+    "a triangle of columns": lambda h, n: [
+        (c[i:, i], 1) for c in [np.zeros((n + 1, n))] for i in range(n)
+    ],
     "windows read": lambda h, n: [(h.ravel()[i : i + n], not i) for i in range(n)],
     "windows written": lambda h, n: [(h.ravel()[i : i + n], True) for i in range(n)],
     "all read, then elements": lambda h, n: (
