@@ -213,10 +213,13 @@ async def test_an_outside_library_joins_the_graph(queue):
         fft.FFT(signal).compile(cluda.ocl_api().Thread(queue))(result, signal)
 
     host = np.random.default_rng(0).random(512, np.float32).view(np.complex64)
+    alone = cla.zeros(queue, host.shape, host.dtype)  # Not NumPy's: on PoCL 7.1 Reikna is wrong.
+    transform(queue, alone, cla.to_device(queue, host))
+    assert alone.get().all()
     async with aiocl.Runtime(queue.context) as rt:
         result = rt.empty(host.shape, host.dtype)
         rt.devices[0].call(transform, aiocl.Out(result), aiocl.In(rt.array(host)))
-        np.testing.assert_allclose(await result.read(), np.fft.fft(host), atol=1e-2)
+        equal(await result.read(), alone.get())
 
 
 @anyio_test
