@@ -64,6 +64,29 @@ class Cases:
         self.program.bump(self.device, ONE, None, x)
         return reads
 
+    async def host_columns(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        table, y = np.zeros((4, n), "float32"), self.rt.zeros(4, "float32")
+        self.program.bump(self.device, ONE, None, y, wait_for=gate)
+        for column in table.T:
+            y.read(out=column)
+            self.device.write(y, column)
+        return table
+
+    async def row_writes_between_whole_reads(
+        self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]
+    ) -> object:
+        table = self.rt.zeros((n, 128), "float32")
+        for row in np.random.default_rng(0).permutation(n):
+            self.device.fill(table[row], 1, wait_for=gate)
+            self.program.saxpy(self.device, ONE, None, 1.0, table, x)
+        return table
+
+    async def concurrent_maps(self, n: int, x: aiocl.Buffer, gate: aiocl.Op[None]) -> object:
+        async def job(device: aiocl.Device, item: int) -> None:
+            await asyncio.sleep(0)
+
+        return await asyncio.gather(*(self.rt.map(job, range(4)) for _ in range(n)))
+
     async def per_op(self, case: str, n: int) -> float:
         x, event = self.rt.zeros(1, "float32"), cl.UserEvent(self.device.context)
         gate = self.program.bump(self.device, ONE, None, x, wait_for=event)
@@ -153,6 +176,9 @@ async def run(report: Report) -> None:
                 "views_of_one_buffer",
                 "lent_host_arrays",
                 "readers_of_one_buffer",
+                "host_columns",
+                "row_writes_between_whole_reads",
+                "concurrent_maps",
             ],
             10_000,
         )

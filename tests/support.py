@@ -89,6 +89,11 @@ def stages(device):
     return device._state.quirks.stages
 
 
+def needs_prompt_copies(device):
+    if not device._state.quirks.prompt_copies:
+        pytest.skip("this driver's large copies all go through the copy threads")
+
+
 def pool_nothing(device):
     """Freed memory then goes back to the driver."""
     device._state.memory.pool.cap = 0

@@ -15,6 +15,7 @@ from tests.support import (
     SOURCE,
     driver_error,
     ints,
+    needs_prompt_copies,
     pool_nothing,
     settle,
     stay_attentive,
@@ -328,6 +329,7 @@ async def test_a_failed_unmap_does_not_abort_the_process(monkeypatch):
 
 
 async def test_a_kernel_is_submitted_before_the_uploads_it_would_wait_for(rt, program, monkeypatch):
+    needs_prompt_copies(rt.devices[0])
     a, calls, query = rt.devices[0], [], api.query
     host, xs = await rt.pinned(1 << 19, "int32"), [rt.empty(1 << 19, "int32") for _ in range(3)]
     host[:] = 0

@@ -56,7 +56,7 @@ class Binary:
                 raise
             log = self.log() or api.code_name(code)
             self.release()
-            raise _build_error(devices[0], log) from None
+            raise _build_error(devices[0], log, []) from None
         finally:
             del program  # A traceback must not keep it, and release it in the loop thread.
 
@@ -170,7 +170,8 @@ class Recipe:
             try:
                 binary = Binary(_Program(context, text), self._devices, options)
             except BuildError as error:
-                raise _build_error(device, stage.relocate(error.log, text)) from None
+                log = stage.relocate(error.log, text)
+                raise _build_error(device, log, self._flags[:-1]) from None
         if self._remarks is None:
             self._remarks = stage.relocate(binary.log(), text)
             self._note_dropped_const(self._remarks)
@@ -189,8 +190,9 @@ def _pad(text: str) -> str:
     return _NO_PARAMETERS.sub(rf"\1int {PADDING}", without_comments(text))
 
 
-def _build_error(device: api.Hardware, log: str) -> BuildError:
-    return BuildError(f"The program does not build for {device.name.strip()}:\n{log}", log)
+def _build_error(device: api.Hardware, log: str, flags: list[str]) -> BuildError:
+    how = f" with the options {' '.join(flags)}" if flags else ""
+    return BuildError(f"The program does not build for {device.name.strip()}{how}:\n{log}", log)
 
 
 def _as_listed(program: Any, devices: list[api.Hardware]) -> list[api.Hardware]:

@@ -3,6 +3,7 @@
 import pytest
 
 import aiocl
+from aiocl._driver.limits import Limits
 
 pytestmark = pytest.mark.anyio
 
@@ -31,14 +32,16 @@ async def test_a_required_local_size_is_the_default(rt):
 
 async def test_an_error_about_sizes_gives_the_numbers(rt):
     program, device = await rt.build(SOURCE), rt.devices[0]
-    most = program.any_size.work_group_size(device)
+    most = device.cl.max_work_item_sizes[0]
     for kernel, size, group, words in [
         (program.fours, 8, 2, r"\(2,\), but the kernel requires \(4, 1, 1\)"),
         (program.fours, 6, None, r"\(4,\) does not divide the global size \(6,\)"),
-        (program.any_size, (most, 2), (most, 2), f"{2 * most:,} work-items.*allows {most:,}"),
+        (program.any_size, 2 * most, 2 * most, rf"\({2 * most},\).*at most \({most},"),
     ]:
         with pytest.raises(aiocl.DeviceError, match=words):
             await kernel(device, size, group, rt.zeros(8, "int32"))
+    limits = Limits(256, (1024, 1024, 64), (), 0)
+    assert "512 work-items, but this kernel allows 256" in limits.complaint((32, 16), (32, 16))
 
 
 async def test_local_memory_counts_in_total(rt):

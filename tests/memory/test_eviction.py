@@ -11,7 +11,16 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from tests.memory.support import SIZE, N, first, may_spill, room_for
-from tests.support import SOURCE, ints, settle, stages, two_devices, until, wrap_driver
+from tests.support import (
+    SOURCE,
+    ints,
+    needs_prompt_copies,
+    settle,
+    stages,
+    two_devices,
+    until,
+    wrap_driver,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_driver"), may_spill, room_for(3)]
 
@@ -282,6 +291,7 @@ async def test_a_gpu_comes_to_write_back_straight_into_pinned_memory(rt, program
     n, sizes, sweeps = 1 << 20, [], 0
     if not stages(rt.devices[0]):
         pytest.skip("the device uses host memory")
+    needs_prompt_copies(rt.devices[0])
     wrap_driver(monkeypatch, "read", reading)
     buffers = [rt.array(ints(n, k)) for k in range(3)]
     while sizes[-3:] != [4 * n] * 3:
