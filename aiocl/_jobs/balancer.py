@@ -185,11 +185,15 @@ class Balancer:
                     del self._halls[hall]
 
     def _serve(self, hall: Hall, now: float) -> bool:
-        seats = [seat for seat in hall.seats if not seat.device.lost]
+        seats, roomy = [], []
+        for each in hall.seats:
+            if not each.device.lost:
+                seats.append(each)
+                if (taken := len(each.slots)) < hall.limit or taken < each.capacity:
+                    roomy.append(each)
         if self._closed or not seats:
             self._refuse(hall)
             return False
-        roomy = [seat for seat in seats if seat.has_room(hall.limit)]
         if not roomy:
             return False
         passes = 0

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable
 from itertools import islice
 
 from aiocl._errors import Error
@@ -66,7 +66,9 @@ class Seat:
         self.slots: OrderedDict[Slot, None] = OrderedDict()
         self.since = 0.0  # When the device began the oldest of its jobs.
         self.granted = 0
-        self._halls: Counter[Hall] = Counter()  # How many slots each has,
+        # It holds as many jobs as the most generous line on it allows, so that none starves.
+        self.capacity = 0
+        self._halls: dict[Hall, int] = {}  # How many slots each has,
         self._costs: dict[Hall, float] = {}  # and what they cost together.
 
     @property
@@ -77,7 +79,8 @@ class Seat:
         hall = slot.line.hall
         self.slots[slot] = None
         self.granted += 1
-        self._halls[hall] += 1
+        self.capacity = max(self.capacity, hall.limit)
+        self._halls[hall] = self._halls.get(hall, 0) + 1
         self._costs[hall] = self._costs.get(hall, 0.0) + slot.ticket.cost
 
     def remove(self, slot: Slot) -> None:
@@ -87,20 +90,17 @@ class Seat:
         self._costs[hall] -= slot.ticket.cost
         if not self._halls[hall]:
             del self._halls[hall], self._costs[hall]
-
-    def has_room(self, limit: int) -> bool:
-        """A device holds as many jobs as the most generous line on it allows, so none starves."""
-        taken = len(self.slots)
-        return taken < limit or any(taken < hall.limit for hall in self._halls)
+            self.capacity = max((other.limit for other in self._halls), default=0)
 
     def backlog(self, now: float, until: Slot | None = None) -> float:
         """Seconds until its jobs are through. An overdue one will take as long again."""
         if not self.slots:
             return 0.0
         oldest = self.oldest
-        first, rest = _seconds_of([oldest]), 0.0
-        if until in (front := list(islice(self.slots, FEW))):
-            rest = _seconds_of(front[1 : front.index(until) + 1])
+        first, rest = oldest.speed.seconds * oldest.ticket.cost, 0.0
+        if until is not None and until in (front := list(islice(self.slots, FEW))):
+            ahead = front[1 : front.index(until) + 1]
+            rest = sum(slot.speed.seconds * slot.ticket.cost for slot in ahead)
         else:
             for hall, cost in self._costs.items():
                 rest += hall.speeds[self.device].seconds * cost
@@ -108,10 +108,6 @@ class Seat:
             if until is not None:  # Its place is estimated from the order of the grants.
                 rest *= (until.serial - oldest.serial) / (self.granted - 1 - oldest.serial)
         return abs(first - (now - self.since)) + rest
-
-
-def _seconds_of(slots: Iterable[Slot]) -> float:
-    return sum(slot.speed.seconds * slot.ticket.cost for slot in slots)
 
 
 class Hall:

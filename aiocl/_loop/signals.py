@@ -28,6 +28,7 @@ _handler_of: Callable[[int], Any] = _signal.getsignal
 _RESENDS = 20
 # The loops' own handlers do nothing but wake them, and must not see a signal twice.
 _OF_A_LOOP = "asyncio.unix_events", "uvloop.loop"
+_FRAGILE = "asyncio.", "weakref", "_weakrefset"  # The last two run in callbacks.
 
 deferred: list[int] = []  # Signals that came while the main thread held a lock.
 _locks: dict[Callable[[], bool], None] = {}  # Each tells whether this thread holds it.
@@ -55,7 +56,7 @@ class _Guarded:
 
 def _is_fragile(frame: FrameType | None) -> bool:
     """Whether an exception here would be dropped by a finaliser, or drop a task's next step."""
-    if frame is not None and str(frame.f_globals.get("__name__")).startswith("asyncio."):
+    if frame is not None and str(frame.f_globals.get("__name__")).startswith(_FRAGILE):
         return True
     while frame is not None and str(frame.f_globals.get("__name__")).startswith("aiocl."):
         if frame.f_code.co_name in ("__del__", "_note_dropped", "run_afterwards"):

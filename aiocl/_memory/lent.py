@@ -17,12 +17,14 @@ class LentArrays:
 
     def __init__(self) -> None:
         self._sources: FootprintMap[weakref.ref[HostSource]] = FootprintMap()
-        self._dead: deque[Footprint] = deque()
+        self._footprints: dict[weakref.ref[HostSource], Footprint] = {}
+        self._dead: deque[weakref.ref[HostSource]] = deque()
 
     def add(self, source: HostSource, array: NDArray[Any]) -> None:
         self._forget_dead()
-        footprint, dead = footprint_of(array), self._dead
-        self._sources.add(footprint, weakref.ref(source, lambda _: dead.append(footprint)))
+        reference = weakref.ref(source, self._dead.append)
+        self._footprints[reference] = footprint = footprint_of(array)
+        self._sources.add(footprint, reference)
 
     def within(self, array: NDArray[Any]) -> list[HostSource]:
         """Those that share an element with `array`."""
@@ -34,4 +36,4 @@ class LentArrays:
 
     def _forget_dead(self) -> None:
         while self._dead:
-            self._sources.remove(self._dead.popleft())
+            self._sources.remove(self._footprints.pop(self._dead.popleft()))

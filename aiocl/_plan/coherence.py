@@ -137,11 +137,14 @@ def record(
             here = None if segment is None else segment.replicas.get(place)
             if here is not None and here.failure is None:
                 sources.append(here)
-            else:
+            elif segment is None or segment.replicas:
                 sources += coherence.bring(lo, hi, node, migrate, join)
                 segment = coherence.whole
             if mode == READ:
-                coherence.add_reader(node, lo, hi)
+                if hi - lo == coherence.nbytes:
+                    coherence.readers[node] = None
+                else:
+                    coherence.add_reader(node, lo, hi)
                 continue
         if segment is None or hi - lo != segment.hi:
             segment = coherence.unite(lo, hi, after)
@@ -233,9 +236,12 @@ class Coherence(RangeMap[Segment]):
     def bring(self, lo: int, hi: int, node: Node, migrate: Migrate, join: Join) -> list[Node]:
         """Rule 2. Plan the migrations that a read needs, and return its sources."""
         place = node.device
-        if self.count(lo, hi) <= nodes.FEW:
-            self._fetch((lo, hi), lo, hi, node, migrate)
-            return self._look(place, lo, hi, True) or []
+        if self.whole is not None or self.count(lo, hi) <= nodes.FEW:
+            return [
+                s.source_at(place)
+                for s in self._fetch((lo, hi), lo, hi, node, migrate)
+                if s.replicas
+            ]
         summary = self._summary = self._summary or Summary(0, self.nbytes)
         gaps: list[Span] = []
         summary.gaps(place, lo, hi, gaps)
@@ -243,23 +249,28 @@ class Coherence(RangeMap[Segment]):
             self._fetch(gap, lo, hi, node, migrate)
         return summary.needs(place, lo, hi, functools.partial(self._look, place), join)
 
-    def _fetch(self, gap: Span, lo: int, hi: int, node: Node, migrate: Migrate) -> None:
-        """Missing neighbours come in one migration, but none of their bytes outside `lo:hi`."""
-        place = node.device
-        missing = [s for s in self.overlapping(*gap) if s.can_be_brought_to(place)]
+    def _fetch(self, gap: Span, lo: int, hi: int, node: Node, migrate: Migrate) -> list[Segment]:
+        """Missing neighbours come in one migration, but none of their bytes outside `lo:hi`.
+
+        Returns the segments of the gap.
+        """
+        place, segments = node.device, self.overlapping(*gap)
+        missing = [s for s in segments if s.can_be_brought_to(place)]
         if not missing:
-            return
+            return segments
         if missing[0].lo < lo or hi < missing[-1].hi:
-            segments = self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
+            self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
+            segments = self.overlapping(*gap)
             missing = [s for s in segments if s.can_be_brought_to(place)]
         self._fetching = True  # A migration may retire at once, and the segments must stay apart.
         for run in _runs(missing):
             for segment, arrival in zip(run.segments, migrate(self, run, node), strict=True):
                 segment.replicas[place] = arrival
         self._fetching = False
+        return segments
 
-    def _look(self, place: object, lo: int, hi: int, anyway: bool = False) -> list[Node] | None:
-        if not anyway and self.count(lo, hi) > nodes.FEW:
+    def _look(self, place: object, lo: int, hi: int) -> list[Node] | None:
+        if self.count(lo, hi) > nodes.FEW:
             return None
         return [s.source_at(place) for s in self.overlapping(lo, hi) if s.replicas]
 
