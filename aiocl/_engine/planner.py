@@ -18,7 +18,7 @@ from aiocl._driver.blocks import Block, Bytes, host_memory
 from aiocl._engine.admission import Admission
 from aiocl._errors import OverloadedError
 from aiocl._exec import routes
-from aiocl._exec.compute import Fill
+from aiocl._exec.compute import Evict, Fill
 from aiocl._exec.device import DeviceState
 from aiocl._exec.foreign import ForeignEvents
 from aiocl._exec.progress import Progress
@@ -28,7 +28,6 @@ from aiocl._memory.host import HostPool
 from aiocl._memory.lent import LentArrays
 from aiocl._memory.storage import HostSource, Storage
 from aiocl._paging.pager import Pager
-from aiocl._paging.request import Evict
 from aiocl._plan.coherence import Run, record, record_eviction, record_read
 from aiocl._plan.node import (
     FAILED,

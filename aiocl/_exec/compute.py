@@ -112,6 +112,12 @@ class Prefetch(Command):
         return iter(())
 
 
+class Evict(Command):
+    """`buffer.evict()`. The pager does the work."""
+
+    __slots__ = ()
+
+
 class _Marker(_Sized):
     __slots__ = ()
 

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from aiocl._exec.compute import Evict
 from aiocl._exec.device import DeviceState
 from aiocl._exec.progress import Progress
 from aiocl._exec.transfers import Means, unfinished_before
@@ -20,7 +21,6 @@ from aiocl._paging.grace import Grace
 from aiocl._paging.line import Line
 from aiocl._paging.policy import Policy
 from aiocl._paging.register import Register
-from aiocl._paging.request import Evict
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
 from aiocl._plan.node import SUBMITTED, WRITE, Node

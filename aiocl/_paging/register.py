@@ -7,8 +7,9 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from aiocl._exec.compute import Evict
 from aiocl._paging.line import Line
-from aiocl._paging.request import Evict, Request
+from aiocl._paging.request import Request
 from aiocl._plan.graph import Graph
 from aiocl._plan.node import READ, WRITE, Command, Node
 

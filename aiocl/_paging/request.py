@@ -11,12 +11,6 @@ from aiocl._plan.node import Command, Node
 Need = tuple[Holding, int, int, int]  # A range, and READ or WRITE.
 
 
-class Evict(Command):
-    """`buffer.evict()`. The pager does the work."""
-
-    __slots__ = ()
-
-
 class Request:
     __slots__ = (
         "admitted",
