@@ -8,7 +8,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/photo_pipeline.py $(PHOTOS) --out out
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
