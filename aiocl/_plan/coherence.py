@@ -132,7 +132,7 @@ def record(
     coherence: Coherence
     segment: Segment | None
     for coherence, lo, hi, mode in uses:
-        segment = coherence.whole
+        segment = coherence.whole or coherence.containing(lo, hi)
         if mode != WRITE:
             here = None if segment is None else segment.replicas.get(place)
             if here is not None and here.failure is None:
@@ -146,7 +146,7 @@ def record(
                 else:
                     coherence.add_reader(node, lo, hi)
                 continue
-        if segment is None or hi - lo != segment.hi:
+        if segment is None or hi - lo != segment.hi - segment.lo or coherence.summary is not None:
             segment = coherence.unite(lo, hi, after)
         replicas = segment.replicas
         after += replicas.values()
@@ -210,7 +210,7 @@ def settle(node: Node, uses: Sequence[Use]) -> None:
         if mode == READ and (hi - lo < coherence.nbytes or coherence.readers.pop(node, True)):
             coherence.drop_part_reader(node, lo, hi)
         if coherence.whole is None:
-            coherence.tidy(lo, hi)
+            coherence.tidy(node, lo, hi)
 
 
 def spoil(node: Node, uses: Sequence[Use]) -> None:
@@ -222,7 +222,7 @@ def spoil(node: Node, uses: Sequence[Use]) -> None:
 
 
 class Coherence(RangeMap[Segment]):
-    __slots__ = ("_fetching", "_summary", "nbytes", "part_readers", "readers")
+    __slots__ = ("nbytes", "part_readers", "readers", "summary")
 
     def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
         RangeMap.__init__(self, Segment(0, nbytes, replicas))
@@ -230,8 +230,7 @@ class Coherence(RangeMap[Segment]):
         # The readers that have not retired. Most read all of it, and need no index.
         self.readers: dict[Node, None] = {}
         self.part_readers: Intervals[Node] | None = None
-        self._summary: Summary | None = None
-        self._fetching = False
+        self.summary: Summary | None = None
 
     def bring(self, lo: int, hi: int, node: Node, migrate: Migrate, join: Join) -> list[Node]:
         """Rule 2. Plan the migrations that a read needs, and return its sources."""
@@ -242,7 +241,7 @@ class Coherence(RangeMap[Segment]):
                 for s in self._fetch((lo, hi), lo, hi, node, migrate)
                 if s.replicas
             ]
-        summary = self._summary = self._summary or Summary(0, self.nbytes)
+        summary = self.summary = self.summary or Summary(0, self.nbytes)
         gaps: list[Span] = []
         summary.gaps(place, lo, hi, gaps)
         for gap in gaps:
@@ -262,11 +261,12 @@ class Coherence(RangeMap[Segment]):
             self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
             segments = self.overlapping(*gap)
             missing = [s for s in segments if s.can_be_brought_to(place)]
-        self._fetching = True  # A migration may retire at once, and the segments must stay apart.
         for run in _runs(missing):
             for segment, arrival in zip(run.segments, migrate(self, run, node), strict=True):
                 segment.replicas[place] = arrival
-        self._fetching = False
+        if self.whole is None and is_sound(missing[0].replicas[place]):  # It took no time.
+            self.coalesce(*gap)
+            return self.overlapping(*gap)
         return segments
 
     def _look(self, place: object, lo: int, hi: int) -> list[Node] | None:
@@ -276,8 +276,11 @@ class Coherence(RangeMap[Segment]):
 
     def unite(self, lo: int, hi: int, after: list[Node]) -> Segment:
         """Make one segment of a range that is to be written. The replicas of the others go."""
-        self.changed(lo, hi)
+        if self.summary is not None:
+            self.summary.forget(lo, hi)
         segments = self.cut(lo, hi)
+        if len(segments) == 1:
+            return segments[0]
         for segment in segments[1:]:
             after += segment.replicas.values()
         return self.fuse(segments)
@@ -285,17 +288,20 @@ class Coherence(RangeMap[Segment]):
     def fuse(self, segments: list[Segment]) -> Segment:
         segment = RangeMap.fuse(self, segments)
         if self.whole is not None:
-            self._summary = None
+            self.summary = None
         return segment
 
-    def tidy(self, lo: int, hi: int) -> None:
+    def tidy(self, node: Node, lo: int, hi: int) -> None:
         """Where there are many segments, the narrower nodes that made them see to it."""
-        if not self._fetching and self.count(lo, hi) <= nodes.FEW:
-            self.coalesce(lo, hi)
+        if len(self.segments) <= nodes.FEW or self.count(lo, hi) <= nodes.FEW:
+            for segment in self.overlapping(lo, hi):
+                if node in segment.replicas.values():
+                    self.coalesce(lo, hi)
+                    return
 
     def changed(self, lo: int, hi: int) -> None:
-        if self._summary is not None:
-            self._summary.forget(lo, hi)
+        if self.summary is not None:
+            self.summary.forget(lo, hi)
 
     def add_reader(self, node: Node, lo: int, hi: int) -> None:
         if hi - lo == self.nbytes:

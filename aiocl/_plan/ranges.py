@@ -36,6 +36,10 @@ class RangeMap(Generic[S]):
     def overlapping(self, lo: int, hi: int) -> list[S]:
         return self.segments[bisect_right(self._starts, lo) - 1 : bisect_left(self._starts, hi)]
 
+    def containing(self, lo: int, hi: int) -> S | None:
+        segment = self.segments[bisect_right(self._starts, lo) - 1]
+        return segment if hi <= segment.hi else None
+
     def count(self, lo: int, hi: int) -> int:
         return bisect_left(self._starts, hi) - bisect_right(self._starts, lo) + 1
 
