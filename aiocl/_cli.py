@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import numpy as np
 
 import aiocl
 from aiocl._driver import discovery, quirks
+from aiocl._driver.child import run_python
 
 _SOURCE = """
 kernel void probe(global const int *x, global int *y) {
@@ -163,15 +163,7 @@ def _in_child(call: str, timeout: float, fix: str) -> Any:
     """What a function of this module returns in a new process, or how that process failed."""
     code = f"from aiocl import _cli; _cli._answer(_cli.{call})"
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", code],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-        )
+        child = run_python(code, timeout=timeout)
     except subprocess.TimeoutExpired:
         return _Failure(
             f"There was no answer within {timeout:g} s.",

@@ -35,16 +35,21 @@ async def build(
     origin, macros, folders = _checked_source(source), macros_of(defines), _folders(include_dirs)
     if isinstance(options, Iterator):
         options = list(options)
-    readings = parse(options), parse(options, literally=True)
-    for reading in readings:
+
+    def read(literally: bool) -> Options:
+        reading = parse(options, literally)
         reading.folders = [*folders, *reading.folders, PYOPENCL_HEADERS]
         reading.macros.update(macros)
+        return reading
+
+    usual = read(literally=False)
     try:
-        return await _build(runtime, devices, origin, readings[0])
+        return await _build(runtime, devices, origin, usual)
     except BuildError:
-        if readings[1] != readings[0]:  # The quotes may be meant for C, as in -DHEADER="a.h".
+        # The quotes may be meant for C, as in -DHEADER="a.h".
+        if (literal := read(literally=True)) != usual:
             with contextlib.suppress(BuildError):
-                return await _build(runtime, devices, origin, readings[1])
+                return await _build(runtime, devices, origin, literal)
         raise
 
 

@@ -103,8 +103,7 @@ class _OnCluster(Results[T, R]):
         self._sent: dict[asyncio.Future[bytes], _Order] = {}  # By their fetches.
         self._farewells: list[asyncio.Future[Any]] = []
         self._losses: dict[str, Exception] = {}  # By the worker's id, which a restart changes.
-        self._allowed: list[str] | None = None  # Once there are losses.
-        self._healthy: list[str] = []  # Their ids.
+        self._healthy: dict[str, str] = {}  # Once there are losses: the others' addresses, by id.
         self._returned: list[_Order] = []  # They wait for the next count of the workers.
         self._stale = anyio.Event()
         self._healthy_at = 0.0
@@ -122,7 +121,7 @@ class _OnCluster(Results[T, R]):
     def _submit(self, orders: list[_Order]) -> None:
         if not orders or self._error is not None:
             return
-        call = self._call
+        call, allowed = self._call, list(self._healthy.values()) or None
         # Dask may still know a key's last outcome, so each sending has its own.
         keys = [f"{call.name}-{order.index}-{order.sendings}" for order in orders]
         parcels = [
@@ -130,11 +129,11 @@ class _OnCluster(Results[T, R]):
             for key, order in zip(keys, orders, strict=True)
         ]
         futures = self._link.client.map(
-            run_job, parcels, key=keys, workers=self._allowed or call.workers, pure=False
+            run_job, parcels, key=keys, workers=allowed or call.workers, pure=False
         )
         for order, future in zip(orders, futures, strict=True):
             order.sendings += 1
-            order.future, order.allowed, order.recalled = future, self._allowed, False
+            order.future, order.allowed, order.recalled = future, allowed, False
             fetch = self._link.start(functools.partial(_fetch, future))
             self._sent[fetch] = order
             fetch.add_done_callback(self._receive)
@@ -204,9 +203,9 @@ class _OnCluster(Results[T, R]):
                 self._fail(next(iter(self._losses.values())))
             return
         self._healthy_at = anyio.current_time()
-        self._healthy, self._allowed = list(healthy), list(healthy.values())
+        self._healthy = healthy
         self._submit(self._returned)
-        self._returned, alive = [], set(self._allowed)
+        self._returned, alive = [], set(healthy.values())
         # A job whose workers have all gone would wait for them for ever.
         stranded = [o for o in self._sent.values() if o.allowed and alive.isdisjoint(o.allowed)]
         for order in stranded:

@@ -110,7 +110,7 @@ class Recipe:
         self.dropped_const = ""  # The compiler's words, if it saw that happen.
         self._devices = devices
         self._source = source
-        self._flags = [*flags, "-cl-kernel-arg-info"]
+        self._flags = flags
         self._strict = forgets_warnings(devices[0])
         self._padded = False
         self._from_copies = False
@@ -166,12 +166,12 @@ class Recipe:
             stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
             stamp += _LENIENT if "-Werror" in self._flags else ""
             text = stamp + (_STRICT if self._strict else "") + stage.text + appendix
-            options = os.fsencode(" ".join([*stage.flags, *self._flags]))
+            options = os.fsencode(" ".join([*stage.flags, *self._flags, "-cl-kernel-arg-info"]))
             try:
                 binary = Binary(_Program(context, text), self._devices, options)
             except BuildError as error:
                 log = stage.relocate(error.log, text)
-                raise _build_error(device, log, self._flags[:-1]) from None
+                raise _build_error(device, log, self._flags) from None
         if self._remarks is None:
             self._remarks = stage.relocate(binary.log(), text)
             self._note_dropped_const(self._remarks)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import re
 import shutil
 import subprocess
@@ -16,6 +15,8 @@ import sys
 from dataclasses import dataclass
 
 import pyopencl as cl
+
+from aiocl._driver.child import run_python
 
 _POCL = "Portable Computing Language"
 _TRIAL = """
@@ -29,9 +30,8 @@ program.k(cl.CommandQueue(context), (1,), None).wait()
 
 @dataclass(frozen=True)
 class Quirks:
-    # `wait()` burns a core, so a thread naps between polls instead.
-    wait_spins: bool = True
-    # Only `wait()` tells of a hang, so a thread calls it once a command has run for this long.
+    # `wait()` burns a core, so a thread naps between polls instead. But only it tells of a hang,
+    # so the thread does call it once a command has run for this long. Zero where it sleeps.
     wait_after: float = 1.0
     # OUT_OF_RESOURCES, from a device that still works, means that it is short of memory.
     vague_shortage: bool = True
@@ -64,7 +64,6 @@ def quirks_of(device: cl.Device) -> Quirks:
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
         return Quirks(
-            wait_spins=False,
             wait_after=0.0,
             vague_shortage=False,
             stages=False,
@@ -101,17 +100,11 @@ def _survives_a_launch(platform_version: str) -> bool:
     """Some builds of PoCL bring a linker, or know where one is. Only a trial tells which."""
     if getattr(sys, "frozen", False):  # Its executable is the application itself.
         return False
-    env = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "POCL_KERNEL_CACHE": "0",  # A cached kernel needs no linker.
-    }
-    command = [sys.executable, "-P", "-c", _TRIAL, platform_version]
-    try:
-        subprocess.run(command, env=env, input=b"", capture_output=True, timeout=60, check=True)
+    try:  # Without the cache, since a kernel from there needs no linker.
+        trial = run_python(_TRIAL, platform_version, timeout=60, POCL_KERNEL_CACHE="0")
     except (subprocess.SubprocessError, OSError):
         return False
-    return True
+    return trial.returncode == 0
 
 
 def misses_the_processor(device: cl.Device) -> bool:

@@ -144,7 +144,7 @@ class Waiting:
             # Work on a GPU waits for a copy that takes no longer than two wake-ups would.
             oldest = stream.inflight[0]
             if (
-                oldest.device.quirks.wait_spins
+                oldest.device.quirks.wait_after > 0
                 and oldest.command.may_ride
                 and (oldest.successors or command_of(oldest).pace.seconds < 4 * SPIN_SECONDS)
                 and stream.running_for(now) < _SHORT_COPY

@@ -276,8 +276,7 @@ class Coherence(RangeMap[Segment]):
 
     def unite(self, lo: int, hi: int, after: list[Node]) -> Segment:
         """Make one segment of a range that is to be written. The replicas of the others go."""
-        if self.summary is not None:
-            self.summary.forget(lo, hi)
+        self.changed(lo, hi)
         segments = self.cut(lo, hi)
         if len(segments) == 1:
             return segments[0]
