@@ -1,5 +1,8 @@
 """Views of rows: ordering and coherence go by range."""
 
+import itertools
+import math
+
 import numpy as np
 import pytest
 
@@ -207,11 +210,38 @@ async def test_bad_indices_raise_at_the_call(rt):
     for rows in np.s_[4, -5, :5, 5:, -5:]:
         with pytest.raises(ValueError, match="out of range for a buffer of 4 rows"):
             x[rows]
-    for rows in np.s_[1.0, :2.5, "a", None, ..., [0, 1], (0, 1), np.s_[:, 0]]:
+    for rows in np.s_[1.0, :2.5, "a", None, ..., [0, 1], (0, 1.0), (0, (1,))]:
         with pytest.raises(TypeError, match="one int or slice"):
             x[rows]
     with pytest.raises(IndexError, match="0-d"):
         x[0][0][0]
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 2), (2, 1, 3), (1, 3, 2), (2, 0, 2)], ids=str)
+async def test_several_indices_mean_what_they_do_in_numpy_if_the_block_is_contiguous(rt, shape):
+    host = ints(math.prod(shape)).reshape(shape)
+    x = rt.array(host)
+    choices = [
+        [slice(None), slice(n, n), *([0, np.int64(-1), slice(1, None), slice(0, 1)] if n else [])]
+        for n in shape
+    ]
+    for count in (0, 1, 2, 3):
+        for index in itertools.product(*choices[:count]):
+            if host[index].flags.c_contiguous:
+                equal(await x[index].read(), host[index], strict=True)
+            else:
+                with pytest.raises(ValueError, match="must be contiguous"):
+                    x[index]
+
+
+async def test_a_tile_is_a_view_and_bad_indices_of_one_are_named(rt, program):
+    tiles = rt.zeros((2, 3, 32), "int32")
+    program.add(rt.devices[1], (32,), (1,), tiles[1, 2], 7)
+    assert (await tiles.read()).sum(axis=2).tolist() == [[0, 0, 0], [0, 0, 7 * 32]]
+    with pytest.raises(IndexError, match="4 indices are too many"):
+        tiles[0, 0, 0, 0]
+    with pytest.raises(ValueError, match="out of range"):
+        tiles[0, 3]
 
 
 async def test_overlapping_views_are_refused_if_one_is_written(rt, program):

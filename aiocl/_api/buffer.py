@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -20,6 +20,8 @@ from aiocl._plan.node import READ, Command
 if TYPE_CHECKING:
     from aiocl._api.device import Device
     from aiocl._api.runtime import Runtime
+
+Index: TypeAlias = SupportsIndex | slice
 
 
 class Data:
@@ -210,9 +212,10 @@ class Buffer(Data):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, rows: slice | int) -> Buffer:
+    def __getitem__(self, rows: Index | tuple[Index, ...]) -> Buffer:
         """A view of the rows `i:j`, or of the one row `i`. Negative indices count from the end.
 
+        Further indices go on inside that, as in `tiles[i, j]`, while the view stays contiguous.
         Unlike NumPy, a slice that reaches past the end is refused rather than clipped.
         """
         storage, shape = self._storage, self._shape
@@ -222,6 +225,8 @@ class Buffer(Data):
             raise _RangeError("A 0-d buffer has no rows. Use buffer.reshape(1).")
         length = shape[0]
         if type(rows) is not slice:
+            if isinstance(rows, tuple):
+                return self._block(rows)
             start = _row(rows, length, length - 1)
             count, shape = 1, shape[1:]
         elif rows.step is None or rows.step == 1:
@@ -237,6 +242,30 @@ class Buffer(Data):
         row_bytes = length and (self._hi - self._lo) // length
         lo = self._lo + start * row_bytes
         return Buffer(self._runtime, storage, shape, self._dtype, lo, lo + count * row_bytes)
+
+    def _block(self, indices: tuple[Index, ...]) -> Buffer:
+        if len(indices) > self.ndim:
+            raise _RangeError(f"{len(indices)} indices are too many for the shape {self._shape}.")
+        shape: tuple[int, ...] = ()  # Of the axes that have been sliced.
+        rest, lo, hi = self._shape, self._lo, self._hi  # Of the first element of that shape.
+        has_gaps = False
+        for index in indices:
+            if type(index) is not slice:
+                index = _row(index, rest[0], rest[0] - 1)
+            part = Buffer(self._runtime, self._storage, rest, self._dtype, lo, hi)[index]
+            has_gaps |= math.prod(shape) > 1 and part.nbytes < hi - lo
+            shape += part._shape[:1] if type(index) is slice else ()
+            row_bytes = rest[0] and (hi - lo) // rest[0]
+            rest, lo, hi = rest[1:], part._lo, part._lo + row_bytes
+        shape += rest
+        if has_gaps and 0 not in shape:
+            raise _BlockError(
+                f"A view must be contiguous, but the indices {indices} take a part of several "
+                "rows. Store the array as tiles, or pass whole rows and a column to the kernel."
+            )
+        lo = min(lo, self._hi)
+        hi = lo + math.prod(shape) * self._dtype.itemsize
+        return Buffer(self._runtime, self._storage, shape, self._dtype, lo, hi)
 
     def view(self, dtype: DTypeLike) -> Buffer:
         """The same bytes as another type. As in NumPy, the last axis changes to fit."""
@@ -273,12 +302,16 @@ class _RangeError(IndexError, ValueError):
     """Misuse is a ValueError, and Python's iteration protocol needs an IndexError."""
 
 
+class _BlockError(ValueError, TypeError):
+    """Programs that were written when no tuple was an index may expect a TypeError."""
+
+
 def _row(index: Any, length: int, last: int) -> int:
     try:
         row = operator.index(index)
     except TypeError:
         raise TypeError(
-            f"A buffer is indexed by one int or slice, for its rows, not by {index!r}."
+            f"A buffer is indexed by one int or slice for each axis, not by {index!r}."
         ) from None
     if not -length <= row <= last:
         raise _RangeError(
