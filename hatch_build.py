@@ -26,7 +26,8 @@ HOT_MODULES = {
     "_exec": "binding compute device foreign kernels limiter pace progress routes stream transfers",
     "_loop": "lock",
     "_memory": "bounce pool residency storage",
-    "_plan": "coherence footprints graph intervals loans node ranges readers scopes summary",
+    "_plan": "coherence footprints graph intervals loans node priorities ranges readers scopes "
+    "summary",
 }
 WANTED = os.environ.get("AIOCL_COMPILE") == "1"
 

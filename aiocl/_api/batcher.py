@@ -18,7 +18,7 @@ from aiocl._api.scope import leave_all_scopes
 from aiocl._checks import count_of
 from aiocl._errors import ClosedError, DeviceLostError, OverloadedError, copy_error
 from aiocl._jobs.balancer import Balancer, kind_of
-from aiocl._jobs.lines import Slot
+from aiocl._jobs.lines import Slot, Terms
 from aiocl._jobs.running import attempt, background, check_job, disguised, for_nesting, is_cancelled
 from aiocl._jobs.signal import Signal
 from aiocl._loop import Waiters, wake_all
@@ -107,8 +107,8 @@ class Batcher(Generic[T, R]):
         self._engine = self._rt._open_engine()
         devices = self._rt._choose("Batcher", self._devices)
         # Slots of its own: jobs that call the batcher may hold all of the runtime's.
-        self._balancer, chosen = for_nesting(Balancer(devices), devices)
-        self._line = self._balancer.new_line(kind_of(self._fn), chosen, _PER_DEVICE, False)
+        self._balancer, terms = for_nesting(Balancer(devices), Terms(devices, _PER_DEVICE))
+        self._line = self._balancer.new_line(kind_of(self._fn), terms)
         self._line.endless = True
         self._line.to_come = lambda: max(len(self._waiting) - 1, 0) // self._max_size
         self._background = background()

@@ -50,6 +50,14 @@ def limit_of(what: str, limit: object, least: int) -> int | None:
     return nbytes
 
 
+def priority_of(what: str, priority: object) -> int:
+    if not isinstance(priority, int | np.integer):
+        raise TypeError(f"{what}: priority must be an int, not {type(priority).__name__}.")
+    if abs(int(priority)) > 1 << 63:
+        raise ValueError(f"{what}: priority must be from -2**63 to 2**63.")
+    return int(priority)
+
+
 def dtype_of(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
     if isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 and dtype.kind in "biufc":
         return dtype

@@ -183,8 +183,8 @@ class Device:
     def _matches(self, selector: str) -> bool:
         return discovery.matches(self._state.hardware, self.index, selector)
 
-    def _job_scope(self) -> ScopeManager:
-        return ScopeManager(self._runtime._open_engine(), of_job=True)
+    def _job_scope(self, priority: int | None = None) -> ScopeManager:
+        return ScopeManager(self._runtime._open_engine(), priority, of_job=True)
 
     def _check(self, what: str, argument: str, data: object) -> None:
         self._runtime._engine.admission.check()

@@ -27,6 +27,7 @@ from aiocl._engine.engine import Engine, Settings
 from aiocl._errors import ClosedError, OutOfMemoryError
 from aiocl._jobs import mapping
 from aiocl._jobs.balancer import Balancer
+from aiocl._jobs.lines import Terms
 from aiocl._jobs.progress import Progress
 from aiocl._jobs.running import run_job
 from aiocl._loop import Loop, current_loop
@@ -273,6 +274,7 @@ class Runtime:
         devices: Devices = None,
         idempotent: bool = False,
         max_waiting: int | None = None,
+        priority: int | None = None,
     ) -> R:
         """Run the job `fn(device, item)` on the device expected to finish it first.
 
@@ -285,10 +287,11 @@ class Runtime:
             devices: Choose among these only.
             idempotent: The job may run twice, so it is redone if its device is lost or slow.
             max_waiting: Raise `OverloadedError` rather than wait behind this many jobs.
+            priority: Waiting jobs of a higher one go first. It is also that of the job's `scope`.
         """
         self._open_engine()
-        chosen = self._choose("run", devices)
-        return await run_job(self._balancer, fn, item, cost, chosen, idempotent, max_waiting)
+        terms = Terms(self._choose("run", devices), None, idempotent, self._rank("run", priority))
+        return await run_job(self._balancer, fn, item, cost, terms, max_waiting)
 
     async def map(
         self,
@@ -299,6 +302,7 @@ class Runtime:
         per_device: int | None = None,
         idempotent: bool = False,
         progress: Progress = False,
+        priority: int | None = None,
     ) -> list[R]:
         """Run the job `fn(device, item)` for each item, balanced over the devices.
 
@@ -312,11 +316,12 @@ class Runtime:
             idempotent: A job may run twice, so a straggler or a lost device's job is redone.
             progress: `True` for a tqdm bar, or a function that takes `(done, total)`. The
                 total is `None` while it is unknown.
+            priority: As for `run`.
         """
         self._open_engine()
         chosen = self._choose("map", devices)
-        plan = mapping.Plan(self._balancer, fn, items, chosen, per_device, idempotent, progress)
-        return await mapping.collect(plan)
+        terms = Terms(chosen, per_device, idempotent, self._rank("map", priority))
+        return await mapping.collect(mapping.Plan(self._balancer, fn, items, terms, progress))
 
     def imap(
         self,
@@ -328,6 +333,7 @@ class Runtime:
         per_device: int | None = None,
         idempotent: bool = False,
         progress: Progress = False,
+        priority: int | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[R]]:
         """`map` as a stream, in bounded memory.
 
@@ -338,17 +344,22 @@ class Runtime:
         """
         self._open_engine()
         chosen = self._choose("imap", devices)
-        plan = mapping.Plan(self._balancer, fn, items, chosen, per_device, idempotent, progress)
-        return mapping.stream(plan, ordered)
+        terms = Terms(chosen, per_device, idempotent, self._rank("imap", priority))
+        return mapping.stream(mapping.Plan(self._balancer, fn, items, terms, progress), ordered)
 
-    def scope(self) -> AbstractAsyncContextManager[None]:
+    def scope(self, *, priority: int | None = None) -> AbstractAsyncContextManager[None]:
         """Tie the Ops enqueued in an `async with` block, by child tasks too, to a request.
 
         A normal exit waits for them, and raises a failure among them that nobody saw. An
         exception or cancellation does not wait. It withdraws each held Op that writes only
         buffers made in the scope, and on which nothing else depends.
+
+        Args:
+            priority: Held Ops of a higher one go first, and so do the Ops that they wait for.
+                The default is that of the enclosing scope or job, and 0 outside any.
         """
-        return ScopeManager(self._open_engine())
+        own = None if priority is None else checks.priority_of("scope", priority)
+        return ScopeManager(self._open_engine(), own)
 
     async def throttle(self) -> None:
         """Return once the backlog is short, in Ops and in bytes.
@@ -373,6 +384,11 @@ class Runtime:
     def trace(self, *, max_events: int = 100_000) -> AbstractContextManager[Trace]:
         """Record what the devices do during a `with` block, keeping the last `max_events`."""
         return recording(self._open_engine(), count_of("max_events", max_events))
+
+    def _rank(self, what: str, priority: int | None) -> int:
+        if priority is None:
+            return self._engine.graph.callers_priority()
+        return checks.priority_of(what, priority)
 
     def _choose(self, what: str, devices: Devices) -> tuple[Device, ...]:
         if devices is None:

@@ -15,9 +15,10 @@ def leave_all_scopes() -> None:
 
 
 class ScopeManager:
-    __slots__ = ("_engine", "_of_job", "_scope")
+    __slots__ = ("_engine", "_of_job", "_priority", "_scope")
 
-    def __init__(self, engine: Engine, *, of_job: bool = False) -> None:
+    def __init__(self, engine: Engine, priority: int | None, *, of_job: bool = False) -> None:
+        self._priority = priority
         self._of_job = of_job
         self._engine = engine
         self._scope: Scope | None = None
@@ -26,7 +27,7 @@ class ScopeManager:
         self._engine.admission.check()
         if self._scope is not None:
             raise ValueError("This scope is entered already. Call rt.scope() for each block.")
-        self._scope = Scope(self._engine.graph, self._of_job)
+        self._scope = self._engine.graph.open_scope(self._of_job, self._priority)
         current_scope.set(self._scope)
 
     async def __aexit__(

@@ -41,6 +41,7 @@ from aiocl._plan.node import (
     Use,
     is_sound,
 )
+from aiocl._plan.priorities import LOWEST
 
 Prerequisites = Sequence[Node | api.Event]
 
@@ -193,13 +194,12 @@ class Planner:
         if type(origin) is DeviceState:
             storage.moved = True
             self.moves += 1
-            node = Node(Migration(self.means, device, use, origin, cause.name), internal=True)
+            node = graph.helper(Migration(self.means, device, use, origin, cause.name))
         elif origin.bytes is None:
-            node = Node(Fill(device, use, b"\0", origin), internal=True)
+            node = graph.helper(Fill(device, use, b"\0", origin))
         else:
             data = origin.bytes[run.lo : run.hi]
-            upload = Write("upload", self.means, device, use, data, cause.name, origin)
-            node = Node(upload, internal=True)
+            node = graph.helper(Write("upload", self.means, device, use, data, cause.name, origin))
         if len(sources) == 1 or all(map(is_sound, sources)):
             # It may start now, so that its cause can follow it at once.
             graph.add(node, after, sources, True)
@@ -283,6 +283,7 @@ class Planner:
             if not storage.released:
                 storage.owner = None
                 storage.release = Node(_Release(storage, self._pager), internal=True)
+                storage.release.priority = LOWEST  # It hurries nothing.
                 after = list(storage.unfinished())
                 storage.clear()
                 self._add(storage.release, after, [])

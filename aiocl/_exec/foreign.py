@@ -112,9 +112,9 @@ class Call(Command):
         return not self.device.quirks.in_place or offset % self.device.alignment != 0
 
     def start(self, node: Node) -> None:
-        self.device.calls.offer(node, self._begin)
+        self.device.calls.offer(node)
 
-    def _begin(self, node: Node) -> None:
+    def begin(self, node: Node) -> None:
         device, binding = self.device, Binding(self.device)
         try:
             if device.lost:

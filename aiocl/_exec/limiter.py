@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable
 
 from aiocl._plan.graph import Graph
 from aiocl._plan.node import Node
-
-Begin = Callable[[Node], None]  # Starts the threads' work, or fails. `leave` follows either way.
+from aiocl._plan.priorities import NodeLine
 
 
 class Limiter:
@@ -17,19 +14,22 @@ class Limiter:
         self.running = 0
         self._graph = graph
         self._limit = limit
-        self._line: deque[tuple[Node, Begin]] = deque()
+        self._line = NodeLine()
         self._pauses = 0
         self._lost = False
         self._pumping = False
 
-    def offer(self, node: Node, begin: Begin, *, small: bool = False) -> None:
+    def offer(self, node: Node, *, small: bool = False) -> None:
         """Small work does not queue behind large work."""
         if small and not self._pauses:
-            self.enter()
-            begin(node)
+            self._begin(node)
         else:
-            self._line.append((node, begin))
+            self._line.join(node)
             self._pump()
+
+    def _begin(self, node: Node) -> None:
+        self.enter()
+        node.command.begin(node)
 
     def enter(self) -> None:
         self.running += 1
@@ -40,9 +40,7 @@ class Limiter:
 
     def recall(self) -> list[Node]:
         """Give up the nodes that are in line."""
-        nodes = [node for node, _ in self._line]
-        self._line.clear()
-        return nodes
+        return self._line.take_all()
 
     def pause(self) -> None:
         self._pauses += 1
@@ -60,9 +58,9 @@ class Limiter:
         if self._pumping:
             return
         self._pumping = True
-        while self._line and (self._lost or (self.running < self._limit and not self._pauses)):
-            node, begin = self._line.popleft()
+        while self._lost or (self.running < self._limit and not self._pauses):
+            if (node := self._line.take()) is None:
+                break
             if self._graph.may_start(node):
-                self.enter()
-                begin(node)
+                self._begin(node)
         self._pumping = False

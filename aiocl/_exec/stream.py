@@ -17,7 +17,6 @@ Riders do not count towards the limit.
 from __future__ import annotations
 
 import functools
-from collections import deque
 from collections.abc import Callable
 from time import perf_counter, perf_counter_ns
 from typing import Any, Protocol
@@ -27,7 +26,8 @@ from aiocl._driver.threads import SHORTEST_NAP, nap_after
 from aiocl._exec import pace
 from aiocl._plan.failures import Failure
 from aiocl._plan.graph import Graph
-from aiocl._plan.node import HELD, Command, Node
+from aiocl._plan.node import Command, Node
+from aiocl._plan.priorities import NodeLine
 
 _FIRST_LIMIT = 2
 _MOST, _MOST_AWAY = 64, 256
@@ -79,7 +79,8 @@ class Stream:
     ) -> None:
         self.queue: Any = make_queue(profile)  # None once closed.
         self.inflight: list[Node] = []  # Oldest first.
-        self.ready: deque[Node] = deque()
+        self._line = NodeLine()
+        self.ready = self._line.entries  # Empty if no node is in line.
         self.load = 0.0  # The expected seconds of what is in flight.
         self.away = False
         self.unflushed = False
@@ -155,10 +156,8 @@ class Stream:
     def _keep(self, node: Node, first_in_line: bool) -> None:
         if self._lost:
             self._faults.fail(node, api.DEVICE_NOT_AVAILABLE)
-        elif first_in_line:
-            self.ready.appendleft(node)
         else:
-            self.ready.append(node)
+            self._line.join(node, first_in_line)
 
     def _get_going(self, began: float) -> None:
         """The first command is in, and the device should start before anything else is done."""
@@ -312,13 +311,12 @@ class Stream:
     def _pump(self) -> None:
         """Submit from the line. What each command sets free goes first: a rider must come right
         behind its kernel, and on NVIDIA a kernel waits for every copy submitted before it."""
-        graph, ready = self._graph, self.ready
+        graph = self._graph
         while True:
             if graph.runnable:
                 graph.advance()
-            if not ready:
+            if (node := self._line.take()) is None:
                 return
-            node = ready.popleft()
             if graph.may_start(node) and not self.offer(node, command_of(node), True):
                 return
 
@@ -362,9 +360,7 @@ class Stream:
 
     def recall(self) -> list[Node]:
         """Give up the nodes that are in line."""
-        nodes = list(self.ready)
-        self.ready.clear()
-        return nodes
+        return self._line.take_all()
 
     def pause(self) -> None:
         self._pauses += 1
@@ -395,9 +391,8 @@ class Stream:
         self.pause()
         self._lost, self.unflushed = True, False
         self.lost_work += map(_remains, self.inflight)
-        nodes = [*self.inflight, *(node for node in self.ready if node.state == HELD)]
+        nodes = [*self.inflight, *self._line.take_all()]
         self.inflight.clear()
-        self.ready.clear()
         for node in nodes:
             self._graph.fail(node, failure)
 

@@ -179,9 +179,9 @@ class Transfer(Routed):
         raise NotImplementedError
 
     def _use_threads(self, node: Node) -> None:
-        self._limiter().offer(node, self._begin, small=self.nbytes <= routes.SMALL)
+        self._limiter().offer(node, small=self.nbytes <= routes.SMALL)
 
-    def _begin(self, node: Node) -> None:
+    def begin(self, node: Node) -> None:
         device = self.device
         if device is not None and device.lost and self.needs():  # Evicted data can still be read.
             self._end(node, Trouble(device, api.DEVICE_NOT_AVAILABLE))

@@ -10,13 +10,15 @@ nothing that a fast one would finish sooner. A device that has not been timed ge
 so does one that has been passed over for long. When a line is empty, a free device repeats an
 idempotent job that it would finish sooner.
 
-Lines that are alike share a *hall*, and a decision looks at only a few of them.
+Lines of a higher priority are served first, and others of one priority take turns. Lines that are
+alike share a *hall*, and a decision looks at only a few of them.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
@@ -29,7 +31,7 @@ import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
 from aiocl._jobs.choice import RECHECK_SECONDS, choose, may_have_more, straggler
-from aiocl._jobs.lines import FEW, Hall, Line, Seat, Slot, Ticket
+from aiocl._jobs.lines import FEW, Hall, Line, Seat, Slot, Terms, Ticket
 from aiocl._jobs.protocols import Device
 from aiocl._jobs.signal import Signal
 from aiocl._jobs.speed import Speed
@@ -62,22 +64,21 @@ class Balancer:
         self._speeds.move_to_end(kind)
         return self._speeds[kind]
 
-    def new_line(
-        self, kind: Hashable, devices: Sequence[Device], per_device: int | None, idempotent: bool
-    ) -> Line:
-        key, speeds = (kind, tuple(devices), per_device, idempotent), self._speeds_of(kind)
+    def new_line(self, kind: Hashable, terms: Terms) -> Line:
+        devices, per_device, idempotent, priority = terms
+        key, speeds = (kind, devices, per_device, idempotent), self._speeds_of(kind)
         hall = self._alike.get(key)
         if hall is None:
             seats = [self.seats[device] for device in devices]
             hall = self._alike[key] = Hall(seats, speeds, per_device, idempotent)
-        return Line(hall)
+        return Line(hall, priority)
 
-    def shared_line(self, kind: Hashable, devices: Sequence[Device], idempotent: bool) -> Line:
+    def shared_line(self, kind: Hashable, terms: Terms) -> Line:
         """The line in which all single jobs of this kind wait."""
-        key = kind, tuple(devices), idempotent
+        key = kind, terms
         line = self._shared.get(key)
         if line is None:
-            line = self._shared[key] = self.new_line(kind, devices, None, idempotent)
+            line = self._shared[key] = self.new_line(kind, terms)
             line.endless = True
         return line
 
@@ -122,23 +123,32 @@ class Balancer:
 
     def admit(self, line: Line, ticket: Ticket, max_waiting: int | None) -> None:
         self.dispatch()
-        if max_waiting is not None and ticket in line.tickets and len(line.tickets) > max_waiting:
-            raise OverloadedError(f"{max_waiting} jobs are waiting already, which is max_waiting.")
+        if max_waiting is None or ticket not in line.tickets:
+            return
+        ahead = 0
+        for other in line.hall.waiting if len(line.hall.waiting.priorities) > 1 else (line,):
+            if other.priority < line.priority:
+                return
+            ahead += len(other.tickets) if other.endless else 0
+            if ahead > max_waiting:
+                message = f"{max_waiting} jobs are waiting already, which is max_waiting."
+                raise OverloadedError(message)
 
     def join(self, line: Line, ticket: Ticket, *, front: bool = False) -> None:
         line.tickets[ticket] = None
         if front:
             line.tickets.move_to_end(ticket, last=False)
         line.hall.cost += ticket.cost
-        line.hall.waiting[line] = self._halls[line.hall] = None
+        line.hall.waiting.add(line)
+        self._halls[line.hall] = None
 
     def leave(self, line: Line, ticket: Ticket) -> None:
         if ticket in line.tickets:
             del line.tickets[ticket]
             hall = line.hall
             if not line.tickets:
-                del hall.waiting[line]
-            hall.cost = hall.cost - ticket.cost if hall.waiting else 0.0
+                hall.waiting.remove(line)
+            hall.cost = hall.cost - ticket.cost if hall.waiting.priorities else 0.0
 
     def release(self, slot: Slot, finished: bool) -> None:
         """An attempt is over. One that was overtaken is thought to have been half done."""
@@ -174,15 +184,19 @@ class Balancer:
     def dispatch(self) -> None:
         """Grant every slot that should be granted now. Halls take turns, and so do their lines."""
         now = perf_counter()
-        granted = True
-        while granted:
-            granted = False
-            for hall in list(self._halls):
+        while True:
+            served = None
+            for hall in sorted(self._halls, key=_urgency, reverse=True):
+                urgency = _urgency(hall)
+                if served is not None and urgency < served:
+                    break
                 if self._serve(hall, now):
                     self._halls.move_to_end(hall)
-                    granted = True
-                elif not hall.waiting and not hall.repeatable:
+                    served = urgency
+                elif not hall.waiting.priorities and not hall.repeatable:
                     del self._halls[hall]
+            if served is None:
+                return
 
     def _serve(self, hall: Hall, now: float) -> bool:
         seats, roomy = [], []
@@ -203,7 +217,7 @@ class Balancer:
             ticket = next(iter(line.tickets))
             seat = free[0] if len(seats) == 1 else choose(line, ticket, free, seats, now)
             if seat is not None:
-                hall.waiting.move_to_end(line)
+                hall.waiting.end_turn(line)
                 self.leave(line, ticket)
                 self._grant(seat, line, ticket, now)
                 return True
@@ -246,6 +260,10 @@ class Balancer:
             line.hall.repeatable[line] = None
             _note_attempts(ticket)
         ticket.grant(slot)
+
+
+def _urgency(hall: Hall) -> float:
+    return hall.waiting.priorities[-1] if hall.waiting.priorities else -math.inf
 
 
 def _note_attempts(ticket: Ticket) -> None:

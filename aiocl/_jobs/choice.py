@@ -52,7 +52,8 @@ def choose(
     each = {seat: _seconds_each(line, seat, now) for seat in seats}
     backlog = {seat: seat.backlog(now) for seat in seats}
     finish = {seat: backlog[seat] + cost * each[seat] for seat in seats}
-    work = line.hall.cost + line.to_come()
+    urgent = line.priority > line.hall.waiting.priorities[0]  # It does not wait for the others.
+    work = (len(line.tickets) * cost if urgent else line.hall.cost) + line.to_come()
     for seat in sorted(free, key=finish.__getitem__):
         jobs, rate, soonest = work, 0.0, math.inf
         for other in seats:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from aiocl._errors import Error
 from aiocl._jobs.protocols import Device
@@ -12,6 +14,15 @@ from aiocl._jobs.speed import Speed
 
 PER_DEVICE = 3  # One job uploading, one computing and one downloading.
 FEW = 8  # The most slots or lines that one decision looks at.
+
+
+class Terms(NamedTuple):
+    """What the caller has asked for its jobs."""
+
+    devices: tuple[Device, ...]
+    per_device: int | None
+    idempotent: bool = False
+    priority: int = 0
 
 
 class Ticket:
@@ -111,7 +122,7 @@ class Seat:
 
 
 class Hall:
-    """The lines that are alike: one kind of job, on the same devices and terms."""
+    """The lines that are alike: one kind of job, on the same terms but for priority."""
 
     def __init__(
         self,
@@ -126,14 +137,42 @@ class Hall:
         self.limit = per_device or PER_DEVICE
         self.idempotent = idempotent
         self.cost = 0.0  # Of all their tickets.
-        # Each in the order of their turns.
-        self.waiting: OrderedDict[Line, None] = OrderedDict()  # They have tickets.
-        self.repeatable: OrderedDict[Line, None] = OrderedDict()  # They run idempotent jobs.
+        self.waiting = Turns()  # The lines that have tickets.
+        # Those that run idempotent jobs, in the order of their turns.
+        self.repeatable: OrderedDict[Line, None] = OrderedDict()
+
+
+class Turns:
+    """Lines by falling priority. Those of one priority take turns."""
+
+    def __init__(self) -> None:
+        self.priorities: list[int] = []  # Rising.
+        self._lines: dict[int, OrderedDict[Line, None]] = {}
+
+    def __iter__(self) -> Iterator[Line]:
+        for priority in reversed(self.priorities):
+            yield from self._lines[priority]
+
+    def add(self, line: Line) -> None:
+        if line.priority not in self._lines:
+            self._lines[line.priority] = OrderedDict()
+            insort(self.priorities, line.priority)
+        self._lines[line.priority][line] = None
+
+    def remove(self, line: Line) -> None:
+        del self._lines[line.priority][line]
+        if not self._lines[line.priority]:
+            del self._lines[line.priority]
+            del self.priorities[bisect_left(self.priorities, line.priority)]
+
+    def end_turn(self, line: Line) -> None:
+        self._lines[line.priority].move_to_end(line)
 
 
 class Line:
-    def __init__(self, hall: Hall) -> None:
+    def __init__(self, hall: Hall, priority: int) -> None:
         self.hall = hall
+        self.priority = priority
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
         self.to_come: Callable[[], float] = lambda: 0.0  # Jobs that have no ticket yet.
         self.running = 0

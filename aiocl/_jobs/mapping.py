@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,8 +12,9 @@ from anyio.abc import TaskGroup
 
 from aiocl._checks import count_of
 from aiocl._jobs.balancer import Balancer, kind_of
+from aiocl._jobs.lines import Terms
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
-from aiocl._jobs.protocols import Device, Job
+from aiocl._jobs.protocols import Job
 from aiocl._jobs.results import Results, check_items, total_of
 from aiocl._jobs.running import Crew, background, check_job, for_nesting, quietly
 
@@ -30,17 +31,15 @@ class Plan(Generic[T, R]):
     balancer: Balancer
     fn: Job[T, R]
     items: Iterable[T] | AsyncIterable[T]
-    devices: Sequence[Device]
-    per_device: int | None
-    idempotent: bool
+    terms: Terms
     progress: Progress
 
     def __post_init__(self) -> None:
         check_job("map", self.fn)
         check_items(self.items)
         check_progress(self.progress)
-        if self.per_device is not None:
-            count_of("per_device", self.per_device)
+        if self.terms.per_device is not None:
+            count_of("per_device", self.terms.per_device)
 
 
 class _OnDevices(Results[T, R]):
@@ -48,12 +47,12 @@ class _OnDevices(Results[T, R]):
         self, plan: Plan[T, R], tasks: TaskGroup, report: Report, ordered: bool, bounded: bool
     ) -> None:
         super().__init__(total_of(plan.items), report, ordered, bounded)
-        balancer, devices = for_nesting(plan.balancer, plan.devices)
+        balancer, terms = for_nesting(plan.balancer, plan.terms)
         self._balancer = balancer
-        self._line = balancer.new_line(kind_of(plan.fn), devices, plan.per_device, plan.idempotent)
+        self._line = balancer.new_line(kind_of(plan.fn), terms)
         self._line.to_come = self._to_come
         self._crew = Crew(balancer, self._line, tasks, plan.fn, self._keep, self._fail)
-        self._ahead = _AHEAD * len(devices) * self._line.hall.limit
+        self._ahead = _AHEAD * len(terms.devices) * self._line.hall.limit
         self._refill_at = self._ahead if bounded else self._ahead // 2
         tasks.start_soon(quietly, self._run, plan.items)
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import math
 import numbers
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -19,8 +19,8 @@ from aiocl._checks import count_of
 from aiocl._errors import DeviceLostError
 from aiocl._jobs.balancer import Balancer, kind_of
 from aiocl._jobs.choice import RECHECK_SECONDS
-from aiocl._jobs.lines import Line, Slot, Ticket
-from aiocl._jobs.protocols import Device, Job
+from aiocl._jobs.lines import Line, Slot, Terms, Ticket
+from aiocl._jobs.protocols import Job
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,18 +58,18 @@ async def quietly(work: Callable[..., Awaitable[None]], *args: object) -> None:
             raise
 
 
-def for_nesting(balancer: Balancer, devices: Sequence[Device]) -> tuple[Balancer, Sequence[Device]]:
+def for_nesting(balancer: Balancer, terms: Terms) -> tuple[Balancer, Terms]:
     """Jobs inside a job must not queue for slots, which their parents may all hold."""
     parent = current_slot.get()
     if (
         parent is None
         or parent not in parent.seat.slots
-        or parent.device.runtime is not devices[0].runtime
+        or parent.device.runtime is not terms.devices[0].runtime
     ):
-        return balancer, devices
-    if parent.device in devices:
-        devices = [parent.device]
-    return Balancer(devices), devices
+        return balancer, terms
+    if parent.device in terms.devices:
+        terms = terms._replace(devices=(parent.device,))
+    return Balancer(terms.devices), terms
 
 
 @contextlib.asynccontextmanager
@@ -98,7 +98,7 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
     parent = current_slot.get()
     current_slot.set(slot)
     try:
-        async with device._job_scope():
+        async with device._job_scope(slot.line.priority):
             work = fn(device, item)
             if not inspect.isawaitable(work):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
@@ -276,8 +276,7 @@ async def run_job(
     fn: Job[T, R],
     item: T,
     cost: float,
-    devices: Sequence[Device],
-    idempotent: bool,
+    terms: Terms,
     max_waiting: int | None,
 ) -> R:
     check_job("run", fn)
@@ -287,10 +286,10 @@ async def run_job(
         raise ValueError(f"run: cost must be positive and finite, not {cost}.")
     if max_waiting is not None:
         count_of("run: max_waiting", max_waiting, least=0)
-    balancer, devices = for_nesting(balancer, devices)
-    line = balancer.shared_line(kind_of(fn), devices, idempotent)
+    balancer, terms = for_nesting(balancer, terms)
+    line = balancer.shared_line(kind_of(fn), terms)
     cost = float(cost)
-    if idempotent:
+    if terms.idempotent:
         return await _run_repeatably(balancer, line, fn, item, cost, max_waiting)
     slot = await balancer.acquire(line, cost, max_waiting)
     try:

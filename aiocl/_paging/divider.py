@@ -31,10 +31,10 @@ class Divider:
         if parts is None:
             return False
         if unfinished := unfinished_before(node):  # The parts will have no edges of their own.
-            request.in_line = False
+            line.step_out(request)
             self._graph.wait_for(node, unfinished)
             return True
-        request.in_line = False
+        line.step_out(request)
         for holding, lo, hi, _ in request.needs + request.origins:
             holding.stop_expecting(node, lo, hi)
         self._graph.submitted(node)
@@ -55,7 +55,7 @@ class Divider:
             if (command := next(whole.parts, None)) is None:
                 break
             part = Request(Node(command, internal=True), whole.request.serial)
-            part.whole = whole
+            part.whole, part.node.priority = whole, node.priority
             whole.running[part.node] = None
             self._register.enter(part)
             self._graph.add(part.node, [], [])

@@ -1,4 +1,4 @@
-"""The requests that wait for one device's memory, in call order."""
+"""The requests that wait for one device's memory."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
+from aiocl._plan.node import Node
+from aiocl._plan.priorities import NodeLine
 
 _CEILING_LASTS = 5.0  # Seconds. By then other processes may have given memory back.
 
@@ -27,6 +29,7 @@ class Line:
         self._store = store
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # Also those that cannot start.
         self._ready: list[tuple[int, int, Request]] = []  # A heap, with some that have left.
+        self._by_priority = NodeLine()
         self._ties = itertools.count()
         self._untried: deque[Request] = deque()  # Those that might pass one that is stuck,
         self._tried_in: object = None  # and the state of the memory when they were listed.
@@ -43,19 +46,34 @@ class Line:
     def join(self, request: Request) -> None:
         request.in_line = True
         heapq.heappush(self._ready, (request.serial, next(self._ties), request))
+        self._by_priority.join(request.node)
+        if len(self._ready) > 2 * len(self._waiting) + 64:  # Urgent ones leave from the middle.
+            self._ready = sorted(entry for entry in self._ready if entry[2].in_line)
         if self._tried_in is not None:
             self._untried.append(request)
 
-    def leave(self, request: Request) -> None:
+    def step_out(self, request: Request) -> None:
+        """It is still expected."""
         request.in_line = False
+        self._by_priority.leave(request.node)
+
+    def leave(self, request: Request) -> None:
+        self.step_out(request)
         self._waiting.pop(request, None)
         if self.graced is not None and self.graced[0] is request:
             self.end_grace()
 
     def first(self) -> Request | None:
+        """In call order."""
         while self._ready and not self._ready[0][2].in_line:
             heapq.heappop(self._ready)
         return self._ready[0][2] if self._ready else None
+
+    def most_urgent(self) -> Node | None:
+        return self._by_priority.first()
+
+    def put_in_call_order(self, request: Request) -> None:
+        self._by_priority.leave(request.node)
 
     def next_to_try(self, state: object) -> Request | None:
         """The line, round and round, until all have been tried in this state of the memory.

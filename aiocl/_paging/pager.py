@@ -200,7 +200,7 @@ class Pager:
                 self._policy.evict(request)
             for line in self._lines.values():
                 line.stuck = False
-                if (first := line.first()) is not None and self._policy.step(line, first):
+                if self._policy.serve(line):
                     self._schedule()
         if not self._register.requests and self._register.serial >= self._next_rest and self._lines:
             self._rest()

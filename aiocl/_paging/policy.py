@@ -4,9 +4,9 @@
    ends without help from outside, and its memory can be waited for.
 2. It is admitted with all its memory at once, and only then is that loaded. An upload from the host
    waits for the node that needs the data: until then it only says where the data is.
-3. Nodes are admitted in call order, and only a few ahead, since the rest is what can be evicted.
-4. A node may pass an earlier one that cannot start if the store has room to undo that, or if
-   nothing earlier can run.
+3. Nodes are admitted by priority and then in call order, and only a few ahead, since the rest is
+   what can be evicted.
+4. A node may pass an earlier one if the store has room to undo that, or if nothing earlier can run.
 5. With the store full, a node fails only when nothing earlier can run, woken tasks have resumed,
    and no later node could run in the memory that is left.
 6. When the driver refuses a node, it loses its memory and joins the line again. The pool is given
@@ -60,8 +60,17 @@ class Policy:
         self._schedule = schedule
         self._warned = False
 
-    def step(self, line: Line, request: Request) -> bool:
-        """Do the next thing for the first in line. Returns False to wait."""
+    def serve(self, line: Line) -> bool:
+        """Do the next thing for whoever has the turn. Returns False to wait."""
+        first, urgent = line.first(), line.most_urgent()
+        if first is None:
+            return False
+        if urgent is not None and urgent.priority > first.node.priority:
+            return self._step(line, self._register.requests[urgent], jumps=True)
+        return self._step(line, first, jumps=False)
+
+    def _step(self, line: Line, request: Request, jumps: bool) -> bool:
+        """One that `jumps` has an earlier one behind it, which could start."""
         room, memory = line.room, line.room.memory
         if room.device.lost:
             room.device.fail(request.node, api.DEVICE_NOT_AVAILABLE)
@@ -77,12 +86,12 @@ class Policy:
         if self._is_window_full(line, layout):
             return False
         overtakes = line.overtakes(request) and layout.fresh and request.whole is None
-        if (
-            overtakes
-            and not line.can_be_undone(layout.fresh)
-            and self._register.can_run(request, request.serial)
-        ):
-            return False
+        if overtakes and not line.can_be_undone(layout.fresh):
+            if jumps:
+                line.put_in_call_order(request)
+                return True
+            if self._register.can_run(request, request.serial):
+                return False
         spilled = self._store.used
         outcome = self._clear_the_way(line, request, layout)
         if self._store.used > spilled and not self._warned:
@@ -91,6 +100,9 @@ class Policy:
             self._lock.outside(functools.partial(warn_of_performance, warning))
         if outcome is WOULD_SPILL:
             return self._before_the_first_spill(line, request)
+        if outcome is FULL and jumps:
+            line.put_in_call_order(request)
+            return True
         if outcome is FULL:
             return self._at_the_limit(line, request, layout)
         if outcome is WAIT or (request.refusals and not self._is_drained(line, request)):

@@ -12,6 +12,7 @@ from aiocl._paging.line import Line
 from aiocl._paging.request import Request
 from aiocl._plan.graph import Graph
 from aiocl._plan.node import READ, WRITE, Command, Node
+from aiocl._plan.priorities import HIGHEST
 
 _EVICTIONS_AT_ONCE = 8
 
@@ -60,6 +61,8 @@ class Register:
         self.serial += 1
         request = Request(Node(command, internal=True), self.serial)
         request.admitted, request.on_end, self.last_copy = True, on_end, self.serial
+        if self._graph.ranked:  # Whoever comes next in the line waits for this copy.
+            request.node.priority = HIGHEST
         self.requests[request.node] = request
         self._graph.add(request.node, [], [])
         return request

@@ -46,7 +46,8 @@ from aiocl._plan.node import (
     Use,
     Waiters,
 )
-from aiocl._plan.scopes import current_scope
+from aiocl._plan.priorities import pass_on
+from aiocl._plan.scopes import Scope, current_scope
 
 _SLICE = 48  # Steps before others get a turn: a millisecond, if each is a driver call.
 
@@ -69,6 +70,7 @@ class Graph:
     ) -> None:
         """`on_dropped` is told of each node that fails without having started."""
         self.pending = 0  # Ops that are not done.
+        self.ranked = False  # Some scope has had a priority other than zero.
         self.ledger = ledger
         self.loans = Loans(self.join)
         self.observers: list[Observer] = []
@@ -94,7 +96,10 @@ class Graph:
             scope = current_scope.get()
             if scope is not None and (scope := scope.nearest_open(self)) is not None:
                 node.scope = scope
+                node.priority = scope.priority
                 scope.enter(node)
+        if self.ranked:
+            pass_on(node)
         if self.observers:
             for observer in self.observers:
                 observer.added(node)
@@ -118,9 +123,28 @@ class Graph:
 
     def join(self, after: list[Node], sources: list[Node], uses: Sequence[Use] = ()) -> Node:
         """A node that does nothing but stand for these. It is in the map for its `uses`."""
-        node = Node(Command("join", None, uses), internal=True)
+        node = self.helper(Command("join", None, uses))
         self.add(node, after, sources)
         return node
+
+    def helper(self, command: Command) -> Node:
+        """A node that the runtime makes for the caller's Op. It is yet to be added."""
+        node = Node(command, internal=True)
+        if self.ranked:
+            node.priority = self.callers_priority()
+        return node
+
+    def callers_priority(self) -> int:
+        scope = current_scope.get()
+        scope = scope and scope.nearest_open(self)
+        return 0 if scope is None else scope.priority
+
+    def open_scope(self, of_job: bool, priority: int | None) -> Scope:
+        """With no priority of its own, it has the caller's."""
+        if priority is None:
+            priority = self.callers_priority()
+        self.ranked = self.ranked or priority != 0
+        return Scope(self, of_job, priority)
 
     def stand_for(self, command: Command) -> Node:
         """A node for something that goes on elsewhere. Only its dependents wait for it."""

@@ -51,6 +51,10 @@ class Command:
         """Nothing blocks `node`: submit it, or put it in line. Returns True if that finished it."""
         return True
 
+    def begin(self, node: Node) -> None:
+        """Its turn at a limiter has come. It must `leave` that, whether it runs or fails."""
+        raise NotImplementedError
+
     # The pager asks these.
 
     def needs(self) -> Sequence[Use]:
@@ -100,9 +104,12 @@ class Node:
         "event",
         "failure",
         "internal",
+        "line",
         "loan",
         "name",
+        "priority",
         "queue",
+        "raises",
         "scope",
         "sources",
         "state",
@@ -131,6 +138,11 @@ class Node:
         self.failure: Failure | None = None
         self.epoch: dict[Node, None] | None = None
         self.scope: Any = None
+
+        # These are for `priorities.py`.
+        self.priority = 0
+        self.raises = 0
+        self.line: Any = None  # The NodeLine that it waits in.
 
         # Whoever runs the command writes these.
         self.event: Any = None  # Of its last driver command.

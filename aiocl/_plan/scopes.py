@@ -32,12 +32,14 @@ class Scope:
         "open",
         "owner",
         "parent",
+        "priority",
         "waiters",
     )
 
-    def __init__(self, owner: object, of_job: bool) -> None:
+    def __init__(self, owner: object, of_job: bool, priority: int) -> None:
         self.owner = owner  # The graph. Scopes of several runtimes may be nested.
         self.parent = current_scope.get()
+        self.priority = priority
         self.open = True
         self.nodes: dict[Node, None] = {}  # Not done, in call order.
         self.waiters: Waiters = {}

@@ -11,6 +11,7 @@ from tests.support import (
     imitate_gpu,
     ints,
     others_hold_memory,
+    stay_attentive,
     two_devices,
 )
 
@@ -56,6 +57,7 @@ async def test_a_write_that_the_driver_has_no_room_for_goes_in_pieces(rt, monkey
 async def test_no_copy_thread_meets_a_refusal_on_nvidia(monkeypatch, known):
     """There, the commands that the other threads have in the same queue would fail too."""
     imitate_gpu(monkeypatch, allocates_lazily=known)
+    stay_attentive(monkeypatch)  # Or these writes would ride, and need no copy thread.
     refusals, n = others_hold_memory(monkeypatch, [9 << 20]), 1 << 20
     async with aiocl.Runtime(two_devices()[:1]) as rt:
         buffers = [rt.empty(n, "int32") for _ in range(4)]

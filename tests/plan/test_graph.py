@@ -3,7 +3,7 @@
 import contextvars
 
 from aiocl._plan.node import FAILED, HELD, RETIRED, SUBMITTED
-from aiocl._plan.scopes import Scope, current_scope
+from aiocl._plan.scopes import current_scope
 
 
 def test_a_node_starts_when_all_its_prerequisites_have_retired(plan):
@@ -109,7 +109,7 @@ def test_the_ledger_reports_the_first_unseen_failure_once(plan):
 
 
 def test_a_scope_withdraws_only_its_own_unneeded_work(plan):
-    gate, scope = plan.add(), Scope(plan.graph, of_job=False)
+    gate, scope = plan.add(), plan.graph.open_scope(of_job=False, priority=None)
 
     def in_scope():
         current_scope.set(scope)
