@@ -23,11 +23,13 @@ HOT_MODULES = {
     "_api": "launcher",
     "_driver": "layout",
     "_engine": "admission planner",
-    "_exec": "binding compute device foreign kernels limiter pace progress routes stream transfers",
+    "_exec": "bands binding compute device foreign kernels limiter pace progress routes stream "
+    "transfers",
     "_loop": "lock",
     "_memory": "bounce pool residency storage",
-    "_plan": "coherence footprints graph intervals loans node priorities ranges readers scopes "
-    "summary",
+    "_placing": "auto bands costs shares trials",
+    "_plan": "coherence footprints graph groups intervals loans node priorities ranges readers "
+    "scopes summary",
 }
 WANTED = os.environ.get("AIOCL_COMPILE") == "1"
 

@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from aiocl._api.access import In, InOut, Out
+from aiocl._api.auto import Auto
 from aiocl._api.batcher import Batcher
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.device import Device
@@ -11,6 +12,7 @@ from aiocl._api.op import Op, Profile
 from aiocl._api.program import Kernel, Program
 from aiocl._api.runtime import Runtime
 from aiocl._api.sampler import Sampler
+from aiocl._api.split import Rows, SplitKernel
 from aiocl._api.stats import DeviceStats, Stats
 from aiocl._api.waiting import as_completed, gather, wrap
 from aiocl._driver.api import LocalMemory
@@ -33,6 +35,7 @@ from aiocl._trace.recorder import Trace
 __version__ = "0.1.0"
 
 __all__ = [
+    "Auto",
     "Batcher",
     "Buffer",
     "BuildError",
@@ -55,8 +58,10 @@ __all__ = [
     "PerformanceWarning",
     "Profile",
     "Program",
+    "Rows",
     "Runtime",
     "Sampler",
+    "SplitKernel",
     "Stats",
     "Trace",
     "WithdrawnError",

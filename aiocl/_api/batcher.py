@@ -107,7 +107,8 @@ class Batcher(Generic[T, R]):
         self._engine = self._rt._open_engine()
         devices = self._rt._choose("Batcher", self._devices)
         # Slots of its own: jobs that call the batcher may hold all of the runtime's.
-        self._balancer, terms = for_nesting(Balancer(devices), Terms(devices, _PER_DEVICE))
+        own = Balancer(devices, self._rt._balancer.distances)
+        self._balancer, terms = for_nesting(own, Terms(devices, _PER_DEVICE))
         self._line = self._balancer.new_line(kind_of(self._fn), terms)
         self._line.endless = True
         self._line.to_come = lambda: max(len(self._waiting) - 1, 0) // self._max_size

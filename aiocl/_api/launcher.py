@@ -28,7 +28,6 @@ class Launcher:
         "_build",
         "_converters",
         "_data",
-        "_entry",
         "_group",
         "_labels",
         "_locals",
@@ -36,6 +35,7 @@ class Launcher:
         "_others",
         "_planner",
         "_sizes",
+        "entry",
     )
 
     def __init__(
@@ -49,7 +49,7 @@ class Launcher:
     ) -> None:
         target = Target(name, entry.device, planner)
         self._build = build
-        self._entry = entry
+        self.entry = entry
         self._planner = planner
         self._converters = [
             converter_for(target, position, parameter, modes.get(parameter.name))
@@ -74,7 +74,10 @@ class Launcher:
     def launch(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
     ) -> Node:
-        """Check a call, describe it as a command, and give that to the planner."""
+        return self.enqueue(self.describe(work, group, offset, args), args, wait_for)
+
+    def describe(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
+        """Check a call, and describe it as a command."""
         values = [*args]
         if len(values) != len(self._converters):
             self._refuse_count(args)
@@ -113,16 +116,35 @@ class Launcher:
                 storage.seen_in = call
                 uses.append(use)
             if lo or not (usual or converter.takes_storage(data)):
-                views.append((position, use, converter.bounded))
+                views.append((position, use, converter.bounded, lo))
         if 0 in sizes[0]:
-            command = Command(self._name, self._entry.device)
-        else:
-            command = Launch(self._name, self._build, self._entry, sizes, uses, values, views)
+            return Command(self._name, self.entry.device)
+        return Launch(self._name, self._build, self.entry, sizes, uses, values, views)
+
+    def enqueue(self, command: Command, args: tuple[Any, ...], wait_for: Prerequisites) -> Node:
+        planner = self._planner
         moves = planner.moves
         node = planner.enqueue(command, wait_for)
         if planner.moves != moves:
             self._note_moves(args)
         return node
+
+    def accesses(self, args: tuple[Any, ...]) -> list[tuple[DataConverter, Data, int]]:
+        """The buffers and images of a call that has been checked, each with its mode."""
+        found = []
+        for position, mode, converter in self._data:
+            data = args[position]
+            if isinstance(data, Access):
+                found.append((converter, data._data, data._mode))
+            elif data is not None:
+                found.append((converter, data, mode))
+        return found
+
+    def takes_the_same_as(self, other: Launcher) -> bool:
+        """Whether a command that one describes means the same on the other's device."""
+        return self.entry.limits.required == other.entry.limits.required and [
+            each.parameter for each in self._converters
+        ] == [each.parameter for each in other._converters]
 
     def _refuse_count(self, args: tuple[Any, ...]) -> NoReturn:
         names = ", ".join(converter.parameter.name for converter in self._converters)
@@ -133,7 +155,7 @@ class Launcher:
 
     def _check_local_memory(self, values: list[Any], positions: list[int]) -> None:
         """PoCL aborts the process instead of refusing."""
-        entry = self._entry
+        entry = self.entry
         total = own = entry.limits.own_local_memory
         for position in positions:
             total += values[position].size
@@ -153,7 +175,7 @@ class Launcher:
             self._sizes = work, last[1], offset
         else:
             _, self._group, offset = self._check_together(work, group, offset)
-            self._sizes = work, self._group or self._entry.limits.default_group(len(work)), offset
+            self._sizes = work, self._group or self.entry.limits.default_group(len(work)), offset
         return self._sizes
 
     def _check_together(self, work: Size, local_size: Any, offset: Any) -> Sizes:

@@ -103,7 +103,7 @@ class Op(Generic[T_co]):
 
     @property
     def device(self) -> Device | None:
-        """Where it runs. `None` for a read of data that is on no device."""
+        """Where it runs. `None` for a read of data that is on no device, or a launch in bands."""
         state = self._node.device
         return None if state is None else self._runtime._devices[state.index]
 

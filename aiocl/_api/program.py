@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+import numpy as np
+
 from aiocl._api import checks
+from aiocl._api.auto import Auto, Candidates
 from aiocl._api.device import Device
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import takes_data
+from aiocl._api.split import Rows, SplitKernel
 from aiocl._driver import api
-from aiocl._errors import BuildError
+from aiocl._driver.signatures import Parameter
+from aiocl._errors import BuildError, Error
 from aiocl._exec.builds import Build
 from aiocl._exec.kernels import Entry
 from aiocl._plan.node import READ, READ_WRITE, WRITE
@@ -65,19 +71,19 @@ class Kernel:
         self._build = build
         self._name = name
         self._modes = modes
-        self._launchers: dict[Device, Launcher] = {}
+        self._launchers: dict[Device | Auto, Launcher | Candidates] = {}
         self._declared: dict[frozenset[tuple[str, int]], Kernel] = {}
 
     def __call__(
         self,
-        device: Device,
+        device: Device | Auto,
         global_size: int | Sequence[int],
         local_size: int | Sequence[int] | None,
         *args: Any,
         global_offset: int | Sequence[int] | None = None,
         wait_for: WaitFor = None,
     ) -> Op[None]:
-        """Launch the kernel on `device`, after whatever its arguments depend on.
+        """Launch the kernel on `device` or `rt.auto`, after whatever its arguments depend on.
 
         `const` and `constant` pointers and `read_only` images count as read; other pointers
         and images as read and written. `In`, `Out`, `InOut` and `declare` say otherwise.
@@ -100,19 +106,9 @@ class Kernel:
 
         `"out"` promises that the kernel overwrites the whole argument.
         """
-        known = {
-            parameter.name: None
-            for signatures in self._build.signatures.values()
-            for parameter in signatures.get(self._name, ())
-            if takes_data(parameter)
-        }
         modes = dict(self._modes)
         for name, word in access.items():
-            if name not in known:
-                raise ValueError(
-                    f"{self._name} has no buffer or image parameter {name!r}. "
-                    f"It has: {', '.join(known) or 'none'}."
-                )
+            self._parameter(name)
             if not isinstance(word, str) or word not in _MODES:
                 raise ValueError(f'declare: {name} must be "in", "out" or "inout", not {word!r}.')
             modes[name] = _MODES[word]
@@ -121,21 +117,62 @@ class Kernel:
             self._declared[key] = Kernel(self._runtime, self._build, self._name, modes)
         return self._declared[key]
 
-    def work_group_size(self, device: Device) -> int:
+    def split(self, /, dim: int = -1, **rows: Rows) -> SplitKernel:
+        """The same kernel, launched in bands over several devices, or in pieces through one.
+
+        The kernel is unchanged: it indexes the whole arrays with `get_global_id`.
+
+        Args:
+            dim: The dimension of the global size whose work-items stand for rows.
+            rows: `Rows(halo)` for each parameter of which a work-item uses only the rows near its
+                own. One that is written must be `Rows()`. Others go whole to every device.
+        """
+        if not isinstance(dim, int | np.integer):
+            raise TypeError(f"split: dim must be an int, not {type(dim).__name__}.")
+        if not -3 <= dim < 3:
+            raise ValueError(f"split: dim is {dim}, but a launch has at most three dimensions.")
+        for name, value in rows.items():
+            if self._parameter(name).image:
+                raise ValueError(f"split: {name} is an image, which goes whole to every device.")
+            if not isinstance(value, Rows):
+                raise TypeError(f"split: {name} must be aiocl.Rows(...), not {value!r}.")
+        if reason := self._build.why_no_bands:
+            raise ValueError(f"{self._name} cannot be split, because of its program: {reason}.")
+        return SplitKernel(self, int(dim), rows)
+
+    def _parameter(self, name: str) -> Parameter:
+        known = {
+            parameter.name: parameter
+            for signatures in self._build.signatures.values()
+            for parameter in signatures.get(self._name, ())
+            if takes_data(parameter)
+        }
+        if name not in known:
+            raise ValueError(
+                f"{self._name} has no buffer or image parameter {name!r}. "
+                f"It has: {', '.join(known) or 'none'}."
+            )
+        return known[name]
+
+    def work_group_size(self, device: Device | Auto) -> int:
         """The largest number of work-items in one group of this kernel on `device`.
 
-        With a `reqd_work_group_size`, it is the number that this requires.
+        With a `reqd_work_group_size`, it is the number that this requires. For `rt.auto`, it is
+        what every device allows.
         """
+        if device is self._runtime._auto:
+            entries = self._build.entries.values()
+            return min(each[self._name].limits.group_size for each in entries if self._name in each)
         return self._entry(device).limits.group_size
 
-    def _entry(self, device: Device) -> Entry:
+    def _entry(self, device: Device | Auto) -> Entry:
         name = self._name
-        if not isinstance(device, Device):
+        if not isinstance(device, Device | Auto):
             raise TypeError(
-                f"{name}: the first argument must be a device from rt.devices, "
+                f"{name}: the first argument must be a device from rt.devices or rt.auto, "
                 f"not {type(device).__name__}."
             )
-        if device._runtime is not self._runtime:
+        if device._runtime is not self._runtime or isinstance(device, Auto):
             raise ValueError(f"{name}: the device belongs to another runtime. Build it there too.")
         entry = self._build.entries.get(device._state, {}).get(name)
         if entry is None:
@@ -153,14 +190,27 @@ class Kernel:
             )
         return entry
 
-    def _prepare(self, device: Device) -> Launcher:
+    def _prepare(self, device: Device | Auto) -> Launcher | Candidates:
+        runtime = self._runtime
+        auto = device is runtime._auto
+        launcher = self._candidates(runtime._devices) if auto else self._launcher(device)
+        self._launchers[device] = launcher
+        return launcher
+
+    def _launcher(self, device: Device | Auto) -> Launcher:
         entry = self._entry(device)
         signature = self._build.signatures[entry.device][self._name]
         planner = self._runtime._engine.planner
-        self._launchers[device] = Launcher(
-            self._name, self._build, entry, signature, self._modes, planner
-        )
-        return self._launchers[device]
+        return Launcher(self._name, self._build, entry, signature, self._modes, planner)
+
+    def _candidates(self, devices: Sequence[Device]) -> Candidates:
+        """Those that cannot run this kernel are left out. If that is all, one says why."""
+        launchers = []
+        for device in devices:
+            with contextlib.suppress(ValueError, Error):
+                launchers.append(self._launcher(device))
+        launchers = launchers or [self._launcher(devices[0])]
+        return Candidates(self._name, self._runtime._engine, launchers)
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ import anyio.lowlevel
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from aiocl._api import building, checks, making, stats
+from aiocl._api.auto import Auto, distances
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.building import StrPath
 from aiocl._api.device import Device, Devices
@@ -85,6 +87,7 @@ class Runtime:
             checks.limit_of("spill_limit", spill_limit, least=0),
         )
         self._opening = False
+        self._auto = Auto(self)
         self._devices: tuple[Device, ...] = ()
 
     async def open(self) -> Self:
@@ -103,7 +106,7 @@ class Runtime:
         self._engine = engine = self._lifecycle.engine
         self._turnstile: tuple[Loop, anyio.Lock] | None = None
         devices = tuple(Device(self, state) for state in engine.devices)
-        self._balancer = Balancer(devices)
+        self._balancer = Balancer(devices, functools.partial(distances, engine, devices))
         self._devices = devices
         return self
 
@@ -156,6 +159,14 @@ class Runtime:
         if not self._devices:
             self._open_engine()
         return self._devices
+
+    @property
+    def auto(self) -> Auto:
+        """In a launch, it stands for the device that is expected to finish that first.
+
+        The choice is made at the call, and `op.device` tells it.
+        """
+        return self._auto
 
     async def finish(self) -> None:
         """Wait for the Ops enqueued so far, and raise the first failure that nobody saw."""

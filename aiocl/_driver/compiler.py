@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import re
@@ -115,6 +116,13 @@ class Recipe:
         self._padded = False
         self._from_copies = False
         self._remarks: str | None = None
+        self._prelude = ""
+
+    def behind(self, prelude: str) -> Recipe:
+        """A recipe of its own, for the same source with this text in front."""
+        recipe = copy.copy(self)
+        recipe._prelude = prelude
+        return recipe
 
     def compile(self, context: api.Context, appendix: str = "") -> Binary:
         """Each time from the same contents, whatever has become of the files."""
@@ -165,7 +173,8 @@ class Recipe:
         with Stage(source, self._from_copies, _pad if self._padded else None) as stage:
             stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
             stamp += _LENIENT if "-Werror" in self._flags else ""
-            text = stamp + (_STRICT if self._strict else "") + stage.text + appendix
+            stamp += _STRICT if self._strict else ""
+            text = stamp + self._prelude + stage.text + appendix
             options = os.fsencode(" ".join([*stage.flags, *self._flags, "-cl-kernel-arg-info"]))
             try:
                 binary = Binary(_Program(context, text), self._devices, options)

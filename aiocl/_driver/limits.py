@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,9 @@ class Limits:
 
     def default_group(self, dimensions: int) -> Size | None:
         return self.required[:dimensions] or None
+
+    def allows(self, group: Size) -> bool:
+        return math.prod(group) <= self.group_size and all(map(operator.le, group, self.sides))
 
     def complaint(self, work: Size, group: Size | None) -> str:
         """Why a driver may have refused these sizes."""

@@ -2,8 +2,10 @@
 
 For `kernel void k(global float *x, int n)` this adds
 
-    kernel void aiocl_at_k(global char *aiocl_0, int aiocl_1, ulong aiocl_offset_0)
+    kernel void aiocl_at_k(global char *aiocl_0, int aiocl_1, long aiocl_offset_0)
     { k((global void *)(aiocl_0 + aiocl_offset_0), aiocl_1); }
+
+An offset is negative for a band, if its device has only that band's rows.
 """
 
 from __future__ import annotations
@@ -31,6 +33,11 @@ def are_safe_for(source: Source, options: list[str]) -> bool:
     return not (newer or source.open_ended or source.mentions("reqd_sub_group_size"))
 
 
+def lead(distance: int, has_offsets: bool) -> int:
+    """Where to put bytes in a new block, if they are this far behind the kernel's pointer."""
+    return distance % ALIGNMENT if has_offsets else distance
+
+
 def pointers_of(signature: tuple[Parameter, ...]) -> list[int]:
     """The positions of the parameters that get an offset, in the order of the offsets."""
     return [i for i, p in enumerate(signature) if p.type.endswith("*") and p.space != "local"]
@@ -53,7 +60,7 @@ def entry_point(name: str, signature: tuple[Parameter, ...], group: tuple[int, .
         if index in pointers:
             argument = f"(__{parameter.space} void *)({argument} + aiocl_offset_{index})"
         arguments.append(argument)
-    parameters += [f"ulong aiocl_offset_{index}" for index in pointers]
+    parameters += [f"long aiocl_offset_{index}" for index in pointers]
     attribute = f"__attribute__((reqd_work_group_size{group})) " if group else ""
     return (
         f"\n__kernel {attribute}void {PREFIX}{name}({', '.join(parameters)})"

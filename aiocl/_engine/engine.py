@@ -28,6 +28,7 @@ from aiocl._memory.host import HostPool, host_size
 from aiocl._memory.pinned import PinnedMemory
 from aiocl._paging.pager import Pager
 from aiocl._paging.spill import SpillStore
+from aiocl._placing.costs import Costs
 from aiocl._plan.failures import Failure, Ledger
 from aiocl._plan.graph import Graph, Observer
 from aiocl._plan.scopes import Scope, current_scope
@@ -61,7 +62,7 @@ class Engine:
         """Start the parts that `count` devices will share. `add_devices` comes next."""
         self.profile, max_pending = settings.profile, settings.max_pending
         self._settings = settings
-        self._traces = 0
+        self._timers = 0
         self._host_size = host_size()
         self.devices: list[DeviceState] = []
         self.contexts: list[Context] = []
@@ -91,6 +92,7 @@ class Engine:
         pool = HostPool(progress.post, self.janitor.submit)
         store = SpillStore(spill_limit, pool, self.pinned, self.builders.submit, progress.post)
         self.pager = Pager(means, progress, self.devices, store, self.waiting.running_loop)
+        self.costs = Costs(graph, self.devices, self._want_times)
         self.snapshots = HostPool(progress.post, self.janitor.submit)
         self.planner: Planner = Planner(
             self.admission,
@@ -177,6 +179,7 @@ class Engine:
             return False
         with self.lock:
             ops = [node for node in self.graph.unfinished() if not node.internal]
+            ops += [member for node in ops for member in node.command.members()]
             ranges = {use[:3] for node in ops for use in node.command.uses}
         sizes = [hi - lo for _, lo, hi in ranges]
         room = sum(device.memory.limit for device in self.devices)
@@ -213,9 +216,13 @@ class Engine:
                 observers.append(observer)
             else:
                 observers.remove(observer)
-            self._traces += 1 if on else -1
-            if self._traces == on and not self.profile and not self.admission.closing:
-                for device in self.devices:
-                    for stream in () if device.lost else device.streams:
-                        stream.set_profiling(on)
-                self.progress.nudge()
+            self._want_times(on)
+
+    def _want_times(self, on: bool = True) -> None:
+        """Under the lock. The queues record times while anyone wants them."""
+        self._timers += 1 if on else -1
+        if self._timers == on and not self.profile and not self.admission.closing:
+            for device in self.devices:
+                for stream in () if device.lost else device.streams:
+                    stream.set_profiling(on)
+            self.progress.nudge()

@@ -11,6 +11,7 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from aiocl._driver import api, layout
@@ -22,13 +23,14 @@ from aiocl._exec.compute import Evict, Fill
 from aiocl._exec.device import DeviceState
 from aiocl._exec.foreign import ForeignEvents
 from aiocl._exec.progress import Progress
-from aiocl._exec.transfers import Means, Migration, Read, Write
+from aiocl._exec.transfers import Arrival, Means, Migration, Read, Write
 from aiocl._loop.signals import deferred
 from aiocl._memory.host import HostPool
 from aiocl._memory.lent import LentArrays
 from aiocl._memory.storage import HostSource, Storage
 from aiocl._paging.pager import Pager
 from aiocl._plan.coherence import Run, record, record_eviction, record_read
+from aiocl._plan.groups import Group
 from aiocl._plan.node import (
     FAILED,
     GIVEN,
@@ -107,6 +109,31 @@ class Planner:
             if lock.afterwards or deferred:
                 lock.released()
 
+    def enqueue_together(self, commands: Sequence[Command], wait_for: Prerequisites) -> Node:
+        """Plan commands, each on its own device, as one Op."""
+        if len(commands) == 1:
+            return self.enqueue(commands[0], wait_for)
+        self._admission.check()
+        graph = self._graph
+        with self._lock:
+            self._keep_up()
+            group = Group(commands[0].name, graph.fail)
+            op, awaited = Node(group), self._nodes(wait_for)
+            for command in commands:
+                node = graph.helper(command)
+                node.op = op
+                after: list[Node] = []
+                sources = awaited.copy()
+                record(node, command.uses, after, sources, self._migrate, self._join)
+                graph.add(node, after, sources, True)
+                group.nodes.append(node)
+            graph.add(op, group.nodes.copy(), [])
+            graph.advance()
+            for node in group.nodes:
+                if node.state == HELD:
+                    self._hold(node)
+            return op
+
     def read(
         self, use: Use, array: NDArray[Any], flat: Bytes | None, lent: bool, wait_for: Prerequisites
     ) -> Node:
@@ -167,7 +194,7 @@ class Planner:
     def drop(self, node: Node) -> None:
         """Under the lock. A node has failed without starting, so it waits for nothing now."""
         for source in node.sources:
-            self._events.forget(source)
+            self._events.forget(source, node)
         for storage, _, _, _ in node.command.uses if node.device is not None else ():
             node.device.memory.cancel_claim(storage, node)
 
@@ -191,16 +218,25 @@ class Planner:
             if device in segment.replicas:  # A copy that is doomed may still be writing there.
                 after.append(segment.replicas[device])
         sources = run.sources if len(run.sources) == 1 else list(dict.fromkeys(run.sources))
+        as_one = len(sources) == 1 or all(map(is_sound, sources))
         if type(origin) is DeviceState:
             storage.moved = True
             self.moves += 1
-            node = graph.helper(Migration(self.means, device, use, origin, cause.name))
+            if as_one and graph.gate is None and routes.is_relayed(origin, device, use):
+                host = np.empty(run.hi - run.lo, np.uint8)
+                ranges = [(origin, run.lo, run.hi)]
+                read = graph.helper(Read("migration", self.means, use, ranges, host, host))
+                graph.add(read, [], sources, True)
+                after, sources = [*after, read], [read]
+                node = graph.helper(Arrival(self.means, device, use, host, cause.name, origin))
+            else:
+                node = graph.helper(Migration(self.means, device, use, origin, cause.name))
         elif origin.bytes is None:
             node = graph.helper(Fill(device, use, b"\0", origin))
         else:
             data = origin.bytes[run.lo : run.hi]
             node = graph.helper(Write("upload", self.means, device, use, data, cause.name, origin))
-        if len(sources) == 1 or all(map(is_sound, sources)):
+        if as_one:
             # It may start now, so that its cause can follow it at once.
             graph.add(node, after, sources, True)
             return [node] * len(run.sources)

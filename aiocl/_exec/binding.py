@@ -27,7 +27,7 @@ class Binding:
 
     def __init__(self, device: DeviceState) -> None:
         self._device = device
-        self._copies: list[tuple[Block, Block, int, int, int]] = []
+        self._copies: list[tuple[Block, Block, int, int, int, int]] = []
         self._images: list[tuple[Block, ImageSpec, int]] = []
 
     def memory_for(self, node: Node, use: Use, foreign: bool = False) -> api.Memory:
@@ -45,29 +45,36 @@ class Binding:
         if hi - lo == block.nbytes:
             memory = block.mem
         elif (memory := alias_for(device, block, lo, hi)) is None:
-            spare = device.memory.take(hi - lo)
-            self._copies.append((block, spare, lo - block.lo, hi - lo, mode))
-            block, memory = spare, spare.mem
+            block = self.copy_of(node, use, 0)
+            memory = block.mem
         if foreign:
             block.lend(memory)
         return memory
+
+    def copy_of(self, node: Node, use: Use, lead: int) -> Block:
+        """A spare block that will have the view's bytes from `lead` on."""
+        storage, lo, hi, mode = use
+        block = self._device.memory.block_of(storage, node, lo)
+        spare = self._device.memory.take(lead + hi - lo)
+        self._copies.append((block, spare, lo - block.lo, lead, hi - lo, mode))
+        return spare
 
     def has_copies(self) -> bool:
         return bool(self._copies or self._images)
 
     def copy_in(self, queue: api.Queue, events: list[api.Event]) -> None:
-        for block, spare, lo, size, mode in self._copies:
+        for block, spare, lo, lead, size, mode in self._copies:
             if mode & READ:
-                events.append(api.copy(queue, block.mem, spare.mem, size, lo, 0))
+                events.append(api.copy(queue, block.mem, spare.mem, size, lo, lead))
         for block, spec, mode in self._images:
             if mode & READ and not block.image_is_current:
                 events.append(spec.copy(queue, block.image, block.mem))
                 block.image_is_current = True
 
     def copy_out(self, queue: api.Queue, events: list[api.Event]) -> None:
-        for block, spare, lo, size, mode in self._copies:
+        for block, spare, lo, lead, size, mode in self._copies:
             if mode & WRITE:
-                events.append(api.copy(queue, spare.mem, block.mem, size, 0, lo))
+                events.append(api.copy(queue, spare.mem, block.mem, size, lead, lo))
         for block, spec, mode in self._images:
             if mode & WRITE:
                 events.append(spec.copy(queue, block.mem, block.image))
@@ -75,14 +82,14 @@ class Binding:
 
     def count(self) -> None:
         counters = self._device.counters
-        for _, _, _, size, _ in self._copies:
+        for *_, size, _ in self._copies:
             counters.view_copies += 1
             counters.view_copy_bytes += size
 
     def release(self, node: Node | None = None) -> None:
         """Only once the commands that use the spare blocks are over. Without a node that has
         succeeded, the images count as stale."""
-        for _, spare, _, _, _ in self._copies:
+        for _, spare, *_ in self._copies:
             self._device.memory.give(spare)
         if node is None or node.failure is not None:
             for block, _, _ in self._images:

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from aiocl._driver import api, offsets
+from aiocl._driver import api, bands, offsets
 from aiocl._driver.compiler import Binary, Recipe
 from aiocl._driver.limits import limits_of
 from aiocl._driver.quirks import has_doubles
@@ -128,8 +128,11 @@ class Build:
         self._tool = tool
         self._source = source
         self._flags = flags
-        self._entry_points: dict[Group, str] = {}  # Source text, until it is compiled.
-        self._second_builds: dict[Group, Node] = {}
+        self.needs_prelude = False  # For its kernels to run in bands,
+        self.why_no_bands = ""  # unless they cannot.
+        self._entry_points: dict[Group, str] = {}  # Source text.
+        # By prelude: the node of a build that is under way, or how it has ended.
+        self._variants: dict[tuple[Group, str], Node | Exception | None] = {}
         groups: dict[object, Group] = {}
         for device in devices:
             place = device if device.quirks.builds_apart else device.context
@@ -152,7 +155,9 @@ class Build:
             kernels = binary.make_kernels()
             set_padding(kernels, signatures)
             self.signatures[device], self.entries[device] = signatures, _entries(device, kernels)
-        if offsets.are_safe_for(self._source, self._flags):
+        again = offsets.are_safe_for(self._source, self._flags)
+        self.needs_prelude, self.why_no_bands = bands.study(self._source, again)
+        if again:
             self._entry_points[group] = "".join(
                 offsets.entry_point(name, signatures[name], entry.limits.required)
                 for name, entry in self.entries[group[0]].items()
@@ -172,43 +177,64 @@ class Build:
                 self.error = self.error or next(iter(self.excused.values()))
             self._tool.lock.wake(self.waiters)
 
-    def add_offsets(self, device: DeviceState) -> Node | None:
-        """Build the program again, with entry points for views. Most programs never need them.
+    def variant(self, device: DeviceState, prelude: str) -> Node | None:
+        """Build the program again, with entry points for views, and behind a prelude for bands
+        if there is one. Most programs never need either.
 
-        Returns the node to wait for, or `None` if each entry's `with_offsets` is final.
+        Returns the node to wait for, or `None` if the entries' twins are final.
         """
         group = self._group_of[device]
-        if entry_points := self._entry_points.pop(group, ""):
+        if not self.has_tried(device, prelude) and (group, prelude) not in self._variants:
             # It is in the graph, so that the pager sees that the launch's wait will end.
-            node = self._second_builds[group] = Node(Command("a build"), internal=True)
+            node = self._variants[group, prelude] = Node(Command("a build"), internal=True)
             device.graph.add(node, [], [])
             device.graph.submitted(node)
-            self._tool.start(
-                group,
-                self._recipes[group],
-                entry_points,
-                functools.partial(self._install_offsets, group),
-                functools.partial(self._end_offsets, group),
-            )
-        return self._second_builds.get(group)
+            self._start_variant(group, prelude, self._entry_points[group], node)
+        found = self._variants.get((group, prelude))
+        return found if isinstance(found, Node) else None
 
-    def _install_offsets(self, group: Group, binary: Binary, _: Signatures) -> None:
+    def has_tried(self, device: DeviceState, prelude: str) -> bool:
+        group = self._group_of[device]
+        if (group, prelude) in self._variants:
+            return not isinstance(self._variants[group, prelude], Node)
+        return not (prelude or self._entry_points.get(group))
+
+    def error_of(self, device: DeviceState, prelude: str) -> Exception:
+        error = self._variants[self._group_of[device], prelude]
+        assert isinstance(error, Exception)
+        return error
+
+    def _start_variant(self, group: Group, prelude: str, entry_points: str, node: Node) -> None:
+        def end(error: Exception | None) -> None:
+            if error is not None and entry_points:
+                message = "Views are copied for this program, as its entry points did not build: %s"
+                self._tool.lock.outside(functools.partial(_log.info, message, error))
+                if prelude:
+                    self._start_variant(group, prelude, "", node)
+                    return
+            self._variants[group, prelude] = error
+            group[0].graph.retire((node,))
+
+        install = functools.partial(self._install_variant, group, prelude)
+        recipe = self._recipes[group].behind(prelude)
+        self._tool.start(group, recipe, entry_points + "\n", install, end)
+
+    def _install_variant(self, group: Group, prelude: str, binary: Binary, _: Signatures) -> None:
         """Helper thread."""
         self.binaries.append((group[0].context, binary))
         for device in group:
-            twins = _entries(device, binary.make_kernels())
+            kernels, signatures = binary.make_kernels(), self.signatures[device]
+            set_padding({name: kernels[name] for name in signatures}, signatures)
+            twins = _entries(device, kernels)
             for name, entry in self.entries[device].items():
-                twin = twins.get(offsets.PREFIX + name)
+                plain, twin = twins[name] if prelude else entry, twins.get(offsets.PREFIX + name)
                 # With more registers in use, it might not take the same work-groups.
-                if twin is not None and twin.limits.group_size >= entry.limits.group_size:
-                    twin.pointers = offsets.pointers_of(self.signatures[device][name])
-                    entry.with_offsets, entry.depth = twin, 1  # Its first launch is to come.
-
-    def _end_offsets(self, group: Group, error: Exception | None) -> None:
-        if error is not None:
-            message = "Views are copied for this program, as its entry points did not build: %s"
-            self._tool.lock.outside(functools.partial(_log.info, message, error))
-        group[0].graph.retire((self._second_builds.pop(group),))
+                if twin is not None and twin.limits.group_size >= plain.limits.group_size:
+                    twin.pointers = offsets.pointers_of(signatures[name])
+                    plain.with_offsets = twin
+                if prelude:
+                    entry.for_bands[prelude] = plain
+                entry.depth = 1  # A twin's first launch is to come.
 
     def __del__(self) -> None:
         """Any thread."""

@@ -8,23 +8,25 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any, ClassVar
 
 from aiocl._driver import api, offsets
 from aiocl._exec.binding import Binding, alias_for
 from aiocl._exec.builds import Build
 from aiocl._exec.device import DeviceState
-from aiocl._exec.kernels import Entry
+from aiocl._exec.kernels import Entry, LocalBytes
 from aiocl._exec.stream import Queued, Stream
 from aiocl._memory.storage import HostSource, Storage
 from aiocl._plan.node import READ, WRITE, Command, Node, Use, cut_use
 
 Size = tuple[int, ...]
 Sizes = tuple[Size, Size | None, Size | None]  # Global, local, and the global offset.
-# An argument's position, its use, and whether its memory must end where the view does.
-View = tuple[int, Use, bool]
+# An argument's position, its use, whether its memory must end where the view does, and the byte
+# that the kernel's pointer is to address. That comes before the use only in a band.
+View = tuple[int, Use, bool, int]
 
-_pack_offset = struct.Struct("=Q").pack
+_pack_offset = struct.Struct("=q").pack
 _NO_OFFSET = _pack_offset(0)
 _NO_VIEWS: list[View] = []  # Shared, since each object of a long backlog slows the collector.
 
@@ -129,7 +131,7 @@ class Launch(_Computed):
     """`values` are as for `Entry.bind`. `views` are the arguments for which the Storage there
     may not do: images, views that start further in, and parts of a buffer as `constant`."""
 
-    __slots__ = ("_build", "_entry", "_sizes", "_values", "_views")
+    __slots__ = ("build", "choice", "entry", "sizes", "values", "views")
 
     kind: ClassVar[str] = "kernel"
 
@@ -147,35 +149,70 @@ class Launch(_Computed):
         self.device = device = entry.device
         self.uses = uses
         self.queue = device.compute
-        self.pace = self._entry = entry
-        self._build = build  # It also keeps the program from being released.
-        self._sizes = sizes
-        self._values = values
-        self._views = views or _NO_VIEWS
+        self.pace = self.entry = entry
+        self.build = build  # It also keeps the program from being released.
+        self.sizes = sizes
+        self.values = values
+        self.views = views or _NO_VIEWS
+        self.choice: Any = None  # Why it has this device, if the runtime chose.
+
+    def on(self, entry: Entry, choice: object) -> Launch:
+        """The same launch on the device that was chosen for it."""
+        launch = self
+        if entry is not self.entry:
+            uses = list(self.uses)
+            launch = Launch(self.name, self.build, entry, self.sizes, uses, self.values, self.views)
+        launch.choice = choice
+        return launch
+
+    def suits(self, entry: Entry, uses: Sequence[Use]) -> bool:
+        """Whether that device allows its sizes and its images, and has room for `uses`."""
+        device, limits, group = entry.device, entry.limits, self.sizes[1]
+        room = device.memory.limit
+        for storage, lo, hi, _ in uses:
+            room -= hi - lo
+            if room < 0 or hi - lo > device.memory.max_allocation:
+                return False
+            if storage.image is not None and device.image_refusal(storage.image):
+                return False
+        if group is not None and not limits.allows(group):
+            return False
+        if entry is self.entry:
+            return True
+        local = sum(value.size for value in self.values if type(value) is LocalBytes)
+        return limits.own_local_memory + local <= device.local_memory
+
+    def size_class(self) -> int:
+        """Launches of one class are expected to take the same time for each work-item."""
+        return prod(self.sizes[0]).bit_length()
 
     def details(self) -> dict[str, object]:
-        return {}
+        return {} if self.choice is None else dict(self.choice.details())
 
     def circumstances(self) -> str:
-        return self._entry.limits.complaint(self._sizes[0], self._sizes[1])
+        return self.entry.limits.complaint(self.sizes[0], self.sizes[1])
 
-    def copies_view(self, offset: int) -> bool:
-        return offset % offsets.ALIGNMENT != 0
+    def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
+        odd = (lo - block.start) % offsets.ALIGNMENT != 0
+        return hi - lo if hi - lo < len(block) and (refused or odd) else 0
 
     def submit(self, node: Node, stream: Stream) -> api.Event | None:
-        if self._views:
-            return self._submit_with_views(node, stream.queue)
-        work, group, offset = self._sizes
-        event = api.launch(stream.queue, self._entry.bind(node, self._values), work, group, offset)
-        self._entry.device.counters.kernels += 1
+        if self.views:
+            return self._submit_with_views(node, stream.queue, self.entry)
+        work, group, offset = self.sizes
+        event = api.launch(stream.queue, self.entry.bind(node, self.values), work, group, offset)
+        self.entry.device.counters.kernels += 1
         return event
 
-    def _submit_with_views(self, node: Node, queue: api.Queue) -> api.Event | None:
+    def _second_build(self) -> Node | None:
+        return self.build.variant(self.device, "")
+
+    def _submit_with_views(self, node: Node, queue: api.Queue, entry: Entry) -> api.Event | None:
         """Pass each view as an alias, or as an offset, and otherwise leave it to a Binding."""
-        entry, device, values = self._entry, self._entry.device, self._values.copy()
+        device, values = entry.device, self.values.copy()
         binding, memories, shifts = None, {}, {}
         try:
-            for position, use, bounded in self._views:
+            for position, use, bounded, origin in self.views:
                 if use not in self.uses:  # Another argument is the same view, in another mode.
                     use = next(other for other in self.uses if other[:3] == use[:3])
                 storage: Storage
@@ -184,31 +221,37 @@ class Launch(_Computed):
                 # view is also written, both arguments must get the same memory.
                 if storage.image is None and not (mode == READ and self._is_bounded(use, bounded)):
                     block = device.memory.block_of(storage, node, lo)
-                    values[position], at = block.mem, lo - block.lo
+                    values[position], at = block.mem, origin - block.lo
                     if not at:
                         continue
-                    if (alias := alias_for(device, block, lo, hi)) is not None:
+                    if at > 0 and (alias := alias_for(device, block, origin, hi)) is not None:
                         values[position] = alias
                         continue
-                    if at % offsets.ALIGNMENT == 0:
-                        if entry.with_offsets is None and (
-                            build := self._build.add_offsets(device)
-                        ):
-                            device.graph.wait_for(node, (build,))
-                            return None
-                        if entry.with_offsets is not None:
-                            shifts[position] = _pack_offset(at)
-                            continue
-                if use not in memories:
+                    aligned = at % offsets.ALIGNMENT == 0
+                    wanted = entry.with_offsets is None and (aligned or origin < lo)
+                    if wanted and (build := self._second_build()):
+                        device.graph.wait_for(node, (build,))
+                        return None
+                    if aligned and entry.with_offsets is not None:
+                        shifts[position] = _pack_offset(at)
+                        continue
+                lead = offsets.lead(lo - origin, entry.with_offsets is not None)
+                if (use, origin) not in memories:
                     binding = binding or Binding(device)
-                    memories[use] = binding.memory_for(node, use)
-                values[position] = memories[use]
+                    memories[use, origin] = (
+                        binding.memory_for(node, use)
+                        if origin == lo
+                        else binding.copy_of(node, use, lead).mem
+                    )
+                values[position] = memories[use, origin]
+                if lead < lo - origin:
+                    shifts[position] = _pack_offset(origin + lead - lo)
             if shifts and entry.with_offsets is not None:
                 entry = entry.with_offsets
                 values += [shifts.get(position, _NO_OFFSET) for position in entry.pointers]
             kernel = entry.bind(node, values)
             if binding is None or not binding.has_copies():
-                event = api.launch(queue, kernel, *self._sizes)
+                event = api.launch(queue, kernel, *self.sizes)
             else:
                 copying, binding = binding, None
                 event = self._launch_between_copies(node, queue, kernel, copying)
@@ -219,16 +262,16 @@ class Launch(_Computed):
         return event
 
     def _is_bounded(self, use: Use, bounded: bool) -> bool:
-        return bounded or (len(self._views) > 1 and any(b and u == use for _, u, b in self._views))
+        return bounded or (len(self.views) > 1 and any(b and u == use for _, u, b, _ in self.views))
 
     def _launch_between_copies(
         self, node: Node, queue: api.Queue, kernel: api.RawKernel, binding: Binding
     ) -> api.Event:
-        device = self._entry.device
+        device = self.entry.device
         events: list[api.Event] = []
         try:
             binding.copy_in(queue, events)
-            events.append(api.launch(queue, kernel, *self._sizes))
+            events.append(api.launch(queue, kernel, *self.sizes))
         except Exception:
             # Some copies may be queued, so the spare blocks stay taken until those are over.
             marker = Node(_Marker("marker", device, ()), internal=True)

@@ -69,6 +69,8 @@ class DeviceState:
         self.kind = kind_of(hardware)
         self.alignment = hardware.mem_base_addr_align // 8
         self.local_memory = hardware.local_mem_size
+        # About how many work-items it runs at once.
+        self.lanes: int = hardware.max_compute_units * (8 if self.kind == "cpu" else 64)
         self.call_queue: Any = self._make_queue(profile)
         self.quirks = quirks = quirks_of(hardware)
         if quirks.in_place and not blocks.works_in_place(self.call_queue):

@@ -18,7 +18,7 @@ from aiocl._exec.device import DeviceState
 from aiocl._exec.progress import Progress
 from aiocl._loop import Lock
 from aiocl._plan.graph import Graph
-from aiocl._plan.node import GIVEN, SUBMITTED, Command, Node, Use
+from aiocl._plan.node import GIVEN, HELD, SUBMITTED, Command, Node, Use
 
 
 def event_error(status: int) -> DeviceError:
@@ -50,9 +50,13 @@ class ForeignEvents:
             self._poller.add(self._watches[node])
         return node
 
-    def forget(self, node: Node) -> None:
-        """Nothing waits for this node any more. If it is an event's, that may never complete."""
-        if node in self._watches:
+    def forget(self, node: Node, dropped: Node) -> None:
+        """A node has been `dropped` that waited for this one. If this is an event's, that may
+        never complete, so it ends with the last that waits."""
+        if node in self._watches and not any(
+            other.state == HELD and other is not dropped
+            for other in reversed(node.successors or [])
+        ):
             self._poller.forget(self._watches[node])
             self._end(node, 0)
 
@@ -108,8 +112,9 @@ class Call(Command):
     def needs(self) -> Sequence[Use]:
         return self.uses
 
-    def copies_view(self, offset: int) -> bool:
-        return not self.device.quirks.in_place or offset % self.device.alignment != 0
+    def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
+        aliased = self.device.quirks.in_place and (lo - block.start) % self.device.alignment == 0
+        return 0 if aliased or hi - lo == len(block) else hi - lo
 
     def start(self, node: Node) -> None:
         self.device.calls.offer(node)

@@ -12,6 +12,7 @@ from aiocl._exec.device import DeviceState
 from aiocl._exec.pace import UNKNOWN, Pace
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import Node
+from aiocl._speed import Speed
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +37,10 @@ class Entry(Pace):
         "_kernels",
         "_name",
         "device",
+        "for_bands",
         "limits",
         "pointers",
+        "speeds",
         "with_offsets",
     )
 
@@ -52,6 +55,8 @@ class Entry(Pace):
         # The twin that takes an offset after its arguments for each of its `pointers`.
         self.with_offsets: Entry | None = None
         self.pointers: list[int] = []
+        self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.
+        self.speeds: dict[int, Speed] = {}  # For the cost model, by the size of a launch.
         self._name = name
         self._kernels = kernels  # Emptied when the program is released.
         self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.

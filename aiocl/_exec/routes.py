@@ -1,4 +1,4 @@
-"""The one function that picks a transfer's route."""
+"""Picking a transfer's route."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from enum import Enum
 
 from aiocl._exec.device import DeviceState
 from aiocl._exec.stream import Queued, Stream
-from aiocl._plan.node import Node
+from aiocl._plan.node import Node, Use
 
 INLINE = 64 << 10  # Up to this size, a copy on the host costs less than handing it over.
 SMALL = 1 << 20  # A kernel is not held up for long behind a transfer of this size.
@@ -38,6 +38,21 @@ class Routed(Queued):
     stream: Stream | None  # None if one driver command cannot do it.
     origin: DeviceState | None  # Of a migration.
     needs_bounce: bool
+
+
+def is_one_copy(origin: DeviceState, device: DeviceState, use: Use) -> bool:
+    """Whether the driver should make a migration by itself."""
+    in_place, nbytes = device.quirks.in_place, use[2] - use[1]
+    # A device that is not in place may cache memory that aiocl writes by itself. And two
+    # such devices may not use one OpenCL buffer at once, even in different rows.
+    alike = origin.context is device.context and origin.quirks.in_place == in_place
+    return alike and (nbytes == use[0].nbytes or (in_place and nbytes > INLINE))
+
+
+def is_relayed(origin: DeviceState, device: DeviceState, use: Use) -> bool:
+    """Whether a migration is a read and then a write, each with a route of its own."""
+    both_in_place = origin.quirks.in_place and device.quirks.in_place
+    return use[2] - use[1] <= SMALL and not (both_in_place or is_one_copy(origin, device, use))
 
 
 def route_of(

@@ -323,6 +323,43 @@ class Write(Transfer):
         device.counters.bytes_in += self.nbytes
 
 
+class Arrival(Write):
+    """The second half of a small migration, whose first half is a Read. Each half can ride
+    beside its device's kernels, so a halo needs no copy thread."""
+
+    __slots__ = ("_origin",)
+
+    kind: ClassVar[str] = "migration"
+
+    def __init__(
+        self,
+        means: Means,
+        device: DeviceState,
+        use: Use,
+        data: Bytes,
+        cause: str,
+        origin: DeviceState,
+    ) -> None:
+        Write.__init__(self, "migration", means, device, use, data, cause)
+        self._origin = origin
+
+    def details(self) -> dict[str, object]:
+        return super().details() | _named(self._origin)
+
+    def _count(self, node: Node) -> None:
+        _count_migration(self.device, self.nbytes)
+
+
+def _named(origin: DeviceState) -> dict[str, object]:
+    return {"from": f"{origin.index}: {origin.name}"}
+
+
+def _count_migration(device: DeviceState, nbytes: int) -> None:
+    device.counters.bytes_in += nbytes
+    device.counters.migrations += 1
+    device.counters.migrated_bytes += nbytes
+
+
 class Read(Transfer):
     """Takes each of its `ranges` from the place that has it."""
 
@@ -402,11 +439,7 @@ class Migration(Transfer):
     def __init__(
         self, means: Means, device: DeviceState, use: Use, origin: DeviceState, cause: str
     ) -> None:
-        # A device that is not in place may cache memory that aiocl writes by itself. And two
-        # such devices may not use one OpenCL buffer at once, even in different rows.
-        in_place, whole = device.quirks.in_place, use[2] - use[1] == use[0].nbytes
-        direct = origin.context is device.context and origin.quirks.in_place == in_place
-        stream = device.upload if direct and (in_place or whole) else None
+        stream = device.upload if routes.is_one_copy(origin, device, use) else None
         Transfer.__init__(self, "migration", means, device, use, stream, None)
         self.origin = self._origin = origin
         self._cause = cause
@@ -422,8 +455,7 @@ class Migration(Transfer):
             yield Migration(self._means, self.device, use, self._origin, self._cause)
 
     def details(self) -> dict[str, object]:
-        origin = f"{self._origin.index}: {self._origin.name}"
-        return super().details() | {"cause": self._cause, "from": origin}
+        return super().details() | {"cause": self._cause} | _named(self._origin)
 
     def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
         storage, lo, hi, _ = self.uses[0]
@@ -444,8 +476,5 @@ class Migration(Transfer):
 
     def _count(self, node: Node) -> None:
         storage, lo, hi, _ = self.uses[0]
-        counters = self.device.counters
-        counters.bytes_in += self.nbytes
-        counters.migrations += 1
-        counters.migrated_bytes += self.nbytes
+        _count_migration(self.device, self.nbytes)
         self._origin.counters.bytes_out += self._origin.memory.bytes_sent(storage, node, lo, hi)

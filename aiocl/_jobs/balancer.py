@@ -8,7 +8,8 @@ Jobs wait in *lines*, one for each `map` or function, and get a *slot* on a devi
 With a long line, every device works. Near the end, and for a lone `run`, a slow device gets
 nothing that a fast one would finish sooner. A device that has not been timed gets one job, and
 so does one that has been passed over for long. When a line is empty, a free device repeats an
-idempotent job that it would finish sooner.
+idempotent job that it would finish sooner. Bringing a job's buffers counts as part of its time, and
+a device looks first for a job whose buffers it has.
 
 Lines of a higher priority are served first, and others of one priority take turns. Lines that are
 alike share a *hall*, and a decision looks at only a few of them.
@@ -30,11 +31,11 @@ import anyio
 import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
-from aiocl._jobs.choice import RECHECK_SECONDS, choose, may_have_more, straggler
+from aiocl._jobs.choice import RECHECK_SECONDS, choose, may_have_more, next_ticket, straggler
 from aiocl._jobs.lines import FEW, Hall, Line, Seat, Slot, Terms, Ticket
-from aiocl._jobs.protocols import Device
+from aiocl._jobs.protocols import Device, Distances
 from aiocl._jobs.signal import Signal
-from aiocl._jobs.speed import Speed
+from aiocl._speed import Speed
 
 _KINDS_REMEMBERED = 256
 
@@ -48,7 +49,8 @@ def kind_of(fn: Callable[..., Any]) -> Hashable:
 
 
 class Balancer:
-    def __init__(self, devices: Sequence[Device]) -> None:
+    def __init__(self, devices: Sequence[Device], distances: Distances) -> None:
+        self.distances = distances
         self.seats = {device: Seat(device) for device in devices}
         self._shared: WeakValueDictionary[Hashable, Line] = WeakValueDictionary()
         self._alike: WeakValueDictionary[Hashable, Hall] = WeakValueDictionary()
@@ -82,7 +84,9 @@ class Balancer:
             line.endless = True
         return line
 
-    async def acquire(self, line: Line, cost: float, max_waiting: int | None = None) -> Slot:
+    async def acquire(
+        self, line: Line, cost: float, item: object = None, max_waiting: int | None = None
+    ) -> Slot:
         """Wait for a slot, which the caller must `release`."""
         refusals: list[Error] = []
         changed = Signal()
@@ -98,7 +102,7 @@ class Balancer:
                 watching = True
                 changed.notify()
 
-        ticket = Ticket(cost, lambda _: changed.notify(), refuse, watch)
+        ticket = Ticket(cost, lambda _: changed.notify(), refuse, watch, self.distances(item))
         await anyio.lowlevel.checkpoint()
         self.join(line, ticket)
         try:
@@ -138,6 +142,8 @@ class Balancer:
         line.tickets[ticket] = None
         if front:
             line.tickets.move_to_end(ticket, last=False)
+        for device in ticket.homes if ticket.distances else ():
+            line.at_home.setdefault(device, OrderedDict())[ticket] = None
         line.hall.cost += ticket.cost
         line.hall.waiting.add(line)
         self._halls[line.hall] = None
@@ -145,6 +151,8 @@ class Balancer:
     def leave(self, line: Line, ticket: Ticket) -> None:
         if ticket in line.tickets:
             del line.tickets[ticket]
+            for device in ticket.homes if ticket.distances else ():
+                del line.at_home[device][ticket]
             hall = line.hall
             if not line.tickets:
                 hall.waiting.remove(line)
@@ -214,9 +222,13 @@ class Balancer:
         for line in hall.waiting:
             if not (free := [seat for seat in roomy if may_have_more(line, seat, len(seats))]):
                 continue
-            ticket = next(iter(line.tickets))
-            seat = free[0] if len(seats) == 1 else choose(line, ticket, free, seats, now)
+            first = ticket = next(iter(line.tickets))
+            seat: Seat | None = free[0]
+            if len(seats) > 1:
+                ticket = next_ticket(line, free) if line.at_home else first
+                seat = choose(line, ticket, free, seats, now)
             if seat is not None:
+                line.passed = 0 if ticket is first else line.passed + 1
                 hall.waiting.end_turn(line)
                 self.leave(line, ticket)
                 self._grant(seat, line, ticket, now)

@@ -6,28 +6,44 @@ import math
 from itertools import islice
 
 from aiocl._jobs.lines import FEW, Line, Seat, Ticket
-from aiocl._jobs.speed import TINY
+from aiocl._speed import TINY
 
 RECHECK_SECONDS = 0.02  # A job becomes a straggler by the clock alone, so look this often.
 _FIRST_JOB_DISCOUNT = 0.5  # The rest of a first job's time may be compilation.
+_TIE = 0.25  # Jobs' times are too uncertain to move data for a smaller gain than this part.
+_MOST_PASSED = 64
 _REPEAT_MARGIN = 1.5  # Repeat a job only if that is expected to be this much sooner.
 
 
 def may_have_more(line: Line, seat: Seat, choices: int) -> bool:
     # Until it is timed, a device might be hundreds of times slower than the rest.
     hall = line.hall
-    on_trial = hall.per_device is None and choices > 1 and hall.speeds[seat.device].samples < 2
+    on_trial = hall.per_device is None and choices > 1 and not hall.speeds[seat.device].is_measured
     return line.held[seat] < (1 if on_trial else hall.limit)
 
 
-def _needs_timing(line: Line, seat: Seat, cost: float) -> bool:
+def next_ticket(line: Line, free: list[Seat]) -> Ticket:
+    """The first, unless that would have to move and a later one would not."""
+    first = next(iter(line.tickets))
+    homes = first.homes
+    if homes and line.passed < _MOST_PASSED and not any(seat.device in homes for seat in free):
+        for seat in free:
+            if tickets := line.at_home.get(seat.device):
+                return next(iter(tickets))
+    return first
+
+
+def _needs_timing(line: Line, seat: Seat, cost: float, needs_a_move: bool) -> bool:
     speed = line.hall.speeds[seat.device]
+    if needs_a_move:
+        return not seat.slots and speed.can_afford(speed.seconds * cost)
     if not speed.samples:
         return not seat.slots or line.hall.per_device is not None
     if seat.slots:
         return False
     # The end of a map is no time for a second trial, but a service's line is always short.
-    return (speed.samples == 1 and (line.endless or line.hall.idempotent)) or speed.is_stale(cost)
+    second = speed.samples == 1 and (line.endless or line.hall.idempotent)
+    return second or speed.can_afford(speed.seconds * cost)
 
 
 def _seconds_each(line: Line, seat: Seat, now: float) -> float:
@@ -44,14 +60,22 @@ def _seconds_each(line: Line, seat: Seat, now: float) -> float:
 def choose(
     line: Line, ticket: Ticket, free: list[Seat], seats: list[Seat], now: float
 ) -> Seat | None:
-    cost = ticket.cost
-    if trials := [seat for seat in free if _needs_timing(line, seat, cost)]:
+    cost, homes = ticket.cost, ticket.homes
+    # No data is moved for the sake of a first trial while the device that has it is free.
+    stays = any(seat.device in homes for seat in free)
+    if trials := [
+        seat for seat in free if _needs_timing(line, seat, cost, stays and seat.device not in homes)
+    ]:
         return min(
             trials, key=lambda seat: (len(seat.slots), line.hall.speeds[seat.device].samples)
         )
     each = {seat: _seconds_each(line, seat, now) for seat in seats}
     backlog = {seat: seat.backlog(now) for seat in seats}
     finish = {seat: backlog[seat] + cost * each[seat] for seat in seats}
+    if homes and ticket.distances:
+        for seat in seats:
+            if seat.device not in homes:
+                finish[seat] += ticket.distances[seat.device] + _TIE * cost * each[seat]
     urgent = line.priority > line.hall.waiting.priorities[0]  # It does not wait for the others.
     work = (len(line.tickets) * cost if urgent else line.hall.cost) + line.to_come()
     for seat in sorted(free, key=finish.__getitem__):

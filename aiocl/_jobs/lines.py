@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from aiocl._errors import Error
 from aiocl._jobs.protocols import Device
-from aiocl._jobs.speed import Speed
+from aiocl._speed import Speed
 
 PER_DEVICE = 3  # One job uploading, one computing and one downloading.
 FEW = 8  # The most slots or lines that one decision looks at.
@@ -32,7 +32,7 @@ class Ticket:
     stall, and the balancer has no timer, so the owner must now `dispatch` from time to time.
     """
 
-    __slots__ = ("cost", "grant", "refuse", "settled", "slots", "watch")
+    __slots__ = ("cost", "distances", "grant", "refuse", "settled", "slots", "watch")
 
     def __init__(
         self,
@@ -40,13 +40,22 @@ class Ticket:
         grant: Callable[[Slot], None],
         refuse: Callable[[Error], None],
         watch: Callable[[], None],
+        distances: dict[Device, float] | None,
     ) -> None:
         self.cost = cost
+        self.distances = distances  # Seconds to bring its buffers, if devices have any of them.
         self.grant = grant
         self.refuse = refuse
         self.watch = watch
         self.slots: list[Slot] = []
         self.settled = False  # It has its result, or nobody wants one.
+
+    @property
+    def homes(self) -> list[Device]:
+        if not self.distances:
+            return []
+        least, most = min(self.distances.values()), max(self.distances.values())
+        return [device for device, seconds in self.distances.items() if seconds == least < most]
 
 
 class Slot:
@@ -174,6 +183,9 @@ class Line:
         self.hall = hall
         self.priority = priority
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
+        # Its tickets whose buffers one device has more of than the others do.
+        self.at_home: dict[Device, OrderedDict[Ticket, None]] = {}
+        self.passed = 0  # How many of those have gone before its first ticket.
         self.to_come: Callable[[], float] = lambda: 0.0  # Jobs that have no ticket yet.
         self.running = 0
         self.held = dict.fromkeys(hall.seats, 0)  # Its slots on each device.

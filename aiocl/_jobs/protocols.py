@@ -25,4 +25,6 @@ class Device(Protocol):
     def _job_scope(self, priority: int) -> AbstractAsyncContextManager[None]: ...
 
 
+# How long each device would take to get the buffers in an item, if devices have any of them.
+Distances: TypeAlias = Callable[[object], dict[Any, float] | None]
 Job: TypeAlias = Callable[[Any, T], Awaitable[R]]

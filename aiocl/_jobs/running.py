@@ -69,7 +69,7 @@ def for_nesting(balancer: Balancer, terms: Terms) -> tuple[Balancer, Terms]:
         return balancer, terms
     if parent.device in terms.devices:
         terms = terms._replace(devices=(parent.device,))
-    return Balancer(terms.devices), terms
+    return Balancer(terms.devices, balancer.distances), terms
 
 
 @contextlib.asynccontextmanager
@@ -177,7 +177,7 @@ class Crew(Generic[T, R]):
         self._asked_to_watch = False
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
-        ticket = Ticket(cost, self._grant, self._fail, self._watch)
+        ticket = Ticket(cost, self._grant, self._fail, self._watch, self._balancer.distances(item))
         self._unfinished[ticket] = _Order(index, item, [])
         self._balancer.join(self._line, ticket)
         return ticket
@@ -291,7 +291,7 @@ async def run_job(
     cost = float(cost)
     if terms.idempotent:
         return await _run_repeatably(balancer, line, fn, item, cost, max_waiting)
-    slot = await balancer.acquire(line, cost, max_waiting)
+    slot = await balancer.acquire(line, cost, item, max_waiting)
     try:
         return await attempt(balancer, slot, fn, item)
     finally:

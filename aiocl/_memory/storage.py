@@ -51,6 +51,7 @@ class Storage(Coherence):
         "release",
         "scope",
         "seen_in",
+        "sharing",
     )
 
     def __init__(
@@ -65,6 +66,7 @@ class Storage(Coherence):
         self.moved = False  # Between devices, since a launch last looked.
         self.bounces = 0
         self.seen_in = 0  # The number of the last launch that had it as an argument.
+        self.sharing: Any = None  # How the last split launch shared its rows among devices.
 
     @property
     def released(self) -> bool:

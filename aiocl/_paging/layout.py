@@ -63,11 +63,9 @@ class Layout:
             self.nbytes += size
             self.fresh += 0 if plot.extent else size
             self.largest = max(self.largest, size)
+            storage, block = plot.holding.storage(), range(plot.lo, plot.hi)
             for lo, hi, _ in plot.uses:
-                # A refusal may have been for a copy that was not foreseen.
-                unforeseen = request.refusals and command.kind == "kernel"
-                if hi - lo < size and (unforeseen or command.copies_view(lo - plot.lo)):
-                    self.copies += hi - lo
+                self.copies += command.copy_size(storage, lo, hi, block, request.refusals > 0)
         self.nbytes += self.copies
         self.fresh += self.copies
 

@@ -32,6 +32,7 @@ from typing import Protocol
 from aiocl._errors import WithdrawnError
 from aiocl._plan.coherence import settle, spoil
 from aiocl._plan.failures import Failure, Ledger
+from aiocl._plan.groups import Group
 from aiocl._plan.loans import Loans
 from aiocl._plan.node import (
     FAILED,
@@ -239,7 +240,7 @@ class Graph:
 
     def doom_with(self, node: Node, error: BaseException) -> None:
         """`node` is the first to fail, but the driver has part of it."""
-        self._spoil(node, Failure(error, node, node.describe(), self.ledger))
+        self._spoil(node, self._failure_of(node, error))
 
     def retire(self, nodes: Iterable[Node]) -> None:
         """The nodes' work is over, and so is all that was ordered before it."""
@@ -267,9 +268,16 @@ class Graph:
 
     def fail_with(self, node: Node, error: BaseException) -> Failure:
         """`node` is the first to fail."""
-        failure = Failure(error, node, node.describe(), self.ledger)
+        failure = self._failure_of(node, error)
         self.fail(node, failure)
         return failure
+
+    def _failure_of(self, node: Node, error: BaseException) -> Failure:
+        if node.op is None or not isinstance(group := node.op.command, Group):
+            return Failure(error, node, node.describe(), self.ledger)
+        if type(error) not in group.failures:
+            group.failures[type(error)] = Failure(error, node.op, node.describe(), self.ledger)
+        return group.failures[type(error)]
 
     def fail(self, node: Node, failure: Failure) -> None:
         """Fail a held node, or a submitted one whose work is over."""
@@ -284,9 +292,12 @@ class Graph:
         self.cascades.append(self._cascade(node))
 
     def withdraw(self, node: Node, why: str = "") -> bool:
-        if node.state != HELD:
+        members = node.command.members()
+        if node.state != HELD or any(member.state != HELD for member in members):
             return False
-        self.fail_with(node, WithdrawnError(f"{node.describe()} was withdrawn{why}."))
+        failure = self.fail_with(node, WithdrawnError(f"{node.describe()} was withdrawn{why}."))
+        for member in members:
+            self.fail(member, failure)
         return True
 
     def withdraw_all(self, why: str) -> None:

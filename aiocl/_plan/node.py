@@ -51,6 +51,10 @@ class Command:
         """Nothing blocks `node`: submit it, or put it in line. Returns True if that finished it."""
         return True
 
+    def members(self) -> Sequence[Node]:
+        """The nodes that carry it out, if it is a group."""
+        return ()
+
     def begin(self, node: Node) -> None:
         """Its turn at a limiter has come. It must `leave` that, whether it runs or fails."""
         raise NotImplementedError
@@ -69,9 +73,12 @@ class Command:
         """The replica on the host that it does nothing but upload."""
         return None
 
-    def copies_view(self, offset: int) -> bool:
-        """Whether it should need a copy of a view that starts this far into a larger block."""
-        return False
+    def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
+        """The room that it needs to copy a view, if its block has these bytes of the buffer.
+
+        If it has been `refused`, that may have been for a copy that was not foreseen.
+        """
+        return 0
 
     def parts(self, nbytes: int) -> Iterator[Command] | None:
         """Commands for ranges of at most `nbytes`, which together do the same, if there are any."""
@@ -107,6 +114,7 @@ class Node:
         "line",
         "loan",
         "name",
+        "op",
         "priority",
         "queue",
         "raises",
@@ -128,6 +136,7 @@ class Node:
         self.internal = internal  # Made by the runtime, so no Op stands for it.
         self.waiters: Waiters | None = None  # Made by the first task that waits.
         self.loan: Any = None  # Its use of a host array, set by the planner.
+        self.op: Node | None = None  # Of a member of a group, set likewise: the group's node.
 
         # Only the graph writes these.
         self.command = command

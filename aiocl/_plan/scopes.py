@@ -86,8 +86,14 @@ class Scope:
             # Newest first: by the time a node is judged, its unwanted dependents are gone.
             wanted: dict[Node, set[Node]] = {}
             for node in reversed(list(self.nodes)):
-                if node.state == HELD and self._owns_outputs(node) and not _is_needed(node, wanted):
-                    withdraw(node, ", because its scope was left")
+                members = node.command.members()
+                if node.state != HELD or not all(
+                    self._owns_outputs(each) and not _is_needed(each, wanted)
+                    for each in (node, *members)
+                ):
+                    continue
+                for each in (node, *members):  # Some members may have started.
+                    withdraw(each, ", because its scope was left")
         self.open = False
         if self.nodes and (heir := self.nearest_open(self.owner)) is not None:
             heir.nodes.update(self.nodes)
@@ -129,7 +135,8 @@ def _is_needed(node: Node, wanted: dict[Node, set[Node]]) -> bool:
     for successor in node.successors or ():
         if successor.state < FAILED:
             if successor not in wanted:
-                live = not successor.internal or _is_needed(successor, wanted)
+                is_op = not successor.internal or successor.op is not None
+                live = is_op or _is_needed(successor, wanted)
                 wanted[successor] = set(successor.sources if live else ())
             if node in wanted[successor]:
                 return True

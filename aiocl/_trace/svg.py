@@ -104,6 +104,8 @@ def _labels(span: Span) -> list[str]:
     labels = [span.name]
     if isinstance(size := span.details.get("bytes"), int):
         labels.append(f"{labels[-1]} {_size(size)}")
+    if "band" in span.details:
+        labels.append(f"{labels[-1]} [{span.details['band']}]")
     if "cause" in span.details:
         labels.append(f"{labels[-1]} for {span.details['cause']}")
     return labels
@@ -114,7 +116,7 @@ def _bar(root: Element, span: Span, x: float, y: float, width: float) -> None:
     colour = _FAILED if "error" in details else _COLOURS[span.kind]
     edge = "white" if width > 4 else "none"
     bar = _add(root, "rect", x=x, y=y, width=width, height=_BAR, fill=colour, stroke=edge)
-    more = "".join(f"; {key}: {details[key]}" for key in ("from", "error") if key in details)
+    more = "".join(f"; {k}: {v}" for k, v in details.items() if k not in ("bytes", "cause", "band"))
     _add(bar, "title", f"{_labels(span)[-1]}; {_time(span.end - span.start)}{more}")
 
 

@@ -1,0 +1,113 @@
+"""`rt.auto`, and what else the runtime needs to know of a call to choose its device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from aiocl._api import checks
+from aiocl._api.buffer import Data
+from aiocl._api.launcher import Launcher
+from aiocl._engine.engine import Engine
+from aiocl._engine.planner import Prerequisites
+from aiocl._errors import DeviceLostError
+from aiocl._exec.compute import Launch
+from aiocl._exec.kernels import Entry
+from aiocl._placing.auto import place, stay
+from aiocl._plan.node import FEW, READ, Command, Node
+
+if TYPE_CHECKING:
+    from aiocl._api.device import Device
+    from aiocl._api.runtime import Runtime
+
+
+class Auto:
+    """The type of `rt.auto`, which a launch takes in the place of a device."""
+
+    __slots__ = ("_runtime",)
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Use device.runtime.auto where the job runs.")
+
+    def __repr__(self) -> str:
+        return "<rt.auto>"
+
+
+def distances(engine: Engine, devices: Sequence[Device], item: object) -> dict[Any, float] | None:
+    """For a job whose item is a buffer, or a small tuple, list or dict with some."""
+    parts: Any = item.values() if isinstance(item, dict) else item
+    if isinstance(item, Data):
+        parts = (item,)
+    elif not isinstance(item, tuple | list | dict):
+        return None
+    uses = [
+        (part._storage, part._lo, part._hi, READ)
+        for part in islice(parts, FEW)
+        if isinstance(part, Data) and part._storage.owner is engine.planner and part.nbytes
+    ]
+    if not uses or len(devices) == 1:
+        return None
+    with engine.lock:
+        seconds = engine.costs.distances(uses)
+    return None if seconds is None else dict(zip(devices, seconds, strict=True))
+
+
+class Candidates:
+    """A kernel's launchers for some devices, of which the runtime is to choose."""
+
+    __slots__ = ("_engine", "_launchers", "_name", "_peers")
+
+    def __init__(self, name: str, engine: Engine, launchers: Sequence[Launcher]) -> None:
+        self._name = name
+        self._engine = engine
+        self._take(launchers)
+
+    def _take(self, launchers: Sequence[Launcher]) -> None:
+        self._launchers = launchers
+        # A typedef may differ between devices, and the arguments then suit only some.
+        self._peers = {
+            one: [other.entry for other in launchers if other.takes_the_same_as(one)]
+            for one in launchers
+        }
+
+    def describe(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]
+    ) -> tuple[Launcher, Command, list[Entry]]:
+        """The call as a command for the first device that takes it, and where else it may go."""
+        self._engine.admission.check()
+        for launcher in self._launchers:
+            if launcher.entry.device.lost:
+                self._take([other for other in self._launchers if other is not launcher])
+        for launcher in self._launchers:
+            try:
+                return launcher, launcher.describe(work, group, offset, args), self._peers[launcher]
+            except (TypeError, ValueError):
+                if launcher is self._launchers[-1]:
+                    raise
+        raise DeviceLostError(f"{self._name}: every device that has this kernel has been lost.")
+
+    def launch(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
+    ) -> Node:
+        launcher, command, entries = self.describe(work, group, offset, args)
+        if len(entries) > 1 and isinstance(command, Launch):
+            command = self._place(command, entries)
+        return launcher.enqueue(command, args, wait_for)
+
+    def _place(self, launch: Launch, entries: list[Entry]) -> Launch:
+        engine = self._engine
+        with engine.lock:
+            if (placed := stay(engine.costs, launch, entries)) is not None:
+                return placed
+            engine.costs.wake()
+            priority = engine.graph.callers_priority() if engine.graph.ranked else None
+            placed = place(engine.costs, launch, entries, priority)
+            if launch.suits(placed.entry, launch.uses):
+                return placed
+            # If it suits none, its Op will say why.
+            able = [entry for entry in entries if launch.suits(entry, launch.uses)]
+            return place(engine.costs, launch, able, priority) if able else launch

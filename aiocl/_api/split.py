@@ -1,0 +1,168 @@
+"""`kernel.split`: one launch over several devices, or through one in pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from aiocl._api import checks
+from aiocl._api.auto import Auto, Candidates
+from aiocl._api.buffer import Data, Image
+from aiocl._api.launcher import Launcher
+from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._api.parameters import DataConverter
+from aiocl._checks import count_of
+from aiocl._driver import bands
+from aiocl._exec.bands import RowsUsed, Split
+from aiocl._exec.compute import Launch, Size
+from aiocl._exec.kernels import Entry
+from aiocl._placing.bands import cut, group_for
+from aiocl._plan.node import WRITE, Use
+
+if TYPE_CHECKING:
+    from aiocl._api.device import Device, Devices
+    from aiocl._api.program import Kernel
+
+_ONLY_READ = "If the kernel only reads it, add const, or use aiocl.In() or kernel.declare()."
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """For `kernel.split`: work-item `i` uses only the rows `i - halo` to `i + halo` of this
+    argument, as far as it has them."""
+
+    halo: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "halo", count_of("Rows: halo", self.halo, least=0))
+
+
+class SplitKernel:
+    """The result of `kernel.split`. Call it as the kernel, with several devices for the one."""
+
+    __slots__ = ("_candidates", "_dim", "_kernel", "_rows")
+
+    def __init__(self, kernel: Kernel, dim: int, rows: dict[str, Rows]) -> None:
+        self._kernel = kernel
+        self._dim = dim
+        self._rows = rows
+        self._candidates: dict[tuple[Device, ...], Candidates] = {}
+
+    def __call__(
+        self,
+        devices: Devices | Auto,
+        global_size: int | Sequence[int],
+        local_size: int | Sequence[int] | None,
+        *args: Any,
+        wait_for: WaitFor = None,
+    ) -> Op[None]:
+        """Launch the kernel in bands on some of `devices`. The Op is done when all bands are.
+
+        With `local_size=None`, aiocl picks one local size for all the bands.
+        """
+        name, runtime = self._kernel.name, self._kernel._runtime
+        engine = runtime._engine
+        chosen = runtime._choose(name, None if devices is runtime._auto else devices)  # type: ignore[arg-type]
+        if (candidates := self._candidates.get(chosen)) is None:
+            candidates = self._candidates[chosen] = self._kernel._candidates(chosen)
+        launcher, launch, entries = candidates.describe(global_size, local_size, None, args)
+        after = prerequisites(name, wait_for, runtime)
+        if not isinstance(launch, Launch):  # It has no work-items.
+            return Op(runtime, engine.planner.enqueue(launch, after))
+        split = self._split(launcher, launch, entries, args)
+        commands = [launch]
+        # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
+        if not any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
+            with engine.lock:
+                commands = cut(engine.costs, split, entries)
+        return Op(runtime, engine.planner.enqueue_together(commands, after))
+
+    def _split(
+        self, launcher: Launcher, launch: Launch, entries: list[Entry], args: tuple[Any, ...]
+    ) -> Split:
+        work, group, _ = launch.sizes
+        if not -len(work) <= self._dim < len(work):
+            self._refuse(f"dim is {self._dim}, but the global size is {work}.")
+        dim = self._dim % len(work)
+        if sum(work) >= bands.MOST:
+            self._refuse(
+                f"the global size is {work}, but its lengths must add up to less than 2**31. "
+                "Use more dimensions."
+            )
+        by_rows: list[RowsUsed] = []
+        shared: list[Use] = []
+        for converter, data, mode in launcher.accesses(args):
+            rows = None if converter.bounded else self._rows.get(converter.parameter.name)
+            if rows is not None and not data._shape:
+                self._refuse(f"{converter.label} is 0-d, and so has no rows.")
+            if mode & WRITE:
+                self._check_written(converter, data, rows)
+                self._check_count(converter, data._shape[0], work, group, dim)
+            if data._lo == data._hi:
+                continue
+            if rows is None:
+                shared.append((data._storage, data._lo, data._hi, mode))
+            else:
+                count = data._shape[0]
+                shape = data._lo, count, (data._hi - data._lo) // count
+                by_rows.append(RowsUsed(converter.position, data._storage, *shape, rows.halo, mode))
+        if len(by_rows) + len(shared) > len(launch.uses):
+            self._check_aliases(by_rows, shared)
+        group = group or group_for(work, dim, by_rows, entries)
+        return Split(launch, dim, group, by_rows, shared)
+
+    def _check_written(self, converter: DataConverter, data: Data, rows: Rows | None) -> None:
+        label, name = converter.label, converter.parameter.name
+        if isinstance(data, Image):
+            self._refuse(f"{label} is an image that is written. Only buffers are cut into rows.")
+        if rows is None:
+            self._refuse(
+                f"{label} counts as written, so the bands would overwrite each other's work. "
+                f"Split with {name}=aiocl.Rows(). {_ONLY_READ}"
+            )
+        if rows.halo:
+            self._refuse(f"{label} counts as written, and so can have no halo. {_ONLY_READ}")
+
+    def _check_count(
+        self, converter: DataConverter, rows: int, work: Size, group: Size | None, dim: int
+    ) -> None:
+        extra = work[dim] - rows
+        # With no local size to round to, a larger size is more likely that of another axis.
+        most = group[dim] if group else min(rows, 1024) - 1 if len(work) == 1 else 0
+        if extra and not 0 < extra <= most:
+            self._refuse(
+                f"{converter.label} is written and has {rows:,} rows, but the global size "
+                f"{work} has {work[dim]:,} work-items along dimension {dim}. Each must stand for "
+                "one row, apart from rounding up to the local size. Reshape the buffer, or split "
+                "along another dim."
+            )
+
+    def _check_aliases(self, by_rows: list[RowsUsed], shared: list[Use]) -> None:
+        """Arguments that overlap, one of them written, are known to be the same bytes."""
+        for written in by_rows:
+            if written.mode & WRITE and (
+                any(use[0] is written.storage and use[1] == written.lo for use in shared)
+                or any(
+                    (other.storage, other.lo) == (written.storage, written.lo)
+                    and (other.halo or other.rows != written.rows)
+                    for other in by_rows
+                )
+            ):
+                self._refuse(
+                    f"argument {written.position + 1} is written, and the same buffer is also used "
+                    "with a halo, whole, or in rows of another size. A band would read what "
+                    "another is writing. Write to a second buffer."
+                )
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise ValueError(f"{self._kernel.name}, split: {problem}")
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(
+            self, "Build it where it runs, with `await device.runtime.build(...)`."
+        )
+
+    def __repr__(self) -> str:
+        rows = "".join(f", {name}={rows}" for name, rows in self._rows.items())
+        return f"<SplitKernel {self._kernel.name}(dim={self._dim}{rows})>"
