@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import math
 import os
 import subprocess
@@ -232,6 +233,40 @@ def expect_steady(kernel, device, seconds):
     """Make the runtime believe that the kernel always takes this long."""
     entry = kernel._entry(device)
     entry.seconds, entry.steady = seconds, 100
+
+
+def pretend_times(monkeypatch, rt, seconds):
+    """The driver reports `seconds[i]` for each work-item of a launch on device `i`."""
+    reported, times_of = {}, api.times_of
+
+    def launching(real, queue, kernel, work, *rest):
+        event = real(queue, kernel, work, *rest)
+        for device in rt.devices:
+            if queue is compute_queue(device):
+                reported[event] = int(seconds[device.index] * math.prod(work) * 1e9)
+        return event
+
+    def telling(event):
+        times = times_of(event)
+        return (*times[:3], times[2] + reported[event]) if times and event in reported else times
+
+    wrap_driver(monkeypatch, "launch", launching)
+    monkeypatch.setattr(api, "times_of", telling)
+
+
+def pretend_widths(rt, *lanes):
+    """How many work-items each device seems to run at once."""
+    for device, count in zip(rt.devices, lanes, strict=True):
+        device._state.lanes = count
+
+
+def spans_of(trace, path, name):
+    """The details of each span of that name, and its device's number."""
+    trace.save(path / "trace.json")
+    events = json.loads((path / "trace.json").read_text())["traceEvents"]
+    return [
+        e["args"] | {"on": e["pid"] - 1} for e in events if e["ph"] == "X" and e["name"] == name
+    ]
 
 
 @contextlib.contextmanager

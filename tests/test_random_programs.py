@@ -1,10 +1,11 @@
-"""Random programs against NumPy, with cancellation, withdrawal and injected failures.
+"""Random programs against NumPy, with placement, cancellation, withdrawal and injected failures.
 
 The model runs the enqueues one at a time in call order. Whether an Op was withdrawn is known
 only later, so each step is logged, and the log is replayed whenever the runtime is drained.
 """
 
 import contextlib
+import contextvars
 import logging
 import os
 import time
@@ -28,13 +29,21 @@ from tests.support import (
     Gates,
     all_kernels_are_brief,
     ints,
+    pretend_times,
     small_buffers_take_large_routes,
     two_devices,
 )
 
 ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (32).
 BUFFERS, HOSTS = 3, 2
+AUTO = 2  # As a device's number.
 REFUSED, FAILS = 1001, 1002  # As a kernel's argument, these make the driver misbehave.
+SMEAR = """
+kernel void smear(global const uint *x, global uint *y, int halo, int k) {
+    int i = get_global_id(0), last = get_global_size(0) - 1;
+    y[i] += x[max(i - halo, 0)] - x[min(i + halo, last)] * k;
+}
+"""
 
 devices, buffers, hosts = (st.integers(0, n - 1) for n in (2, BUFFERS, HOSTS))
 starts = st.sampled_from([0, 32, 128, 256]) | st.integers(0, ROWS)
@@ -43,11 +52,13 @@ gated = st.sampled_from([False, False, False, True])
 
 
 class Model:
-    """Values, and which of them are spoiled."""
+    """Values, and which of them are spoiled. Where only some bands of a launch may have failed,
+    the rows are `doubtful`: spoiled, or else right."""
 
     def __init__(self, values):
         self.values = values.copy()
         self.spoiled = np.zeros(ROWS, bool)
+        self.doubtful = np.zeros(ROWS, bool)
 
 
 class Program(RuleBasedStateMachine):
@@ -58,6 +69,7 @@ class Program(RuleBasedStateMachine):
         self.gates = Gates()
         self.log = []
         self.queued = []
+        self.scope_of_calls = contextvars.Context()
         zeros = np.zeros(ROWS, np.int32)
         self.buffers = self.call(
             lambda: [
@@ -73,8 +85,10 @@ class Program(RuleBasedStateMachine):
     def enqueue(self, start, reads, target, compute, gate=False, fails=False):
         """`reads` and `target` are (model, slice); `compute` takes the values that are read."""
 
+        context = self.scope_of_calls
+
         def step():
-            op = start(self.gates.new() if gate else None)
+            op = context.run(start, self.gates.new() if gate else None)
             self.log.append([op, reads, target, compute, fails])
 
         self.queued.append(step)
@@ -88,8 +102,11 @@ class Program(RuleBasedStateMachine):
         rows = slice(*span)
         return self.buffers[index][rows], (self.models[index], rows)
 
+    def device(self, index):
+        return self.rt.auto if index == AUTO else self.rt.devices[index]
+
     @rule(
-        d=devices,
+        d=devices | st.just(AUTO),
         b=buffers,
         span=spans,
         k=st.sampled_from([1, 2, 3, 4, 5, REFUSED, FAILS]),
@@ -98,7 +115,7 @@ class Program(RuleBasedStateMachine):
     )
     def add(self, d, b, span, k, gate, times):
         x, place = self.view(b, span)
-        device = self.rt.devices[d]
+        device = self.device(d)
         for _ in range(times):
             self.enqueue(
                 lambda w: self.kernels.add(device, x.shape, None, x, k, wait_for=w),
@@ -135,7 +152,7 @@ class Program(RuleBasedStateMachine):
         b=buffers,
         span=spans,
         at=starts,
-        how=st.sampled_from(["kernel", "kernel", "copy", "call"]),
+        how=st.sampled_from(["kernel", "auto", "copy", "call"]),
         gate=gated,
     )
     def combine(self, d, a, b, span, at, how, gate):
@@ -145,7 +162,8 @@ class Program(RuleBasedStateMachine):
             return
         (x, source), (y, target) = self.view(a, span), self.view(b, (at, at + size))
         device, mix_in = self.rt.devices[d], self.kernels.mix_in
-        if how == "kernel":
+        if how in ("kernel", "auto"):
+            device = self.rt.auto if how == "auto" else device
             self.enqueue(
                 lambda w: mix_in(device, x.shape, None, x, y, wait_for=w),
                 [source, target],
@@ -193,6 +211,40 @@ class Program(RuleBasedStateMachine):
             self.enqueue(
                 lambda w: x.read(out=array, wait_for=w), [place], there, lambda v: v[::step], gate
             )
+
+    @rule(
+        on=st.sampled_from([(0, 1), (0, 1), (1, 0), (0,)]),
+        a=buffers,
+        span=spans,
+        at=starts,
+        halo=st.sampled_from([0, 1, 32]),
+        k=st.sampled_from([1, 2, 3, REFUSED, FAILS]),
+        gate=gated,
+    )
+    def split(self, on, a, span, at, halo, k, gate):
+        size, b = span[1] - span[0], (a + 1) % BUFFERS
+        at = min(at, ROWS - size)
+        (x, source), (y, target) = self.view(a, span), self.view(b, (at, at + size))
+        kernel = self.kernels.split("smear", x=aiocl.Rows(halo), y=aiocl.Rows())
+        chosen, rows = [self.rt.devices[d] for d in on], np.arange(size)
+        self.enqueue(
+            lambda w: kernel(chosen, x.shape, (1,), x, y, halo, k, wait_for=w),
+            [source, target],
+            (*target, "in bands"),
+            lambda u, v: (
+                v + u[np.maximum(rows - halo, 0)] - u[np.minimum(rows + halo, size - 1)] * k
+            ),
+            gate,
+            fails=k >= REFUSED and size > 0,
+        )
+
+    @rule(priority=st.integers(-2, 2))
+    def set_priority(self, priority):
+        self.scope_of_calls = self.call(open_scope, self.rt, priority)
+
+    @rule(d=devices, seconds=st.sampled_from([1e-8, 1e-3, 1e-3, 3e-3]))
+    def change_speed(self, d, seconds):
+        self.kernels.seconds[d] = seconds
 
     @rule(b=buffers, span=spans)
     def read(self, b, span):
@@ -301,17 +353,22 @@ class Program(RuleBasedStateMachine):
         outcomes = self.call(
             lambda: aiocl.gather(*(entry[0] for entry in log), return_exceptions=True)
         )
-        for (op, reads, target, compute, fails), outcome in zip(log, outcomes, strict=True):
-            fails = fails or any(model.spoiled[rows].any() for model, rows in reads)
-            assert isinstance(outcome, aiocl.Error) == fails, (op, outcome)
+        for (op, reads, target, compute, by_itself), outcome in zip(log, outcomes, strict=True):
+            fails = isinstance(outcome, aiocl.Error)
+            must = by_itself or any(model.spoiled[rows].any() for model, rows in reads)
+            may = must or any(model.doubtful[rows].any() for model, rows in reads)
+            assert must <= fails <= may, (op, outcome)
             assert not isinstance(outcome, aiocl.OutOfMemoryError), op
             values = [model.values[rows].copy() for model, rows in reads]
             if target == "result":
                 assert fails or (outcome == values[0]).all()
             elif target is not None:
-                model, rows = target
-                model.spoiled[rows] = fails
-                if not fails:
+                model, rows, *in_bands = target
+                partly = bool(fails and in_bands and not by_itself)
+                own_inputs = [source.spoiled[at] for source, at in reads]
+                model.spoiled[rows] = np.any(own_inputs, axis=0) if partly else fails
+                model.doubtful[rows] = partly
+                if partly or not fails:
                     model.values[rows] = compute(*values)
         # Every failure has now been seen, which frees the host arrays of their spoils.
         for host, model in zip(self.hosts, self.host_models, strict=True):
@@ -326,6 +383,12 @@ class Program(RuleBasedStateMachine):
             with contextlib.suppress(aiocl.Error):
                 self.call(self.rt.finish)
         assert self.call(self.rt.stats).pending == 0
+
+
+async def open_scope(rt, priority):
+    """The context of a task in a scope that is never left, and so takes nothing back."""
+    await rt.scope(priority=priority).__aenter__()
+    return contextvars.copy_context()
 
 
 def broken(queue, x):
@@ -403,10 +466,11 @@ def run_programs(request, anyio_backend, routes, **settings_of_runtime):
         start_blocking_portal(backend, options) as portal,
         portal.wrap_async_context_manager(aiocl.Runtime(chosen, **settings_of_runtime)) as rt,
     ):
-        program = portal.call(rt.build, SOURCE)
+        kernels = FixedGroups(portal.call(rt.build, SOURCE + SMEAR))
+        pretend_times(monkeypatch, rt, kernels.seconds)
         run_state_machine_as_test(
             seed(zlib.crc32(request.node.name.encode()))(
-                lambda: Program(portal, rt, FixedGroups(program), cramped)
+                lambda: Program(portal, rt, kernels, cramped)
             ),
             settings=settings(
                 max_examples=int(os.environ.get("AIOCL_TEST_EXAMPLES", "12")),
@@ -425,6 +489,10 @@ class FixedGroups:
 
     def __init__(self, program):
         self._program = program
+        self.seconds = [1e-3, 1e-3]  # What a work-item seems to take, or bands would not pay.
+
+    def split(self, name, **rows):
+        return self._program[name].split(**rows)
 
     def __getattr__(self, name):
         kernel = self._program[name]

@@ -59,7 +59,7 @@ class Choice:
     def details(self) -> dict[str, object]:
         details: dict[str, object] = {"why": self._why}
         for offer in self._offers:
-            wait, move, run = (f"{1e3 * s:.3g}" for s in (offer.wait, offer.move, offer.run))
+            wait, move, run = (f"{1e3 * s:,.4g}" for s in (offer.wait, offer.move, offer.run))
             name = f"expected on {offer.entry.device.index}"
             details[name] = f"wait {wait} + move {move} + run {run} ms"
         return details

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from aiocl._driver import offsets
 from aiocl._exec.bands import Band, RowsUsed, Split
 from aiocl._exec.compute import Launch, Size
 from aiocl._exec.kernels import Entry
@@ -67,11 +68,11 @@ def _pieces(split: Split, entry: Entry, lo: int, hi: int) -> list[int]:
     memory = entry.device.memory
     room = memory.limit - sum(end - start for _, start, end, _ in split.shared)
     per_row = halos = 0
-    most = hi - lo
+    most, largest = hi - lo, memory.max_allocation - offsets.ALIGNMENT  # A copy may be padded.
     for argument in split.by_rows:
         per_row += argument.row_bytes
         halos += 2 * min(argument.halo, argument.rows) * argument.row_bytes
-        most = min(most, memory.max_allocation // argument.row_bytes - 2 * argument.halo)
+        most = min(most, largest // argument.row_bytes - 2 * argument.halo)
     if not per_row or room <= 0 or (most == hi - lo and 2 * (per_row * most + halos) <= room):
         return [lo, hi]
     if not split.launch.suits(entry, split.uses(lo, lo + split.group[split.dim])):
