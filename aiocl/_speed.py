@@ -8,6 +8,8 @@ _RETIME_AFTER = 20  # A shunned device is timed again once it has missed this ma
 _RETIME_SECONDS = 1.0  # and at least this much work. So a retiming costs 5% at most.
 _RECENT = 5
 TINY = 1e-9
+# A device that adds less than this to the others' speed is not worth its load on the host.
+LEAST_HELP = 0.02
 
 
 class Speed:

@@ -24,6 +24,7 @@ NAMES = [
     "stalls",
     "growth",
     "balance",
+    "placing",
     "contexts",
     "search",
     "cluster",
@@ -67,7 +68,8 @@ def main() -> int:
     for name in options.names or NAMES:
         command = [sys.executable, "-m", "benchmarks", "--here", name]
         # Without this, PoCL's sub-devices share their cores.
-        env = {"POCL_AFFINITY": str(int(name in ("crowded", "balance", "contexts"))), **os.environ}
+        pinned = name in ("crowded", "balance", "placing", "contexts")
+        env = {"POCL_AFFINITY": str(int(pinned)), **os.environ}
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as child:
             for line in child.stdout or ():
                 if not line.startswith(_MARK):

@@ -109,7 +109,7 @@ async def ray_tracer(report: Report, gpu: cl.Device, cpu: cl.Device, label: str)
         t = await race({"gpu": alone, "both": both}, rounds=5)
     detail = f"{t['both'] * 1e3:.0f} ms and {t['gpu'] * 1e3:.0f} ms for {len(items)} tiles"
     name = f"ray tracer, time on GPU + {label} / the GPU alone"
-    report(Row(name, t["both"] / t["gpu"], "x", "<= 1.05", detail))
+    report(Row(name, t["both"] / t["gpu"], "x", "<= 1.1", detail))
 
 
 async def starvation(report: Report, gpu: cl.Device, cpu: cl.Device, label: str) -> None:

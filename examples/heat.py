@@ -1,13 +1,11 @@
 """Heat spreading through a plate, with a band of rows on each device.
 
-No line here sends a halo. A kernel names the rows that it reads, and the runtime moves those
-that another device wrote. The rows at a band's edges are computed first, so that they travel
-while the rest of the band is computed.
+The kernel is a plain one, written for the whole plate. The split launch cuts the bands to suit the
+devices' speeds, and moves the one row that each needs of its neighbours.
 """
 
 import argparse
 import asyncio
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,13 +16,11 @@ import aiocl
 Plate = NDArray[np.float32]
 
 SOURCE = """
-// `old` has one more row than `next` on each side. The first and last columns stay fixed.
 kernel void relax(global const float *old, global float *next) {
     size_t x = get_global_id(0), width = get_global_size(0);
-    size_t i = get_global_id(1) * width + x, c = i + width;
-    next[i] = x == 0 || x == width - 1
-        ? old[c]
-        : 0.25f * (old[c - 1] + old[c + 1] + old[c - width] + old[c + width]);
+    size_t y = get_global_id(1), height = get_global_size(1), i = y * width + x;
+    bool fixed = x == 0 || x == width - 1 || y == 0 || y == height - 1;
+    next[i] = fixed ? old[i] : 0.25f * (old[i - 1] + old[i + 1] + old[i - width] + old[i + width]);
 }
 """
 
@@ -40,22 +36,11 @@ def hot_plate(size: int) -> Plate:
 async def simulate(devices: Sequence[aiocl.Device], plate: Plate, steps: int) -> Plate:
     rt = devices[0].runtime
     program = await rt.build(SOURCE)
-    height, width = plate.shape
-    old, new = rt.array(plate), rt.array(plate)
-
-    cuts = np.linspace(1, height - 1, len(devices) + 1).astype(int)
-    edges, interiors = [], []
-    for device, (top, bottom) in zip(devices, itertools.pairwise(cuts), strict=True):
-        if bottom - top > 2:
-            edges += [(device, top, top + 1), (device, bottom - 1, bottom)]
-            interiors.append((device, top + 1, bottom - 1))
-        else:
-            edges.append((device, top, bottom))
-
+    relax = program.relax.split(old=aiocl.Rows(halo=1), next=aiocl.Rows())
+    old, new = rt.array(plate), rt.empty(plate.shape, plate.dtype)
     for _ in range(steps):
         await rt.throttle()  # However many steps there are, only a few are pending.
-        for device, i, j in edges + interiors:
-            program.relax(device, (width, j - i), None, old[i - 1 : j + 1], aiocl.Out(new[i:j]))
+        relax(devices, plate.shape[::-1], None, old, aiocl.Out(new))
         old, new = new, old
     return await old.read()
 
@@ -67,6 +52,8 @@ async def main(size: int, steps: int) -> None:
         stats = rt.stats()
         whole = await simulate(rt.devices[:1], plate, steps)
     print(f"{steps} steps of {size} x {size} on {len(rt.devices)} devices")
+    for index, device in enumerate(stats.devices):
+        print(f"{device.kernels} launches on {index}: {device.name}")
     print(f"mean temperature: {plate.mean():.3f} before, {split.mean():.3f} after")
     print(f"moved between devices: {stats.migrated_bytes:,} bytes; a row has {plate[0].nbytes:,}")
     if not np.array_equal(split, whole):
@@ -76,7 +63,7 @@ async def main(size: int, steps: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Heat spreading through a plate, on all devices.")
-    parser.add_argument("--size", type=int, default=512, help="rows and columns of the plate")
+    parser.add_argument("--size", type=int, default=2048, help="rows and columns of the plate")
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     if options.size < 3:

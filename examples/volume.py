@@ -1,8 +1,8 @@
-"""A 3 x 3 x 3 median filter over a volume that may be far larger than the device, or the host.
+"""A 3 x 3 x 3 median filter over a volume that may be far larger than the devices, or the host.
 
 The whole mapped file is one Buffer. Each launch names a slab of its planes, with one more on each
-side, and the device holds only the slabs that are in use. The result is that of
-`scipy.ndimage.median_filter(volume, size=3, mode="nearest")`, and NaN wherever a neighbour is NaN.
+side, and is split over the devices, which hold only the planes that are in use. The result is that
+of `scipy.ndimage.median_filter(volume, size=3, mode="nearest")`, and NaN beside any NaN.
 """
 
 import argparse
@@ -51,13 +51,15 @@ GROUP = 64
 SLABS_AHEAD = 3  # One is uploaded, one is filtered, and one is read back.
 
 
-async def median(device: aiocl.Device, volume: NDArray[Any], out: NDArray[Any], limit: int) -> None:
+async def median(rt: aiocl.Runtime, volume: NDArray[Any], out: NDArray[Any], limit: int) -> None:
     """Filter `volume` into `out`, in slabs that are a small part of `limit` bytes."""
     if np.isfortran(volume):  # The filter is symmetric, so take the planes as they are stored.
         volume, out = volume.T, out.T
-    rt, (depth, height, width) = device.runtime, volume.shape
+    depth, height, width = volume.shape
     source = rt.array(volume, copy=False)
     program = await rt.build(SOURCE, defines={"T": dtype_to_ctype(source.dtype)})
+    # A slab begins up to one plane before its result, which adds to the halo.
+    kernel = program.median.split(slab=aiocl.Rows(halo=2), out=aiocl.Rows())
     if 4 * volume[0].nbytes > limit:
         raise ValueError(f"four planes take {4 * volume[0].nbytes:,} bytes. Raise --memory")
     step = max(min(limit // 8, 64 << 20) // volume[0].nbytes, 1)
@@ -70,7 +72,7 @@ async def median(device: aiocl.Device, volume: NDArray[Any], out: NDArray[Any], 
             result = rt.empty((bottom - top, height, width), source.dtype)
             size = -(-width // GROUP) * GROUP, height, bottom - top
             extent = halo, len(slab), height, width
-            program.median(device, size, (GROUP, 1, 1), slab, aiocl.Out(result), *extent)
+            kernel(rt.devices, size, (GROUP, 1, 1), slab, aiocl.Out(result), *extent)
             reads.append(result.read(out=out[top:bottom]))
             del result  # Its memory is free once it has been read.
             while len(reads) >= (SLABS_AHEAD if bottom < depth else 1):
@@ -102,19 +104,19 @@ async def main(source: Path, target: Path, limit: int) -> None:
         if hasattr(os, "posix_fallocate"):  # Or a full disk would end the process with SIGBUS.
             with draft.open("r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, draft.stat().st_size)
-        async with aiocl.Runtime(aiocl.find_devices()[:1], memory_limit=limit) as rt:
-            await median(rt.devices[0], volume, out, limit)
+        async with aiocl.Runtime(memory_limit=limit) as rt:
+            await median(rt, volume, out, limit)
         out.flush()
         del out
         draft.replace(target)
-    print(f"{target}: {volume.nbytes:,} bytes, filtered on {rt.devices[0].name} within {limit:,}")
+    print(f"{target}: {volume.nbytes:,} bytes, filtered within {limit:,} on each device")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="A median filter over a volume of any size.")
     parser.add_argument("source", type=Path, metavar="IN.npy")
     parser.add_argument("target", type=Path, metavar="OUT.npy")
-    parser.add_argument("--memory", type=int, default=256, help="MiB to use on the device (256)")
+    parser.add_argument("--memory", type=int, default=256, help="MiB to use on each device (256)")
     options = parser.parse_args()
     if options.memory < 1:
         parser.error("--memory must be 1 or more")

@@ -8,7 +8,7 @@ import pytest
 
 import aiocl
 from examples.heat import simulate
-from tests.support import ROOT, two_devices
+from tests.support import ROOT, pretend_times, two_devices
 
 
 def relaxed(plate, steps):
@@ -36,10 +36,10 @@ async def test_the_split_plate_equals_numpy(rt, shape):
 
 @pytest.mark.asyncio
 @pytest.mark.parametrize("shared_context", [False, True])
-async def test_each_step_moves_two_rows_for_each_border(shared_context):
+async def test_each_step_moves_two_rows_for_each_border(shared_context, monkeypatch):
     plate, steps = noise(29, 128), 12
-    devices = [*two_devices(), two_devices()[0]]
-    async with aiocl.Runtime(devices, shared_context=shared_context) as rt:
+    async with aiocl.Runtime([two_devices()[0]] * 3, shared_context=shared_context) as rt:
+        pretend_times(monkeypatch, rt, [1e-3] * 3)  # Or so small a plate is not worth sharing.
         np.testing.assert_array_equal(
             await simulate(rt.devices, plate, steps), relaxed(plate, steps)
         )

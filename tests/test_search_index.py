@@ -49,6 +49,22 @@ async def test_an_update_moves_one_row_to_each_device(rt):
             assert_as_numpy(found, matrix, matrix[500], 5)
 
 
+async def test_searches_are_answered_in_the_middle_of_a_bulk_update(rt, monkeypatch):
+    monkeypatch.setattr("examples.search_service.index.BULK_PIECE", 32)
+    matrix, new, nearest = whole_numbers(1000, 8), np.full((900, 8), 50), []
+    async with open_index(rt, matrix) as index:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(index.update_many, 100, new)
+            while not nearest or nearest[-1] < 100:
+                nearest.append((await index.search(new[0], 100)).distances.tolist().count(0))
+        matrix[100:] = new
+        assert_as_numpy(await index.search([0] * 8, 100), matrix, 0, 100)
+        for first, vectors in [(101, new), (-1, new), (0, [[1] * 7]), (0, [[1], []]), (0, [])]:
+            with pytest.raises(BadInput):
+                await index.update_many(first, vectors)
+    assert any(0 < count < 100 for count in nearest)
+
+
 async def test_an_update_outlives_a_failed_write_and_a_lost_device(rt, faults):
     matrix = whole_numbers(50, 8)
     async with open_index(rt, matrix) as index:

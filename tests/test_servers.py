@@ -89,6 +89,10 @@ async def test_concurrent_searches_equal_numpys_and_see_an_update():
         matrix = MATRIX.copy()
         matrix[7] = MATRIX[0]
         assert (await client.put("/rows/7", json={"vector": matrix[7].tolist()})).status_code == 204
+        matrix[9:12] = MATRIX[1:4]
+        bulk = {"first": 9, "vectors": matrix[9:12].tolist()}
+        assert (await client.put("/rows", json=bulk)).status_code == 204
+        assert refused(await client.put("/rows", json=bulk | {"first": 498}), 422, "not among")
         responses = await asyncio.gather(
             *(client.post("/search", json={"vector": q.tolist(), "k": 5}) for q in MATRIX[:20])
         )

@@ -47,8 +47,8 @@ async def test_a_nan_spreads_to_its_neighbours_and_nothing_is_written_back():
     volume = noise((60, 16, 64))
     expected, out = filtered(volume), np.empty_like(volume)
     volume[30, 5, 5] = expected[29:32, 4:7, 4:7] = np.nan
-    async with aiocl.Runtime(two_devices()[:1], memory_limit=1 << 16, spill_limit=0) as rt:
-        await median(rt.devices[0], volume, out, 1 << 16)
+    async with aiocl.Runtime(two_devices(), memory_limit=1 << 16, spill_limit=0) as rt:
+        await median(rt, volume, out, 1 << 16)
     assert_array_equal(out, expected)
 
 

@@ -227,6 +227,8 @@ class Balancer:
             if len(seats) > 1:
                 ticket = next_ticket(line, free) if line.at_home else first
                 seat = choose(line, ticket, free, seats, now)
+                if seat is not None and ticket is first and line.at_home:
+                    ticket = next_ticket(line, [seat])
             if seat is not None:
                 line.passed = 0 if ticket is first else line.passed + 1
                 hall.waiting.end_turn(line)

@@ -6,7 +6,7 @@ import math
 from itertools import islice
 
 from aiocl._jobs.lines import FEW, Line, Seat, Ticket
-from aiocl._speed import TINY
+from aiocl._speed import LEAST_HELP, TINY
 
 RECHECK_SECONDS = 0.02  # A job becomes a straggler by the clock alone, so look this often.
 _FIRST_JOB_DISCOUNT = 0.5  # The rest of a first job's time may be compilation.
@@ -85,13 +85,14 @@ def choose(
                 jobs += backlog[other] / each[other]
                 rate += 1 / each[other]
                 soonest = min(soonest, finish[other])
-        mine = finish[seat]
-        if line.hall.speeds[seat.device].samples == 1:
+        mine, speed = finish[seat], line.hall.speeds[seat.device]
+        if speed.samples == 1:
             # What the others spent on their first job, such as a build, it spent too.
-            warm_up = max(speed.warm_up for speed in line.hall.speeds.values())
+            warm_up = max(other.warm_up for other in line.hall.speeds.values())
             mine = backlog[seat] + cost * max(each[seat] - warm_up, 0) * _FIRST_JOB_DISCOUNT
+        helps = not speed.is_measured or 1 / each[seat] >= LEAST_HELP * rate
         # The soonest of idle devices always passes, so a line never stalls.
-        if mine <= max(jobs / rate, soonest):
+        if mine <= soonest or (helps and mine <= jobs / rate):
             return seat
     return None
 

@@ -19,7 +19,7 @@ from aiocl._exec.kernels import Entry
 from aiocl._placing import trials
 from aiocl._placing.costs import HAND_OVER, Costs, Holders, holders_of
 from aiocl._plan.node import WRITE
-from aiocl._speed import Speed
+from aiocl._speed import LEAST_HELP, Speed
 
 _TIE = 1.15
 _BRIEF = HAND_OVER / 2  # No device can be faster by enough to matter.
@@ -105,7 +105,8 @@ def place(costs: Costs, launch: Launch, entries: Sequence[Entry], priority: int 
         offers.append(offer)
         if sharing[index] or _has_the_output(offer, holders):
             shares.append(offer)
-    chosen, why = _best(shares)
+    most = min(offer.move + offer.run for offer in shares) / LEAST_HELP + _BRIEF
+    chosen, why = _best([offer for offer in shares if offer.move + offer.run <= most])
     for offer in offers:
         if offer is not chosen and (exception := _exception_for(offer, chosen)):
             chosen, why = offer, exception

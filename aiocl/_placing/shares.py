@@ -20,6 +20,7 @@ from aiocl._exec.kernels import Entry
 from aiocl._placing import trials
 from aiocl._placing.costs import HAND_OVER, Costs, holders_of
 from aiocl._plan.node import WRITE
+from aiocl._speed import LEAST_HELP
 
 _CLEARLY, _NOTICEABLY = 1.25, 1.1
 _PATIENCE = 8  # Launches in a row that must show a gain, so that noise moves nothing.
@@ -105,7 +106,7 @@ class Sharer:
         for rate, index in sorted((r, i) for i, r in enumerate(self._rates) if shares[i]):
             if total:
                 without, together = self._end / total, self._end / (total + 1 / rate)
-                if overhead and without < 1.02 * together + overhead:
+                if overhead and without < (1 + LEAST_HELP) * together + overhead:
                     break
             weights[index] = 1 / rate
             total += 1 / rate

@@ -1,12 +1,12 @@
 """The search service's routes."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, StrictFloat, StrictInt
+from pydantic import BaseModel, FailFast, Field, StrictFloat, StrictInt
 
 from examples.search_service.index import BadInput, open_index
 from examples.serving import Limits, make_app, refusal
@@ -17,6 +17,11 @@ LIMITS = Limits(max_body=1 << 20, max_requests=128, timeout=10.0)
 class Row(BaseModel):
     # Or an error would be made for every bad element, which takes seconds for 1 MB of them.
     vector: list[StrictFloat] = Field(fail_fast=True)
+
+
+class Rows(BaseModel):
+    first: StrictInt
+    vectors: list[Annotated[list[StrictFloat], FailFast()]] = Field(fail_fast=True)
 
 
 class Query(Row):
@@ -57,5 +62,9 @@ def create_app(
     @app.put("/rows/{row}", status_code=204)
     async def update(row: int, new: Row) -> None:
         await app.state.service.update(row, new.vector)
+
+    @app.put("/rows", status_code=204)
+    async def update_many(new: Rows) -> None:
+        await app.state.service.update_many(new.first, new.vectors)
 
     return app

@@ -17,6 +17,7 @@ GROUP = 256
 MAX_K = 100
 MAX_VALUE = 1e15  # Beyond this, a squared distance could overflow float32.
 WRITE_ATTEMPTS = 5
+BULK_PIECE = 1 << 18  # Bytes. A search may have to wait for one such piece of a bulk update.
 
 Floats = NDArray[np.float32]
 
@@ -79,16 +80,38 @@ class Index:
         """Replace a row. A search sees all of the old one or all of the new one."""
         if not 0 <= row < self.rows:
             raise BadInput(f"The row must be from 0 to {self.rows - 1}, not {row}.")
-        values = self.check_vector(vector)
-        async with self.updating:
-            # A failed write spoils the row until the next one, so see it through.
-            with anyio.CancelScope(shield=True):
-                await self.write_everywhere(row, values)
+        await self.write(row, self.check_vector(vector)[np.newaxis])
 
-    async def write_everywhere(self, row: int, values: Floats) -> None:
+    async def update_many(self, first: int, vectors: ArrayLike) -> None:
+        """Replace the rows from `first` on, behind the searches. These may see some of them."""
+        try:
+            values = np.asarray(vectors)
+        except ValueError:
+            raise BadInput(f"The vectors must all have length {self.dims}.") from None
+        if values.shape[1:] != (self.dims,) or not len(values):
+            raise BadInput(
+                f"The vectors must be rows of {self.dims}, not the shape {values.shape}."
+            )
+        if not 0 <= first <= self.rows - len(values):
+            raise BadInput(f"{len(values)} rows from {first} on are not among the {self.rows}.")
+        values = await anyio.to_thread.run_sync(checked, "The vectors", values)
+        step = max(BULK_PIECE // values[0].nbytes, 1)
+        # A search comes after every write that was enqueued before it, whatever their priorities.
+        # So only one piece is enqueued at a time.
+        async with self.rt.scope(priority=-1):
+            for at in range(0, len(values), step):
+                await self.write(first + at, values[at : at + step])
+
+    async def write(self, first: int, values: Floats) -> None:
+        async with self.updating:
+            # A failed write spoils its rows until the next one, so see it through.
+            with anyio.CancelScope(shield=True):
+                await self.write_everywhere(slice(first, first + len(values)), values)
+
+    async def write_everywhere(self, rows: slice, values: Floats) -> None:
         devices, errors = list(self.rt.devices), []
         for _ in range(WRITE_ATTEMPTS):
-            writes = {d: d.write(self.matrices[d][row], values) for d in devices if not d.lost}
+            writes = {d: d.write(self.matrices[d][rows], values) for d in devices if not d.lost}
             for device, write in writes.items():
                 try:
                     await write
