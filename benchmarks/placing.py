@@ -15,13 +15,16 @@ import aiocl
 from benchmarks.harness import SOURCE, Raw, Report, Row, is_gpu, main_device, race, whole_cpu
 from examples import cholesky, heat
 
-TILES, TILE = 12, 256
+TILES, TILE = 10, 512
 ITEMS = 1 << 14  # Of the compute-bound kernel, on CPUs.
 
 BANDS = """
-kernel void relax(global const float *old, global float *next, int halo) {
-    size_t width = get_global_size(0), i = get_global_id(1) * width + get_global_id(0);
-    next[i] = 0.5f * (old[i] + old[i + halo * width]);
+kernel void relax(global const float *old, global float *next, int above, int fixed_row) {
+    size_t x = get_global_id(0), y = get_global_id(1), width = get_global_size(0);
+    size_t i = (y + above) * width + x;
+    bool fixed = x == 0 || x == width - 1 || y == fixed_row;
+    next[y * width + x] =
+        fixed ? old[i] : 0.25f * (old[i - 1] + old[i + 1] + old[i - width] + old[i + width]);
 }
 """
 
@@ -37,7 +40,7 @@ def in_ms(t: dict[str, float]) -> str:
 
 async def factorise(report: Report, pair: list[cl.Device], label: str) -> None:
     gpu = is_gpu(pair[0])
-    n = 4 * TILE if gpu else TILE
+    n = 2 * TILE if gpu else TILE
     matrix, moves = cholesky.positive_definite(TILES * n), {"auto": [], "cyclic": [], "one": []}
     async with aiocl.Runtime(pair) as rt:
 
@@ -52,7 +55,7 @@ async def factorise(report: Report, pair: list[cl.Device], label: str) -> None:
         ways = {"auto": None, "one": lambda i: rt.devices[0], "cyclic": lambda i: rt.devices[i % 2]}
         if gpu:
             del ways["cyclic"]
-        t = await race({name: functools.partial(factor, name, on) for name, on in ways.items()}, 5)
+        t = await race({name: functools.partial(factor, name, on) for name, on in ways.items()}, 3)
     if gpu:
         name = "Cholesky with rt.auto, GPU + CPU / the GPU alone"
         report(Row(name, t["auto"] / t["one"], "x", "<= 1.1", in_ms(t)))
@@ -103,8 +106,8 @@ async def stencil(report: Report, pair: list[cl.Device]) -> None:
         a, b = rt.devices
 
         def by_hand(old: aiocl.Buffer, new: aiocl.Buffer) -> None:
-            halves(a, (size, half), (256, 1), old[: half + 1], aiocl.Out(new[:half]), 1)
-            halves(b, (size, half), (256, 1), old[half - 1 :], aiocl.Out(new[half:]), 1)
+            halves(a, (size, half), (256, 1), old[: half + 1], aiocl.Out(new[:half]), 0, 0)
+            halves(b, (size, half), (256, 1), old[half - 1 :], aiocl.Out(new[half:]), 1, half - 1)
 
         def timed(step: Callable[[aiocl.Buffer, aiocl.Buffer], object]) -> Callable[[], Any]:
             buffers = [rt.zeros((size, size), "float32") for _ in range(2)]

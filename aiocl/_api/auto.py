@@ -93,21 +93,21 @@ class Candidates:
     def launch(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
     ) -> Node:
-        launcher, command, entries = self.describe(work, group, offset, args)
+        _, command, entries = self.describe(work, group, offset, args)
         if len(entries) > 1 and isinstance(command, Launch):
-            command = self._place(command, entries)
-        return launcher.enqueue(command, args, wait_for)
+            with self._engine.lock:
+                command = stay(self._engine.costs, command, entries) or self._place(
+                    command, entries
+                )
+        return self._engine.planner.enqueue(command, wait_for)
 
     def _place(self, launch: Launch, entries: list[Entry]) -> Launch:
-        engine = self._engine
-        with engine.lock:
-            if (placed := stay(engine.costs, launch, entries)) is not None:
-                return placed
-            engine.costs.wake()
-            priority = engine.graph.callers_priority() if engine.graph.ranked else None
-            placed = place(engine.costs, launch, entries, priority)
-            if launch.suits(placed.entry, launch.uses):
-                return placed
-            # If it suits none, its Op will say why.
-            able = [entry for entry in entries if launch.suits(entry, launch.uses)]
-            return place(engine.costs, launch, able, priority) if able else launch
+        costs, graph = self._engine.costs, self._engine.graph
+        costs.wake()
+        priority = graph.callers_priority() if graph.ranked else None
+        placed = place(costs, launch, entries, priority)
+        if launch.suits(placed.entry, launch.uses):
+            return placed
+        # If it suits none, its Op will say why.
+        able = [entry for entry in entries if launch.suits(entry, launch.uses)]
+        return place(costs, launch, able, priority) if able else launch

@@ -74,7 +74,12 @@ class Launcher:
     def launch(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
     ) -> Node:
-        return self.enqueue(self.describe(work, group, offset, args), args, wait_for)
+        planner = self._planner
+        moves = planner.moves
+        node = planner.enqueue(self.describe(work, group, offset, args), wait_for)
+        if planner.moves != moves:
+            self._note_moves(args)
+        return node
 
     def describe(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
         """Check a call, and describe it as a command."""
@@ -120,14 +125,6 @@ class Launcher:
         if 0 in sizes[0]:
             return Command(self._name, self.entry.device)
         return Launch(self._name, self._build, self.entry, sizes, uses, values, views)
-
-    def enqueue(self, command: Command, args: tuple[Any, ...], wait_for: Prerequisites) -> Node:
-        planner = self._planner
-        moves = planner.moves
-        node = planner.enqueue(command, wait_for)
-        if planner.moves != moves:
-            self._note_moves(args)
-        return node
 
     def accesses(self, args: tuple[Any, ...]) -> list[tuple[DataConverter, Data, int]]:
         """The buffers and images of a call that has been checked, each with its mode."""

@@ -58,7 +58,7 @@ class Split:
 class Band(Launch):
     """The kernel gets pointers to the first rows of its arguments, which the device may lack."""
 
-    __slots__ = ("_prelude", "_rows", "_whole_items")
+    __slots__ = ("_prelude", "_rows", "whole_items")
 
     def __init__(self, split: Split, entry: Entry, first: int, end: int) -> None:
         whole, work = split.launch, split.launch.sizes[0]
@@ -72,10 +72,7 @@ class Band(Launch):
         Launch.__init__(self, whole.name, whole.build, entry, sizes, uses, whole.values, views)
         self._prelude = bands.prelude(split.dim, len(work)) if carries else ""
         self._rows = first, end
-        self._whole_items = prod(work)
-
-    def size_class(self) -> int:
-        return self._whole_items.bit_length()
+        self.whole_items = prod(work)
 
     def details(self) -> dict[str, object]:
         return {"band": "{}:{}".format(*self._rows)} | super().details()

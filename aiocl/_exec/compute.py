@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import Any, ClassVar
 
 from aiocl._driver import api, offsets
@@ -181,10 +180,6 @@ class Launch(_Computed):
             return True
         local = sum(value.size for value in self.values if type(value) is LocalBytes)
         return limits.own_local_memory + local <= device.local_memory
-
-    def size_class(self) -> int:
-        """Launches of one class are expected to take the same time for each work-item."""
-        return prod(self.sizes[0]).bit_length()
 
     def details(self) -> dict[str, object]:
         return {} if self.choice is None else dict(self.choice.details())

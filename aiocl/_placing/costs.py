@@ -3,7 +3,8 @@
 It is asleep until one of those asks. From then on it watches the graph, and the queues record
 their commands' times, which leave out compilation and however late the host was in looking.
 
-- A kernel has a `Speed` on each device for each doubling of its number of work-items.
+- A kernel has a `Speed` on each device for each doubling of its number of work-items. A band counts
+  as of its whole launch's size, so its rate is corrected as its share changes.
 - So have copies from the host or a device to another, for each doubling of their size.
 - A device is *measured* after two launches. Until then its speed is guessed from the others',
   by how many work-items it can run at once.
@@ -18,6 +19,7 @@ from math import prod
 from typing import Any
 
 from aiocl._driver import api
+from aiocl._exec.bands import Band
 from aiocl._exec.compute import Launch
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
@@ -75,7 +77,10 @@ class Costs:
         launch = node.command
         if isinstance(launch, Launch):
             items, backlog = prod(launch.sizes[0]), self._backlogs[node.device]
-            speed = _speed_of(launch.entry, launch.size_class(), items)
+            size_class = (launch.whole_items if type(launch) is Band else items).bit_length()
+            speed = launch.entry.speeds.get(size_class) or _speed_of(
+                launch.entry, size_class, items
+            )
             speed.pending += items
             backlog.seconds += speed.seconds * items
             backlog.entered += 1
