@@ -35,7 +35,9 @@ def parts_of(cpu: cl.Device, *cores: int) -> list[cl.Device]:
 
 
 def in_ms(t: dict[str, float]) -> str:
-    return ", ".join(f"{name} {seconds * 1e3:.3g} ms" for name, seconds in t.items())
+    return ", ".join(
+        f"{name} {seconds * 1e3:,.{0 if seconds >= 0.1 else 3}f} ms" for name, seconds in t.items()
+    )
 
 
 async def factorise(report: Report, pair: list[cl.Device], label: str) -> None:

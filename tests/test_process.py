@@ -34,10 +34,10 @@ async def load(rt):
 
 def test_the_exports_are_these():
     assert sorted(aiocl.__all__) == sorted(
-        """Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
+        """Auto Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
         Error Image In InOut Kernel LocalMemory NoDeviceError Op Out OutOfMemoryError
-        OverloadedError PerformanceWarning Profile Program Runtime Sampler Stats Trace
-        WithdrawnError WrongLoopError as_completed find_devices gather wrap""".split()  # noqa: SIM905
+        OverloadedError PerformanceWarning Profile Program Rows Runtime Sampler SplitKernel Stats
+        Trace WithdrawnError WrongLoopError as_completed find_devices gather wrap""".split()  # noqa: SIM905
     )
     assert {name for name in vars(aiocl) if name[0] != "_"} - {"dask"} == set(aiocl.__all__)
     for name in aiocl.__all__:

@@ -58,6 +58,7 @@ def test_a_device_that_is_too_old_is_left_out_or_refused(everything, monkeypatch
     with pytest.raises(aiocl.NoDeviceError, match="needs OpenCL 1.2"):
         aiocl.find_devices([old])
     if len(everything) > 1:
+        caplog.set_level("INFO", "aiocl")  # It is no warning if another driver has the same CPU.
         assert len(aiocl.find_devices()) == len(everything) - 1
         assert "Leaving out" in caplog.text
 
