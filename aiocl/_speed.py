@@ -12,32 +12,36 @@ TINY = 1e-9
 LEAST_HELP = 0.02
 
 
-class Speed:
+class Estimate:
     """Seconds for each unit of work. Neither the first time nor one outlier is believed."""
 
-    __slots__ = (
-        "_latency",
-        "_recent",
-        "_surprised",
-        "is_measured",
-        "missed",
-        "pending",
-        "samples",
-        "seconds",
-        "untimed",
-        "warm_up",
-    )
+    __slots__ = ("is_measured", "missed", "samples", "seconds")
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self.samples = 0
         self.is_measured = False
+        self.missed = 0.0  # Seconds that the other devices have worked since it got any.
+
+    def _count(self) -> None:
+        self.samples += 1
+        self.is_measured = self.samples >= 2
+
+    def can_afford(self, seconds: float) -> bool:
+        """Whether a trial of this length is small beside the work that the device has missed."""
+        return self.missed > max(_RETIME_AFTER * seconds, _RETIME_SECONDS)
+
+
+class Speed(Estimate):
+    """Of a kernel or a copy, by the driver's clock: the median of the recent times."""
+
+    __slots__ = ("_recent", "may_be_faster", "pending", "untimed")
+
+    def __init__(self) -> None:
+        super().__init__()
         self.pending = 0  # Units that the device has been given.
         self.untimed = 0  # Commands that have ended without being timed.
-        self.warm_up = 0.0  # How much longer the first job took than the second.
-        self.missed = 0.0  # Seconds that the other devices have worked since it got any.
-        self._latency = 0.0
-        self._surprised = False
+        self.may_be_faster = False  # The last time was under half the estimate.
         self._recent: list[float] = []
 
     def guess(self, seconds: float) -> None:
@@ -45,12 +49,27 @@ class Speed:
         self.seconds = min([seconds, *self._recent])
 
     def measure(self, seconds: float) -> None:
-        """Take in one command's own time. Noise only ever makes that longer."""
+        """Take in one command's time. Two very short ones in a row replace all the others, since
+        a device that seemed slow gets only a trial now and then."""
         seconds = max(seconds, TINY * TINY)
-        kept = [] if 2 * seconds < self.seconds else self._recent[1 - _RECENT :]
+        confirms = self.may_be_faster and 2 * seconds < self.seconds
+        kept = self._recent[-1 if confirms else 1 - _RECENT :]
         self._recent = [*kept, seconds]
         self.seconds = sorted(self._recent)[len(kept) // 2]
+        self.may_be_faster = 2 * seconds < self.seconds
         self._count()
+
+
+class JobSpeed(Estimate):
+    """Of a job, by the host's clock: a running average."""
+
+    __slots__ = ("_latency", "_surprised", "warm_up")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.warm_up = 0.0  # How much longer the first job took than the second.
+        self._latency = 0.0
+        self._surprised = False
 
     def learn(self, seconds: float, latency: float, depth: int) -> None:
         """Take in the interval before a job's result. Up to `depth` jobs shared the device.
@@ -73,11 +92,3 @@ class Speed:
         self._surprised = slow and self.samples >= 2
         self._latency = latency if depth > 1 else 0.0
         self._count()
-
-    def _count(self) -> None:
-        self.samples += 1
-        self.is_measured = self.samples >= 2
-
-    def can_afford(self, seconds: float) -> bool:
-        """Whether a trial of this length is small beside the work that the device has missed."""
-        return self.missed > max(_RETIME_AFTER * seconds, _RETIME_SECONDS)

@@ -62,7 +62,7 @@ async def test_held_launches_go_by_priority_and_then_in_call_order(rt, add, faul
 
 
 @pytest.mark.parametrize("link", ["data", "wait_for", "another device"])
-async def test_what_urgent_work_waits_for_goes_first_too(rt, add, faults, order, link):
+async def test_what_urgent_work_waits_for_goes_first_too(rt, program, add, faults, order, link):
     x, y, *others = await resident(rt, 30)
     with faults.latch():
         for other in others:
@@ -75,10 +75,65 @@ async def test_what_urgent_work_waits_for_goes_first_too(rt, add, faults, order,
             elif link == "data":
                 add(x, 3)
             else:
-                rt.devices[1].prefetch(x)
+                program.add(rt.devices[1], (1,), None, x, 3)
     await rt.finish()
     assert order[:4] == [1, 2, 2, 2]
-    assert (await x.read())[0] == (9 if link == "data" else 6)
+    assert (await x.read())[0] == (6 if link == "wait_for" else 9)
+
+
+@pytest.mark.parametrize("background", [0, -1])
+@pytest.mark.parametrize("link", ["write", "read", "another device"])
+async def test_withdrawn_ops_hurry_nothing(rt, add, faults, order, link, background):
+    x, y, z = await resident(rt, 3)
+    request = {
+        "write": lambda: add(x, 9),
+        "read": x.read,
+        "another device": lambda: rt.devices[1].prefetch(x),
+    }[link]
+    with faults.latch():
+        add(z, 0)
+        async with at(rt, background):
+            for _ in range(20):
+                add(x, 1)
+        async with at(rt, background + 1):
+            for op in [request() for _ in range(40)]:
+                op.withdraw()
+            add(y, 2)
+    await rt.finish()
+    assert order[:2] == [0, 2]
+
+
+async def test_an_op_that_remains_still_hurries_what_a_withdrawn_one_did(rt, add, faults, order):
+    x, y, z, w = await resident(rt, 4)
+    with faults.latch():
+        add(z, 0)
+        add(x, 1)
+        add(x, 1)
+        async with at(rt, 5):
+            withdrawn = add(x, 9)
+        async with at(rt, 2):
+            rt.devices[0].fill(x, 0)  # It needs no data, but must come after the three.
+        for priority, buffer in [(1, y), (3, w)]:
+            async with at(rt, priority):
+                add(buffer, 10 * priority)
+        assert withdrawn.withdraw()
+    await rt.finish()
+    assert order == [0, 30, 1, 1, 10]
+
+
+async def test_a_chain_that_was_hurried_many_times_yields_to_far_more_urgent_work(
+    rt, add, faults, order
+):
+    x, y, z = await resident(rt, 3)
+    with faults.latch():
+        add(z, 0)
+        for priority in range(40):
+            async with at(rt, priority):
+                add(x, 1)
+        async with at(rt, 65):
+            add(y, 2)
+    await rt.finish()
+    assert order[:2] == [0, 2]
 
 
 async def test_an_inner_scope_and_a_job_have_the_priority_around_them(rt, add, faults, order):
@@ -165,6 +220,23 @@ async def test_ever_more_urgent_ops_on_one_chain_cost_a_constant_each(rt, add, g
     assert await cost(1000) < 1.3 * await cost(100)
 
 
+async def test_urgent_ops_that_come_and_go_behind_one_chain_cost_a_constant_each(rt, add, gates):
+    async def cost(count):
+        x = rt.zeros(1, "int32")
+        add(x, 1, wait_for=gates.new())
+        for _ in range(count):
+            add(x, 1)
+        with counting_steps() as steps:
+            async with at(rt, 1):
+                for _ in range(count):
+                    assert x.read().withdraw()
+        gates.open()
+        assert (await x.read())[0] == count + 1
+        return steps[0] / count
+
+    assert await cost(1000) < 1.3 * await cost(100)
+
+
 async def test_waiting_jobs_go_by_priority_whatever_their_function(rt):
     device, started, go = rt.devices[0], [], anyio.Event()
 
@@ -214,6 +286,27 @@ async def test_max_waiting_counts_only_the_jobs_that_go_first(rt):
             with pytest.raises(aiocl.OverloadedError):
                 await run(priority, most)
         go.set()
+
+
+async def test_max_waiting_costs_the_same_however_many_priorities_wait(rt):
+    async def cost(count):
+        go = anyio.Event()
+
+        async def job(device, item):
+            await go.wait()
+
+        async def run(deadline):
+            await rt.run(job, None, devices=rt.devices[0], priority=-deadline, max_waiting=count)
+
+        async with anyio.create_task_group() as tasks:
+            with counting_steps() as steps:
+                for deadline in range(count):
+                    tasks.start_soon(run, deadline)
+                await anyio.wait_all_tasks_blocked()
+            go.set()
+        return steps[0] / count
+
+    assert await cost(600) < 1.3 * await cost(60)
 
 
 async def test_a_bad_priority_raises_at_the_call(rt):

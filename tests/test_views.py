@@ -240,7 +240,7 @@ async def test_a_tile_is_a_view_and_bad_indices_of_one_are_named(rt, program):
     assert (await tiles.read()).sum(axis=2).tolist() == [[0, 0, 0], [0, 0, 7 * 32]]
     with pytest.raises(IndexError, match="4 indices are too many"):
         tiles[0, 0, 0, 0]
-    with pytest.raises(ValueError, match="out of range"):
+    with pytest.raises(ValueError, match=r"index 3 is out of range for axis 1 of \(2, 3, 32\)"):
         tiles[0, 3]
 
 

@@ -88,7 +88,7 @@ class Candidates:
             except (TypeError, ValueError):
                 if launcher is self._launchers[-1]:
                     raise
-        raise DeviceLostError(f"{self._name}: every device that has this kernel has been lost.")
+        raise DeviceLostError(f"{self._name}: every device that it may run on has been lost.")
 
     def launch(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites

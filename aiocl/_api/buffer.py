@@ -249,10 +249,14 @@ class Buffer(Data):
         shape: tuple[int, ...] = ()  # Of the axes that have been sliced.
         rest, lo, hi = self._shape, self._lo, self._hi  # Of the first element of that shape.
         has_gaps = False
-        for index in indices:
-            if type(index) is not slice:
-                index = _row(index, rest[0], rest[0] - 1)
-            part = Buffer(self._runtime, self._storage, rest, self._dtype, lo, hi)[index]
+        for axis, index in enumerate(indices):
+            try:
+                if type(index) is not slice:
+                    index = _row(index, rest[0], rest[0] - 1)
+                part = Buffer(self._runtime, self._storage, rest, self._dtype, lo, hi)[index]
+            except _RangeError:
+                problem = f"The index {index} is out of range for axis {axis} of {self._shape}."
+                raise _RangeError(problem) from None
             has_gaps |= math.prod(shape) > 1 and part.nbytes < hi - lo
             shape += part._shape[:1] if type(index) is slice else ()
             row_bytes = rest[0] and (hi - lo) // rest[0]

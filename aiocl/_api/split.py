@@ -99,6 +99,8 @@ class SplitKernel:
             if mode & WRITE:
                 self._check_written(converter, data, rows)
                 self._check_count(converter, data._shape[0], work, group, dim)
+            elif rows is not None and len(data._shape) == 1 < len(work):
+                self._check_flat(converter, data._shape[0], work[dim], rows)
             if data._lo == data._hi:
                 continue
             if rows is None:
@@ -136,6 +138,15 @@ class SplitKernel:
                 f"{work} has {work[dim]:,} work-items along dimension {dim}. Each must stand for "
                 "one row, apart from rounding up to the local size. Reshape the buffer, or split "
                 "along another dim."
+            )
+
+    def _check_flat(self, converter: DataConverter, length: int, items: int, rows: Rows) -> None:
+        """A flattened picture would count each pixel as a row, and bands would get too little."""
+        if length >= 2 * (items + rows.halo):
+            self._refuse(
+                f"{converter.label} is 1-d with {length:,} rows of one element, but only {items:,} "
+                "work-items stand for rows. Reshape it to (rows, -1), or pass a view of the part "
+                "that is read."
             )
 
     def _check_aliases(self, by_rows: list[RowsUsed], shared: list[Use]) -> None:

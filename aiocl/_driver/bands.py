@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import re
 
+from aiocl._errors import BuildError, copy_error
 from aiocl._source.scan import Source
 from aiocl._source.text import without_comments
 
@@ -31,7 +32,7 @@ _GETS_ROUND = re.compile(
 def code_of(source: Source) -> str:
     texts = [f"define {name} {value}" for name, value in source.macros.items()]
     texts += [file.code or without_comments(file.text) for file in source.files.values()]
-    return "\n".join(texts).replace("\\\n", "")
+    return re.sub(r"\\[^\S\n]*\n", "", "\n".join(texts))
 
 
 def study(source: Source, can_be_built_again: bool) -> tuple[bool, str]:
@@ -48,6 +49,17 @@ def study(source: Source, can_be_built_again: bool) -> tuple[bool, str]:
             "A program for OpenCL C 2 or later, or with a required sub-group size, gets none"
         )
     return bool(found), ""
+
+
+def explained(kernel: str, error: Exception) -> BaseException:
+    """The error of a build behind the prelude, for a band that needed it."""
+    if not isinstance(error, BuildError):
+        return copy_error(error)
+    return BuildError(
+        f"{kernel} cannot be split: its program does not build when get_global_id and its kin are "
+        f"macros. If it declares or defines one of them, rename or remove that.\n{error}",
+        error.log,
+    )
 
 
 def _carrier(dim: int) -> int:

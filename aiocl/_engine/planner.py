@@ -121,7 +121,7 @@ class Planner:
             op, awaited = Node(group), self._nodes(wait_for)
             for command in commands:
                 node = graph.helper(command)
-                node.op = op
+                node.op, node.priority = op, graph.callers_priority()
                 after: list[Node] = []
                 sources = awaited.copy()
                 record(node, command.uses, after, sources, self._migrate, self._join)

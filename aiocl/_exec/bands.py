@@ -7,7 +7,6 @@ from math import prod
 from typing import Any
 
 from aiocl._driver import api, bands, offsets
-from aiocl._errors import copy_error
 from aiocl._exec.compute import Launch, Size, View
 from aiocl._exec.kernels import Entry
 from aiocl._exec.stream import Stream
@@ -87,20 +86,32 @@ class Band(Launch):
         if (entry := self._kernel()) is not None:
             return self._submit_with_views(node, stream.queue, entry)
         if (build := self._second_build()) is None:
-            raise copy_error(self.build.error_of(self.device, self._prelude))
+            raise bands.explained(self.name, self.build.error_of(self.device, self._prelude))
         self.device.graph.wait_for(node, (build,))
         return None
+
+    def _may_have_offsets(self) -> bool:
+        entry = self._kernel()
+        return (
+            entry is None
+            or entry.with_offsets is not None
+            or not self.build.has_tried(self.device, self._prelude)
+        )
+
+    def way_to_need_less(self) -> str:
+        if self._may_have_offsets():
+            return "Use a smaller local size or halo, and split more of the inputs with Rows()"
+        return (
+            "A band of this program needs room for all the rows before its own, because its "
+            "kernels cannot be given offsets, as with -cl-std=CL2.0 or a required sub-group size. "
+            "Build it without those"
+        )
 
     def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
         origins = [at for _, use, _, at in self.views if use[:3] == (storage, lo, hi)]
         if all(origin == lo for origin in origins):
             return super().copy_size(storage, lo, hi, block, refused)
-        entry = self._kernel()
-        has_offsets = (
-            entry is None
-            or entry.with_offsets is not None
-            or not self.build.has_tried(self.device, self._prelude)
-        )
+        has_offsets = self._may_have_offsets()
         return sum(
             hi - lo + offsets.lead(lo - origin, has_offsets)
             for origin in set(origins)

@@ -20,6 +20,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
@@ -35,7 +36,7 @@ from aiocl._jobs.choice import RECHECK_SECONDS, choose, may_have_more, next_tick
 from aiocl._jobs.lines import FEW, Hall, Line, Seat, Slot, Terms, Ticket
 from aiocl._jobs.protocols import Device, Distances
 from aiocl._jobs.signal import Signal
-from aiocl._speed import Speed
+from aiocl._speed import JobSpeed
 
 _KINDS_REMEMBERED = 256
 
@@ -55,12 +56,12 @@ class Balancer:
         self._shared: WeakValueDictionary[Hashable, Line] = WeakValueDictionary()
         self._alike: WeakValueDictionary[Hashable, Hall] = WeakValueDictionary()
         self._halls: OrderedDict[Hall, None] = OrderedDict()  # Those that may want a slot.
-        self._speeds: OrderedDict[Hashable, dict[Device, Speed]] = OrderedDict()
+        self._speeds: OrderedDict[Hashable, dict[Device, JobSpeed]] = OrderedDict()
         self._closed = False
 
-    def _speeds_of(self, kind: Hashable) -> dict[Device, Speed]:
+    def _speeds_of(self, kind: Hashable) -> dict[Device, JobSpeed]:
         if kind not in self._speeds:
-            self._speeds[kind] = {device: Speed() for device in self.seats}
+            self._speeds[kind] = {device: JobSpeed() for device in self.seats}
             if len(self._speeds) > _KINDS_REMEMBERED:
                 self._speeds.popitem(last=False)
         self._speeds.move_to_end(kind)
@@ -129,14 +130,9 @@ class Balancer:
         self.dispatch()
         if max_waiting is None or ticket not in line.tickets:
             return
-        ahead = 0
-        for other in line.hall.waiting if len(line.hall.waiting.priorities) > 1 else (line,):
-            if other.priority < line.priority:
-                return
-            ahead += len(other.tickets) if other.endless else 0
-            if ahead > max_waiting:
-                message = f"{max_waiting} jobs are waiting already, which is max_waiting."
-                raise OverloadedError(message)
+        singles = line.hall.singles
+        if len(singles) - bisect_left(singles, line.priority) > max_waiting:
+            raise OverloadedError(f"{max_waiting} jobs are waiting already, which is max_waiting.")
 
     def join(self, line: Line, ticket: Ticket, *, front: bool = False) -> None:
         line.tickets[ticket] = None
@@ -144,6 +140,8 @@ class Balancer:
             line.tickets.move_to_end(ticket, last=False)
         for device in ticket.homes if ticket.distances else ():
             line.at_home.setdefault(device, OrderedDict())[ticket] = None
+        if line.endless:
+            insort(line.hall.singles, line.priority)
         line.hall.cost += ticket.cost
         line.hall.waiting.add(line)
         self._halls[line.hall] = None
@@ -154,6 +152,8 @@ class Balancer:
             for device in ticket.homes if ticket.distances else ():
                 del line.at_home[device][ticket]
             hall = line.hall
+            if line.endless:
+                del hall.singles[bisect_right(hall.singles, line.priority) - 1]
             if not line.tickets:
                 hall.waiting.remove(line)
             hall.cost = hall.cost - ticket.cost if hall.waiting.priorities else 0.0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from aiocl._errors import Error
 from aiocl._jobs.protocols import Device
-from aiocl._speed import Speed
+from aiocl._speed import JobSpeed
 
 PER_DEVICE = 3  # One job uploading, one computing and one downloading.
 FEW = 8  # The most slots or lines that one decision looks at.
@@ -136,7 +136,7 @@ class Hall:
     def __init__(
         self,
         seats: list[Seat],
-        speeds: dict[Device, Speed],
+        speeds: dict[Device, JobSpeed],
         per_device: int | None,
         idempotent: bool,
     ) -> None:
@@ -147,6 +147,7 @@ class Hall:
         self.idempotent = idempotent
         self.cost = 0.0  # Of all their tickets.
         self.waiting = Turns()  # The lines that have tickets.
+        self.singles: list[int] = []  # The priority of each ticket of an endless line, rising.
         # Those that run idempotent jobs, in the order of their turns.
         self.repeatable: OrderedDict[Line, None] = OrderedDict()
 

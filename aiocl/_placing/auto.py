@@ -22,7 +22,7 @@ from aiocl._plan.node import WRITE
 from aiocl._speed import LEAST_HELP, Speed
 
 _TIE = 1.15
-_BRIEF = HAND_OVER / 2  # No device can be faster by enough to matter.
+_NEGLIGIBLE = HAND_OVER / 2  # No device can be faster by enough to matter.
 _SHORT_WAIT = 1e-3
 
 
@@ -74,7 +74,7 @@ def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | Non
     items = prod(launch.sizes[0])
     for entry in entries:
         speed, device, has_some = entry.speeds.get(items.bit_length()), entry.device, False
-        if speed is None or not speed.is_measured or speed.seconds * items > _BRIEF:
+        if speed is None or not speed.is_measured or speed.seconds * items > _NEGLIGIBLE:
             continue
         for storage, lo, hi, _ in launch.uses:
             segment = storage.whole or storage.containing(lo, hi)
@@ -105,11 +105,11 @@ def place(costs: Costs, launch: Launch, entries: Sequence[Entry], priority: int 
         offers.append(offer)
         if sharing[index] or _has_the_output(offer, holders):
             shares.append(offer)
-    most = min(offer.move + offer.run for offer in shares) / LEAST_HELP + _BRIEF
+    most = min(offer.move + offer.run for offer in shares) / LEAST_HELP + _NEGLIGIBLE
     chosen, why = _best([offer for offer in shares if offer.move + offer.run <= most])
     for offer in offers:
-        if offer is not chosen and (exception := _exception_for(offer, chosen)):
-            chosen, why = offer, exception
+        if offer is not chosen and (reason := _reason_to_prefer(offer, chosen)):
+            chosen, why = offer, reason
             break
     for speed in speeds:
         speed.missed += chosen.run
@@ -117,7 +117,7 @@ def place(costs: Costs, launch: Launch, entries: Sequence[Entry], priority: int 
     return launch.on(chosen.entry, Choice(why, offers, now + chosen.end))
 
 
-def _exception_for(offer: Offer, best: Offer) -> str:
+def _reason_to_prefer(offer: Offer, best: Offer) -> str:
     """Why a device should get this launch, though another would end it first."""
     speed = offer.speed
     if offer.wait > best.wait + best.run or not (best.speed.samples or best.speed.pending):
@@ -136,7 +136,7 @@ def _exception_for(offer: Offer, best: Offer) -> str:
 
 
 def _is_faster(offer: Offer, other: Offer) -> bool:
-    return trials.SLOWER * offer.run + _BRIEF < other.run
+    return trials.SLOWER * offer.run + _NEGLIGIBLE < other.run
 
 
 def _has_the_output(offer: Offer, holders: list[Holders]) -> bool:

@@ -25,12 +25,10 @@ def cut(costs: Costs, split: Split, entries: Sequence[Entry]) -> list[Launch]:
     """Under the lock. A launch that stays in one piece is an ordinary one."""
     launch, side = split.launch, split.group[split.dim]
     end = launch.sizes[0][split.dim]
-    # Rows that start at an odd byte may need copies, which take as much room again.
-    twice = [*launch.uses, *launch.uses]
-    roomy = all(launch.suits(entry, twice) for entry in entries)
-    if not roomy:
-        least = split.uses(0, side)
-        entries = [e for e in entries if launch.suits(e, least)] or entries[:1]
+    least = split.uses(0, side)
+    entries = [entry for entry in entries if launch.suits(entry, least)]
+    if not entries:
+        return [launch]  # Its Op will say why.
     if len(entries) > 1:
         costs.wake()
     cuts = Sharer(costs, split, entries).cuts() if len(entries) > 1 else [0, end]
@@ -38,9 +36,10 @@ def cut(costs: Costs, split: Split, entries: Sequence[Entry]) -> list[Launch]:
         (entry, first, last)
         for entry, (lo, hi) in zip(entries, pairwise(cuts), strict=True)
         if lo < hi
-        for first, last in pairwise((lo, hi) if roomy else _pieces(split, entry, lo, hi))
+        for first, last in pairwise(_pieces(split, entry, lo, hi))
     ]
     if len(pieces) == 1:
+        launch.sizes = launch.sizes[0], split.group, None
         return [launch.on(pieces[0][0], None)]
     return [Band(split, entry, first, last) for entry, first, last in pieces]
 
@@ -65,18 +64,17 @@ def _largest_group(work: Size, dim: int, rows: int, items: int) -> Size:
 
 
 def _pieces(split: Split, entry: Entry, lo: int, hi: int) -> list[int]:
+    """Rows that start at an odd byte may need a padded copy, so all of them count twice."""
     memory = entry.device.memory
     room = memory.limit - sum(end - start for _, start, end, _ in split.shared)
-    per_row = halos = 0
-    most, largest = hi - lo, memory.max_allocation - offsets.ALIGNMENT  # A copy may be padded.
+    per_row, most, largest = 0, hi - lo, memory.max_allocation - offsets.ALIGNMENT
     for argument in split.by_rows:
         per_row += argument.row_bytes
-        halos += 2 * min(argument.halo, argument.rows) * argument.row_bytes
-        most = min(most, largest // argument.row_bytes - 2 * argument.halo)
-    if not per_row or room <= 0 or (most == hi - lo and 2 * (per_row * most + halos) <= room):
+        halos = 2 * min(argument.halo, argument.rows)
+        room -= 2 * halos * argument.row_bytes + offsets.ALIGNMENT
+        most = min(most, largest // argument.row_bytes - halos)
+    if not per_row or (most == hi - lo and 2 * per_row * most <= room):
         return [lo, hi]
-    if not split.launch.suits(entry, split.uses(lo, lo + split.group[split.dim])):
-        return [lo, hi]  # No piece would fit either, and one error will do.
-    most = min(most, (room - 2 * halos) // _PIECES_IN_ROOM // per_row)
+    most = min(most, room // _PIECES_IN_ROOM // per_row)
     step = step_of(split, most)
     return [*range(lo, min(hi, rows_of(split)), max(most - most % step, step)), hi]

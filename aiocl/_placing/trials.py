@@ -3,7 +3,8 @@ and split launches.
 
 A measured device gets a share, and so do the widest ones while none is measured. Any other gets
 one trial at a time. That comes at once if it should be cheap, and otherwise when the others have
-done enough work to make it a small part. A device that seems slow is tried again in the same way.
+done enough work to make it a small part. A device that seems slow is tried again in the same way,
+and once more at once if that trial was quick.
 """
 
 from __future__ import annotations
@@ -31,5 +32,6 @@ def is_due(speed: Speed, best: Speed, seconds: float, cheap: bool) -> bool:
     if speed.pending:
         return False
     if speed.is_measured:
-        return speed.seconds > SLOWER * best.seconds and speed.can_afford(seconds)
+        seems_slow = speed.seconds > SLOWER * best.seconds
+        return seems_slow and (speed.may_be_faster or speed.can_afford(seconds))
     return cheap or speed.can_afford(seconds + COMPILING)

@@ -30,6 +30,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from aiocl._errors import WithdrawnError
+from aiocl._plan import priorities
 from aiocl._plan.coherence import settle, spoil
 from aiocl._plan.failures import Failure, Ledger
 from aiocl._plan.groups import Group
@@ -47,7 +48,6 @@ from aiocl._plan.node import (
     Use,
     Waiters,
 )
-from aiocl._plan.priorities import pass_on
 from aiocl._plan.scopes import Scope, current_scope
 
 _SLICE = 48  # Steps before others get a turn: a millisecond, if each is a driver call.
@@ -72,6 +72,7 @@ class Graph:
         """`on_dropped` is told of each node that fails without having started."""
         self.pending = 0  # Ops that are not done.
         self.ranked = False  # Some scope has had a priority other than zero.
+        self._least_priority = 0
         self.ledger = ledger
         self.loans = Loans(self.join)
         self.observers: list[Observer] = []
@@ -100,7 +101,7 @@ class Graph:
                 node.priority = scope.priority
                 scope.enter(node)
         if self.ranked:
-            pass_on(node)
+            priorities.enter(node)
         if self.observers:
             for observer in self.observers:
                 observer.added(node)
@@ -129,10 +130,9 @@ class Graph:
         return node
 
     def helper(self, command: Command) -> Node:
-        """A node that the runtime makes for the caller's Op. It is yet to be added."""
+        """A node, yet to be added, that is only as urgent as those that wait for it."""
         node = Node(command, internal=True)
-        if self.ranked:
-            node.priority = self.callers_priority()
+        node.priority = self._least_priority
         return node
 
     def callers_priority(self) -> int:
@@ -145,6 +145,7 @@ class Graph:
         if priority is None:
             priority = self.callers_priority()
         self.ranked = self.ranked or priority != 0
+        self._least_priority = min(self._least_priority, priority)
         return Scope(self, of_job, priority)
 
     def stand_for(self, command: Command) -> Node:
@@ -283,10 +284,13 @@ class Graph:
         """Fail a held node, or a submitted one whose work is over."""
         if node.failure is None:
             self._spoil(node, failure)
-        if node.state == HELD:
+        was_held = node.state == HELD
+        if was_held:
             self._on_dropped(node)
         node.queue = None
         node.state = FAILED
+        if was_held and self.ranked:
+            priorities.give_up(node)
         self._conclude(node)
         self._wake_bystanders()
         self.cascades.append(self._cascade(node))

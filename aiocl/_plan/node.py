@@ -80,6 +80,10 @@ class Command:
         """
         return 0
 
+    def way_to_need_less(self) -> str:
+        """What to tell the user if it cannot fit its device."""
+        return "Pass views of fewer rows, in several calls"
+
     def parts(self, nbytes: int) -> Iterator[Command] | None:
         """Commands for ranges of at most `nbytes`, which together do the same, if there are any."""
         return None
@@ -103,6 +107,7 @@ class Node:
         "__weakref__",
         "after",
         "blockers",
+        "claims",
         "cleanup",
         "command",
         "device",
@@ -117,7 +122,6 @@ class Node:
         "op",
         "priority",
         "queue",
-        "raises",
         "scope",
         "sources",
         "state",
@@ -150,7 +154,7 @@ class Node:
 
         # These are for `priorities.py`.
         self.priority = 0
-        self.raises = 0
+        self.claims: Any = None
         self.line: Any = None  # The NodeLine that it waits in.
 
         # Whoever runs the command writes these.

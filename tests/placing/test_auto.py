@@ -134,6 +134,14 @@ async def test_a_device_that_has_seemed_slow_is_not_idle_for_good(
     assert await burst(twins, add, gates, 20) == (10, 10)
 
 
+async def test_one_launch_that_seemed_quick_changes_nothing(twins, add, seconds, gates):
+    await measure(twins, add)
+    seconds[1] /= 100
+    await add(twins.zeros(N, "int32"), twins.devices[1])
+    seconds[1] *= 100
+    assert await burst(twins, add, gates, 20) == (10, 10)
+
+
 async def test_only_devices_that_can_run_the_launch_are_chosen(twins, add, seconds, gates):
     await measure(twins, add)
     limit_allocations(twins.devices[0], N)
@@ -152,7 +160,7 @@ async def test_a_lost_device_gets_no_more_and_with_none_left_the_call_raises(
         faults.lose(device)
         with pytest.raises(aiocl.DeviceLostError):
             await add(twins.empty(N, "int32"), device)
-    with pytest.raises(aiocl.DeviceLostError, match="every device that has this kernel"):
+    with pytest.raises(aiocl.DeviceLostError, match="every device that it may run on"):
         add(twins.zeros(N, "int32"))
 
 

@@ -122,10 +122,11 @@ async def test_a_kernel_sees_the_whole_launch(rt, monkeypatch, work, group, dim,
     ("source", "options", "reason"),
     [
         (CURIOUS, "-cl-std=CL2.0", "OpenCL C 2"),
+        ("#undef get_glo\\ \nbal_size\n" + PLAIN, "-w", "undef get_global_size"),
         ("#undef get_global_size\n" + PLAIN, "", "undef get_global_size"),
         ('#if 0\nasm("mov.u32 %0, %ctaid.x;");\n#endif\n' + PLAIN, "", "%ctaid"),
     ],
-    ids=["a second build", "undef", "assembly"],
+    ids=["a second build", "spliced", "undef", "assembly"],
 )
 async def test_a_kernel_that_might_see_only_its_band_is_refused(twins, source, options, reason):
     program = await twins.build(source, options=options)
@@ -172,8 +173,33 @@ async def test_a_buffer_larger_than_an_allocation_goes_through(twins, add):
 async def test_what_cannot_fit_even_in_pieces_fails_once(twins, monkeypatch, cause):
     refuse_entry_points(monkeypatch)
     shape = (4, 2048) if cause == "a row" else (512, 8)
-    with pytest.raises(aiocl.OutOfMemoryError, match="memory_limit is 4,096"):
+    advice = "fewer rows" if cause == "a row" else "all the rows before its own"
+    with pytest.raises(aiocl.OutOfMemoryError, match=f"memory_limit is 4,096.*{advice}"):
         await smooth(twins, ints(np.prod(shape)).reshape(shape), 1)
+
+
+@pytest.mark.limits(memory_limit=4096)
+async def test_bands_of_about_half_the_room_go_through(twins, add, seconds):
+    for length in range(980, 1030):
+        x = twins.array(ints(4000))[:length]  # Too large to be allocated whole.
+        await add(x)
+        assert_array_equal(await x.read(), ints(length, 1))
+
+
+async def test_the_local_size_does_not_depend_on_the_number_of_bands(twins):
+    tell, answers = (await twins.build(CURIOUS)).tell.split(out=Rows()), []
+    for devices in (twins.devices, twins.devices[0]):
+        out = twins.empty((512, 22), "int64")
+        tell(devices, (512,), None, Out(out), 0)
+        answers.append(await out.read())
+    assert_array_equal(*answers)
+
+
+async def test_a_program_that_declares_what_bands_redefine_says_so(twins):
+    source = "size_t __attribute__((overloadable)) get_global_linear_id(int w) { return w; }"
+    add = (await twins.build(source + PLAIN)).add.split(x=Rows())
+    with pytest.raises(aiocl.BuildError, match=r"add cannot be split.*declares or defines"):
+        await add(twins.devices, (64,), (1,), twins.zeros(64, "int32"), 1, 64)
 
 
 async def test_the_edges_work(twins, plain):
@@ -208,6 +234,7 @@ async def test_bad_calls_are_named_and_enqueue_nothing(rt, twins, plain):
         (lambda: twice.split(y=rows)(on, 96, 16, x, y), ValueError, "has 64 rows"),
         (lambda: twice.split(y=rows)(on, 64, None, x, y.reshape(32, 2)), ValueError, "32 rows"),
         (lambda: twice.split(y=rows)(on, (1, 80), None, x, y), ValueError, "has 64 rows"),
+        (lambda: twice.split(x=rows, y=rows)(on, (8, 8), None, x, y[:8]), ValueError, "Reshape it"),
         (lambda: twice.split(y=rows)(on, 1, None, x, y[0]), ValueError, "0-d"),
         (lambda: twice.split(x=halo, y=rows)(on, 64, None, x, x), ValueError, "second buffer"),
         (lambda: twice.split(y=rows)(on, 64, None, In(x), x), ValueError, "second buffer"),
