@@ -119,9 +119,10 @@ class Planner:
             self._keep_up()
             group = Group(commands[0].name, graph.fail)
             op, awaited = Node(group), self._nodes(wait_for)
+            priority = graph.callers_priority()
             for command in commands:
                 node = graph.helper(command)
-                node.op, node.priority = op, graph.callers_priority()
+                node.op, node.priority = op, priority
                 after: list[Node] = []
                 sources = awaited.copy()
                 record(node, command.uses, after, sources, self._migrate, self._join)

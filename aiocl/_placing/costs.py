@@ -5,7 +5,7 @@ their commands' times, which leave out compilation and however late the host was
 
 - A kernel has a `Speed` on each device for each doubling of its number of work-items. A band counts
   as of its whole launch's size, so its rate is corrected as its share changes.
-- So have copies from the host or a device to another, for each doubling of their size.
+- A copy has one for each origin, target device and doubling of its size.
 - A device is *measured* after two launches. Until then its speed is guessed from the others',
   by how many work-items it can run at once.
 
@@ -78,9 +78,7 @@ class Costs:
         if isinstance(launch, Launch):
             items, backlog = prod(launch.sizes[0]), self._backlogs[node.device]
             size_class = (launch.whole_items if type(launch) is Band else items).bit_length()
-            speed = launch.entry.speeds.get(size_class) or _speed_of(
-                launch.entry, size_class, items
-            )
+            speed = _speed_of(launch.entry, size_class, items)
             speed.pending += items
             backlog.seconds += speed.seconds * items
             backlog.entered += 1
