@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import aiocl
 from aiocl import In, Out
 from aiocl._driver import api
-from tests.support import SOURCE, ints, refuse_entry_points, settle, two_devices
+from tests.support import SOURCE, ints, refuse_entry_points, settle, two_devices, wrap_driver
 
 pytestmark = pytest.mark.anyio
 
@@ -333,3 +334,26 @@ async def test_a_view_that_would_misalign_a_vector_is_copied(either_driver, rt):
         program.k(device, 1, 1, x[4:20])
         equal(np.flatnonzero(await x.read()), range(4, 20))
     assert rt.stats().view_copies == 2
+
+
+async def test_a_launchs_views_live_until_the_driver_has_it(rt, program, monkeypatch):
+    """Each launch takes a new alias, so one of them pushes its other argument's out of the cache.
+    A kernel's argument is no reference, and compiled code drops a variable after its last use."""
+    cpu, x, arguments = rt.devices[-1], rt.array(grid(200)), {}
+    if not cpu._state.quirks.in_place:
+        pytest.skip("Only a device that uses host memory in place has aliases.")
+
+    def setting(real, kernel, index, memory):
+        arguments[index] = weakref.ref(memory.hostbuf)
+        real(kernel, index, memory)
+
+    def launching(real, *args):
+        assert all(argument() is not None for argument in arguments.values())
+        return real(*args)
+
+    wrap_driver(monkeypatch, "set_object", setting)
+    wrap_driver(monkeypatch, "launch", launching)
+    await cpu.prefetch(x)
+    for row in range(2, 200):
+        await program.assign(cpu, (ROW,), None, x[1], x[row])
+    equal(await x[1:].read(), np.tile(grid(200)[1], (199, 1)))

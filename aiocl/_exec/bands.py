@@ -84,7 +84,7 @@ class Band(Launch):
 
     def submit(self, node: Node, stream: Stream) -> api.Event | None:
         if (entry := self._kernel()) is not None:
-            return self._submit_with_views(node, stream.queue, entry)
+            return self._submit_with_views(node, stream.queue, entry, self.values.copy())
         if (build := self._second_build()) is None:
             raise bands.explained(self.name, self.build.error_of(self.device, self._prelude))
         self.device.graph.wait_for(node, (build,))

@@ -193,7 +193,7 @@ class Launch(_Computed):
 
     def submit(self, node: Node, stream: Stream) -> api.Event | None:
         if self.views:
-            return self._submit_with_views(node, stream.queue, self.entry)
+            return self._submit_with_views(node, stream.queue, self.entry, self.values.copy())
         work, group, offset = self.sizes
         event = api.launch(stream.queue, self.entry.bind(node, self.values), work, group, offset)
         self.entry.device.counters.kernels += 1
@@ -202,9 +202,15 @@ class Launch(_Computed):
     def _second_build(self) -> Node | None:
         return self.build.variant(self.device, "")
 
-    def _submit_with_views(self, node: Node, queue: api.Queue, entry: Entry) -> api.Event | None:
-        """Pass each view as an alias, or as an offset, and otherwise leave it to a Binding."""
-        device, values = entry.device, self.values.copy()
+    def _submit_with_views(
+        self, node: Node, queue: api.Queue, entry: Entry, values: list[Any]
+    ) -> api.Event | None:
+        """Pass each view as an alias, or as an offset, and otherwise leave it to a Binding.
+
+        `values` is filled in here, and may then be all that refers to an alias. It is the caller's
+        list because compiled code would drop a variable before the driver has the launch.
+        """
+        device = entry.device
         binding, memories, shifts = None, {}, {}
         try:
             for position, use, bounded, origin in self.views:

@@ -62,7 +62,10 @@ class Entry(Pace):
         self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.
 
     def bind(self, node: Node, values: list[Any]) -> api.RawKernel:
-        """Set the arguments. Each is a Storage, bytes, LocalBytes, SamplerValue, None or memory."""
+        """Set the arguments. Each is a Storage, bytes, LocalBytes, SamplerValue, None or memory.
+
+        The kernel holds no reference to them, so `values` must live until it is enqueued.
+        """
         kernel, memory = self._kernels[self._name], self.device.memory
         index = -1
         for value in values:
