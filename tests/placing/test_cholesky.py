@@ -21,10 +21,11 @@ async def test_the_factor_equals_numpys(rt, tiles):
     )
 
 
-async def test_equal_devices_share_it_and_move_little_more_than_by_hand(twins, seconds):
+async def test_equal_devices_share_it_and_move_little_more_than_by_hand(twins, seconds, faults):
     async def counts(device_of):
         before = twins.stats()
-        await factorise(twins, tiles_of(twins, positive_definite(12 * 16), 16), device_of)
+        with faults.latch():  # Kernels as slow as they are said to be would outlast this loop.
+            await factorise(twins, tiles_of(twins, positive_definite(12 * 16), 16), device_of)
         await twins.finish()
         after = twins.stats()
         launches = [
@@ -37,7 +38,7 @@ async def test_equal_devices_share_it_and_move_little_more_than_by_hand(twins, s
         await counts(lambda i: twins.devices[i % 2]),
         await counts(None),
     )
-    assert moves <= 2 * by_hand
+    assert moves <= 1.5 * by_hand
     assert min(launches) >= 0.25 * sum(launches)
 
 
