@@ -142,7 +142,7 @@ async def stencil(report: Report, pair: list[cl.Device]) -> None:
     report(Row("the same in two bands by hand", t["by hand"] * 1e6, "us", target))
 
 
-async def overhead(report: Report, pair: list[cl.Device]) -> None:
+async def overhead(report: Report, pair: list[cl.Device], where: str) -> None:
     """Each has a runtime of its own, since `rt.auto` makes a runtime time all its launches."""
     count = 2000
     async with aiocl.Runtime(pair) as plain, aiocl.Runtime(pair) as choosing:
@@ -164,7 +164,7 @@ async def overhead(report: Report, pair: list[cl.Device]) -> None:
                 {"auto": auto, "named": await launches(plain, plain.devices[0], buffers)}
             )
             detail = f"{t['auto'] / count * 1e6:.1f} us and {t['named'] / count * 1e6:.1f} us"
-            name = f"a launch with rt.auto / with a named device, {label}"
+            name = f"a launch with rt.auto / named, {where}, {label}"
             report(Row(name, t["auto"] / t["named"], "x", "<= 1.5", detail))
 
 
@@ -216,6 +216,7 @@ async def run(report: Report) -> None:
         mixed = [first, next(device for device in aiocl.find_devices() if not is_gpu(device))]
         await factorise(report, mixed, "")
         await split(report, mixed, "")
+        await overhead(report, mixed, "GPU + CPU")
     await stencil(report, [first, first] if is_gpu(first) else equal)
-    await overhead(report, mixed if is_gpu(first) else equal)
+    await overhead(report, equal, "two CPU devices")
     await urgent(report, first if is_gpu(first) else equal[-1])

@@ -24,6 +24,7 @@ from aiocl._exec import device as device_state
 from aiocl._exec import progress, routes, staging, waiting
 from aiocl._loop import Timer
 from aiocl._memory import bounce, host
+from aiocl._placing import costs
 
 ROOT = Path(__file__).parent.parent
 
@@ -252,6 +253,17 @@ def pretend_times(monkeypatch, rt, seconds):
 
     wrap_driver(monkeypatch, "launch", launching)
     monkeypatch.setattr(api, "times_of", telling)
+
+
+def pretend_bandwidth(monkeypatch, bytes_per_second):
+    """Every copy that has been timed seems to have gone at this rate."""
+    real = costs._time_of
+
+    def telling(node, speed, units):
+        seconds = real(node, speed, units)
+        return seconds and (seconds if node.command.kind == "kernel" else units / bytes_per_second)
+
+    monkeypatch.setattr(costs, "_time_of", telling)
 
 
 def pretend_widths(rt, *lanes):

@@ -33,6 +33,17 @@ async def test_a_log_that_ignores_line_marks_still_names_the_users_line(rt, monk
     assert re.search(r"k\.cl:2:.*in_file", caught.value.log)
 
 
+async def test_a_program_without_kernels_is_not_asked_for_their_names(rt, monkeypatch):
+    real = compiler._Program.get_info
+
+    def crashing(program, what):
+        assert what != cl.program_info.KERNEL_NAMES or real(program, cl.program_info.NUM_KERNELS)
+        return real(program, what)
+
+    monkeypatch.setattr(compiler._Program, "get_info", crashing)
+    assert list(await rt.build("float twice(float x) { return 2 * x; }")) == []
+
+
 async def test_a_kernel_without_parameters_runs_where_the_compiler_chokes_on_it(rt, monkeypatch):
     real = compiler._Program
 

@@ -6,7 +6,14 @@ import pytest
 import aiocl
 from aiocl import Rows
 from aiocl._exec import staging
-from tests.support import imitate_gpu, pretend_times, pretend_widths, spans_of, two_devices
+from tests.support import (
+    imitate_gpu,
+    pretend_bandwidth,
+    pretend_times,
+    pretend_widths,
+    spans_of,
+    two_devices,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -115,8 +122,9 @@ async def test_a_device_that_was_left_out_is_tried_again(stencil, seconds):
     assert await stencil.rows() == [512, 512]
 
 
-async def test_rows_that_other_work_keeps_taking_are_not_shared(twins, seconds):
+async def test_rows_that_other_work_keeps_taking_are_not_shared(twins, seconds, monkeypatch):
     seconds[:] = 1e-6, 1e-6
+    pretend_bandwidth(monkeypatch, 5e9)
     bump = (await twins.build(SOURCE, defines={"N": N})).bump.split(x=Rows())
     x = twins.empty((N, 1 << 13), "int32")  # Half of it takes longer to move than all takes to run.
     places = []

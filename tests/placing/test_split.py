@@ -121,7 +121,7 @@ async def test_a_kernel_sees_the_whole_launch(rt, monkeypatch, work, group, dim,
 @pytest.mark.parametrize(
     ("source", "options", "reason"),
     [
-        (CURIOUS, "-cl-std=CL2.0", "OpenCL C 2"),
+        (CURIOUS, "-cl-std=CL3.0", "OpenCL C 2"),
         ("#undef get_glo\\ \nbal_size\n" + PLAIN, "-w", "undef get_global_size"),
         ("#undef get_global_size\n" + PLAIN, "", "undef get_global_size"),
         ('#if 0\nasm("mov.u32 %0, %ctaid.x;");\n#endif\n' + PLAIN, "", "%ctaid"),
@@ -136,7 +136,7 @@ async def test_a_kernel_that_might_see_only_its_band_is_refused(twins, source, o
 
 async def test_a_program_that_asks_nothing_needs_no_second_build(twins):
     image, source = ints(320).reshape(40, 8), PLAIN + "// get_global_size(1)"
-    result = await smooth(twins, image, 2, source=source, options="-cl-std=CL2.0")
+    result = await smooth(twins, image, 2, source=source, options="-cl-std=CL3.0")
     assert_array_equal(result, smoothed(image, 2))
 
 
