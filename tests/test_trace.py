@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import ROOT, SOURCE, ints, spins_for, two_devices
+from tests.support import ROOT, SOURCE, ints, spins_for, stages, two_devices
 
 anyio_test = pytest.mark.anyio
 SLACK = 1000  # Microseconds by which two devices' clocks may be misaligned.
@@ -73,7 +73,7 @@ async def test_each_step_is_in_its_lane_on_one_clock(rt, program, events):
 
 
 @anyio_test
-async def test_arrows_follow_the_data(rt, program, events):
+async def test_arrows_follow_the_data(either_driver, rt, program, events):
     with rt.trace() as trace:
         await there_and_back(rt, program)
 
@@ -86,9 +86,10 @@ async def test_arrows_follow_the_data(rt, program, events):
 
     starts = {point["id"]: under(point) for point in events(trace, "s")}
     arrows = {(starts[point["id"]], under(point)) for point in events(trace, "f")}
-    assert arrows == set(itertools.pairwise(["write", "add", "migration", "mix_in", "read"]))
+    moves = ["migration"] * (2 if stages(rt.devices[0]) else 1)  # From a GPU: down, and then up.
+    assert arrows == set(itertools.pairwise(["write", "add", *moves, "mix_in", "read"]))
     lines = ElementTree.fromstring(trace._repr_svg_()).findall(".//{*}line[@marker-end]")
-    assert len(lines) == 4
+    assert len(lines) == len(arrows)
 
 
 @anyio_test
