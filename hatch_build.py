@@ -22,9 +22,9 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 HOT_MODULES = {
     "_api": "launcher",
     "_driver": "layout",
-    "_engine": "admission planner",
-    "_exec": "bands binding compute device foreign kernels limiter pace progress routes stream "
-    "transfers",
+    "_engine": "admission planner replays",
+    "_exec": "bands batches binding checking compute device foreign kernels limiter pace progress "
+    "routes stream transfers",
     "_loop": "lock",
     "_memory": "bounce pool residency storage",
     "_placing": "auto bands costs shares trials",

@@ -8,8 +8,10 @@ from aiocl._api.auto import Auto
 from aiocl._api.batcher import Batcher
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.device import Device
+from aiocl._api.expressions import ElementwiseKernel, ReductionKernel
 from aiocl._api.op import Op, Profile
 from aiocl._api.program import Kernel, Program
+from aiocl._api.recording import Recording
 from aiocl._api.runtime import Runtime
 from aiocl._api.sampler import Sampler
 from aiocl._api.split import Rows, SplitKernel
@@ -18,6 +20,7 @@ from aiocl._api.waiting import as_completed, gather, wrap
 from aiocl._driver.api import LocalMemory
 from aiocl._driver.discovery import find_devices
 from aiocl._errors import (
+    AccessError,
     BuildError,
     ClosedError,
     DeviceError,
@@ -31,10 +34,12 @@ from aiocl._errors import (
     WrongLoopError,
 )
 from aiocl._trace.recorder import Trace
+from aiocl._trace.summary import TraceSummary
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccessError",
     "Auto",
     "Batcher",
     "Buffer",
@@ -44,6 +49,7 @@ __all__ = [
     "DeviceError",
     "DeviceLostError",
     "DeviceStats",
+    "ElementwiseKernel",
     "Error",
     "Image",
     "In",
@@ -58,12 +64,15 @@ __all__ = [
     "PerformanceWarning",
     "Profile",
     "Program",
+    "Recording",
+    "ReductionKernel",
     "Rows",
     "Runtime",
     "Sampler",
     "SplitKernel",
     "Stats",
     "Trace",
+    "TraceSummary",
     "WithdrawnError",
     "WrongLoopError",
     "as_completed",

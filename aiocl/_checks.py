@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any, TypeAlias
+
 import numpy as np
+
+Integer: TypeAlias = "int | np.integer[Any]"
 
 
 def count_of(what: str, value: object, least: int = 1) -> int:

@@ -54,6 +54,10 @@ class DeviceLostError(DeviceError):
     """The device stopped working. The runtime's other devices go on."""
 
 
+class AccessError(Error):
+    """In debug mode: a kernel has used an argument otherwise than its call says."""
+
+
 class WithdrawnError(Error):
     """The Op, or one whose data it needed, was withdrawn."""
 
@@ -67,7 +71,8 @@ class ClosedError(Error):
 
 
 class WrongLoopError(Error, RuntimeError):
-    """A runtime was used from another thread or process than its own."""
+    """A runtime was awaited outside its own loop's thread, blocked for inside it, or used from a
+    `device.call` or after a fork."""
 
 
 class PerformanceWarning(UserWarning):

@@ -139,7 +139,7 @@ async def test_finish_waits_only_for_what_came_before_it(rt, gates):
     assert rt.stats().pending == 1
 
 
-async def test_a_call_from_another_thread_raises(rt, program):
+async def test_an_await_in_another_thread_and_any_call_in_a_device_call_raise(rt, program):
     a, x = rt.devices[0], rt.zeros(4, "int32")
     op = program.add(a, (4,), None, x, 1)
     await op
@@ -147,18 +147,20 @@ async def test_a_call_from_another_thread_raises(rt, program):
     async def awaiting():
         await op
 
+    for use in (awaiting, rt.aclose):
+        with pytest.raises(aiocl.WrongLoopError, match="another thread"):
+            await anyio.to_thread.run_sync(anyio.run, use)
     for use in [
         lambda: program.add(a, (4,), None, x, 1),
         lambda: a.fill(x, 1),
         lambda: rt.zeros(4, "int32"),
-        lambda: anyio.run(awaiting),
-        lambda: anyio.run(rt.aclose),
+        lambda: rt.wait(op),
+        lambda: rt.submit(op),
         x.read,
-        x.release,
         op.withdraw,
     ]:
-        with pytest.raises(aiocl.Error, match="another thread"):
-            await anyio.to_thread.run_sync(use)
+        with pytest.raises(aiocl.WrongLoopError, match="device.call"):
+            await a.call(lambda queue, use=use: use())
     assert (await x.read() == 1).all()
 
 

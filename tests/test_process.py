@@ -34,7 +34,8 @@ async def load(rt):
 
 def test_the_exports_are_these():
     assert sorted(aiocl.__all__) == sorted(
-        """Auto Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
+        """AccessError ElementwiseKernel Recording ReductionKernel TraceSummary
+        Auto Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
         Error Image In InOut Kernel LocalMemory NoDeviceError Op Out OutOfMemoryError
         OverloadedError PerformanceWarning Profile Program Rows Runtime Sampler SplitKernel Stats
         Trace WithdrawnError WrongLoopError as_completed find_devices gather wrap""".split()  # noqa: SIM905

@@ -14,7 +14,7 @@ from aiocl._engine.planner import Prerequisites
 from aiocl._errors import DeviceLostError
 from aiocl._exec.compute import Launch
 from aiocl._exec.kernels import Entry
-from aiocl._placing.auto import place, stay
+from aiocl._placing.auto import for_good, place, stay
 from aiocl._plan.node import FEW, READ, Command, Node
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def distances(engine: Engine, devices: Sequence[Device], item: object) -> dict[A
 class Candidates:
     """A kernel's launchers for some devices, of which the runtime is to choose."""
 
-    __slots__ = ("_engine", "_launchers", "_name", "_peers")
+    __slots__ = ("_engine", "_name", "_peers")
 
     def __init__(self, name: str, engine: Engine, launchers: Sequence[Launcher]) -> None:
         self._name = name
@@ -67,7 +67,6 @@ class Candidates:
         self._take(launchers)
 
     def _take(self, launchers: Sequence[Launcher]) -> None:
-        self._launchers = launchers
         # A typedef may differ between devices, and the arguments then suit only some.
         self._peers = {
             one: [other.entry for other in launchers if other.takes_the_same_as(one)]
@@ -79,30 +78,36 @@ class Candidates:
     ) -> tuple[Launcher, Command, list[Entry]]:
         """The call as a command for the first device that takes it, and where else it may go."""
         self._engine.admission.check()
-        for launcher in self._launchers:
+        for launcher in self._peers:
             if launcher.entry.device.lost:
-                self._take([other for other in self._launchers if other is not launcher])
-        for launcher in self._launchers:
+                self._take([other for other in self._peers if other is not launcher])
+        peers = self._peers
+        for launcher, entries in peers.items():
             try:
-                return launcher, launcher.describe(work, group, offset, args), self._peers[launcher]
+                return launcher, launcher.describe(work, group, offset, args), entries
             except (TypeError, ValueError):
-                if launcher is self._launchers[-1]:
+                if launcher is next(reversed(peers)):
                     raise
         raise DeviceLostError(f"{self._name}: every device that it may run on has been lost.")
 
     def launch(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
     ) -> Node:
+        return self._engine.planner.enqueue(self.place(work, group, offset, args), wait_for)
+
+    def place(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
         _, command, entries = self.describe(work, group, offset, args)
         if len(entries) > 1 and isinstance(command, Launch):
             with self._engine.lock:
-                command = stay(self._engine.costs, command, entries) or self._place(
-                    command, entries
-                )
-        return self._engine.planner.enqueue(command, wait_for)
+                command = self._choose(command, entries)
+        return command
 
-    def _place(self, launch: Launch, entries: list[Entry]) -> Launch:
+    def _choose(self, launch: Launch, entries: list[Entry]) -> Launch:
         costs, graph = self._engine.costs, self._engine.graph
+        if (take := self._engine.planner.recorders.callers()) is not None:
+            return for_good(costs, launch, entries, take.commands[-1:])
+        if (staying := stay(costs, launch, entries)) is not None:
+            return staying
         costs.wake()
         priority = graph.callers_priority() if graph.ranked else None
         placed = place(costs, launch, entries, priority)

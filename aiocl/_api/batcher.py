@@ -153,7 +153,7 @@ class Batcher(Generic[T, R]):
         """The result for one item."""
         if not self._accepting:
             raise ClosedError("The batcher is not open. Use it inside `async with`.")
-        self._engine.admission.check()
+        self._engine.admission.check_await()
         waiting = self._waiting
         if len(waiting) >= self._max_waiting:
             raise OverloadedError(

@@ -5,7 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NoReturn,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,17 +23,27 @@ from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._driver import layout
 from aiocl._driver.threads import in_helper_thread
+from aiocl._errors import warn
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import READ, Command
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from aiocl._api.device import Device
     from aiocl._api.runtime import Runtime
+
+    # With a default, a bare `Buffer` stays a complete annotation.
+    S = typing_extensions.TypeVar("S", bound=np.generic, default=Any)
+else:
+    S = TypeVar("S", bound=np.generic)
+
+Other = TypeVar("Other", bound=np.generic)
 
 Index: TypeAlias = SupportsIndex | slice
 
 
-class Data:
+class Data(Generic[S]):
     """What buffers and images have in common."""
 
     __slots__ = (
@@ -59,7 +78,7 @@ class Data:
         return self._shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[S]:
         """The element type, always in native byte order."""
         return self._dtype
 
@@ -88,9 +107,7 @@ class Data:
             places = [p for p in self._storage.places(*rows[1:]) if engine.pager.holds(p, *rows)]
         return tuple(device for device in self._runtime._devices if device._state in places)
 
-    def read(
-        self, out: NDArray[Any] | None = None, *, wait_for: WaitFor = None
-    ) -> Op[NDArray[Any]]:
+    def read(self, out: NDArray[Any] | None = None, *, wait_for: WaitFor = None) -> Op[NDArray[S]]:
         """Copy the data to the host, from wherever it is.
 
         Args:
@@ -109,6 +126,7 @@ class Data:
         after = () if wait_for is None else prerequisites("read", wait_for, runtime)
         use = storage, self._lo, self._hi, READ
         if self._lo == self._hi:
+            planner.recorders.refuse("read")
             node = planner.enqueue(Command("read"), after)
         elif out is None:
             node = planner.read(use, array, flat, False, after)
@@ -134,6 +152,7 @@ class Data:
         """
         storage, runtime = self._storage, self._runtime
         runtime._engine.admission.check()
+        runtime._engine.planner.recorders.refuse("evict")
         if storage.released:
             self._refuse("evict", "the buffer")
         if self._is_adopted():
@@ -196,10 +215,11 @@ class Data:
         return f"<{type(self).__name__} {self._shape} {self._dtype}, {where}>"
 
 
-class Buffer(Data):
+class Buffer(Data[S]):
     """An array that belongs to the runtime, and is moved to whichever device needs it.
 
-    Make one with `rt.empty`, `rt.zeros`, `rt.array` or `rt.adopt`.
+    Make one with `rt.empty`, `rt.zeros`, `rt.array` or `rt.adopt`. As a type, it may name its
+    elements: `Buffer[numpy.float32]`.
     """
 
     __slots__ = ()
@@ -210,9 +230,11 @@ class Buffer(Data):
         return self._shape[0]
 
     def __bool__(self) -> bool:
+        if self._runtime._engine.debug:
+            warn("A Buffer is always true, whatever it holds. Test `await buffer.read()`.")
         return True
 
-    def __getitem__(self, rows: Index | tuple[Index, ...]) -> Buffer:
+    def __getitem__(self, rows: Index | tuple[Index, ...]) -> Buffer[S]:
         """A view of the rows `i:j`, or of the one row `i`. Negative indices count from the end.
 
         Further indices go on inside that, as in `tiles[i, j]`, while the view stays contiguous.
@@ -271,6 +293,12 @@ class Buffer(Data):
         hi = lo + math.prod(shape) * self._dtype.itemsize
         return Buffer(self._runtime, self._storage, shape, self._dtype, lo, hi)
 
+    @overload
+    def view(self, dtype: type[Other] | np.dtype[Other]) -> Buffer[Other]: ...
+
+    @overload
+    def view(self, dtype: DTypeLike) -> Buffer: ...
+
     def view(self, dtype: DTypeLike) -> Buffer:
         """The same bytes as another type. As in NumPy, the last axis changes to fit."""
         self._check_live("view")
@@ -287,7 +315,7 @@ class Buffer(Data):
             shape = (*shape[:-1], row // new.itemsize)
         return Buffer(self._runtime, self._storage, shape, new, self._lo, self._hi)
 
-    def reshape(self, shape: checks.Shape, *more: int) -> Buffer:
+    def reshape(self, shape: checks.Shape, *more: SupportsIndex) -> Buffer[S]:
         """The same elements in another shape. One length may be -1."""
         self._check_live("reshape")
         stand_in: Any = np.broadcast_to(np.uint8(0), (self.size,))
@@ -325,7 +353,7 @@ def _row(index: Any, length: int, last: int) -> int:
     return row + length if row < 0 else row
 
 
-class Image(Data):
+class Image(Data[S]):
     """Pixels for `image2d_t` and `image3d_t` parameters. It moves between devices like a buffer.
 
     Its shape is `(height, width)` or `(depth, height, width)`, followed by the number of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -15,7 +15,7 @@ from aiocl._driver import arrays
 from aiocl._driver.layout import native
 from aiocl._errors import warn
 
-Shape = int | Iterable[int]
+Shape = SupportsIndex | Iterable[SupportsIndex]
 
 MOST_BYTES = 1 << 48  # As much as a process can address.
 

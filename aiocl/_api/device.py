@@ -94,6 +94,7 @@ class Device:
         memory yet, such as an h5py dataset, is read during the call.
         """
         self._check("write", "buffer", buffer)
+        self._planner.recorders.refuse("write")
         if isinstance(array, Data):
             raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
         host = checks.host_array("write", array)
@@ -146,6 +147,7 @@ class Device:
     def prefetch(self, buffer: Data, *, wait_for: WaitFor = None) -> Op[None]:
         """Bring `buffer` here ahead of need, if it can fit. It stays valid wherever else it is."""
         self._check("prefetch", "buffer", buffer)
+        self._planner.recorders.refuse("prefetch")
         uses: list[Use] = []
         add_use("prefetch", uses, buffer, READ)
         return self._enqueue(Prefetch("prefetch", self._state, uses), wait_for)
@@ -164,6 +166,7 @@ class Device:
         """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"call: fn must be a plain function fn(queue, *args), not {fn!r}.")
+        self._planner.recorders.refuse("call")
         uses: list[Use] = []
         passed = []
         for position, arg in (*enumerate(args, 1), *kwargs.items()):

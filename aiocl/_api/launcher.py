@@ -28,13 +28,12 @@ class Launcher:
         "_build",
         "_converters",
         "_data",
-        "_group",
         "_labels",
+        "_last",
         "_locals",
         "_name",
         "_others",
         "_planner",
-        "_sizes",
         "entry",
     )
 
@@ -64,9 +63,8 @@ class Launcher:
             if not isinstance(each, DataConverter)
         ]
         self._locals = [c.position for c in self._converters if isinstance(c, LocalConverter)]
-        # Of the last launch. `_group` is None where `_sizes` has the kernel's default.
-        self._sizes: Sizes = (1,), entry.limits.default_group(1), None
-        self._group: Size | None = None
+        # The last launch's sizes, and its local size as given. One field, since threads share it.
+        self._last: tuple[Sizes, Size | None] = ((1,), entry.limits.default_group(1), None), None
         self._name = name
         self._labels = f"{name}: global_size", f"{name}: local_size", f"{name}: global_offset"
         self._check_local_memory([], [])
@@ -86,9 +84,9 @@ class Launcher:
         values = [*args]
         if len(values) != len(self._converters):
             self._refuse_count(args)
-        sizes = self._sizes
+        sizes, last_group = self._last
         # Checked sizes are tuples of ints, so the very same objects need no second check.
-        if work is not sizes[0] or group is not self._group or offset is not sizes[2]:
+        if work is not sizes[0] or group is not last_group or offset is not sizes[2]:
             sizes = self._check_sizes(work, group, offset)
         for position, convert in self._others:
             values[position] = convert(args[position])
@@ -113,7 +111,7 @@ class Launcher:
             hi: int = data._hi
             values[position] = storage
             use = storage, lo, hi, mode
-            if storage.seen_in == call or lo == hi:
+            if storage.seen_in >= call or lo == hi:  # A later number is another thread's.
                 if add_use(self._name, uses, data, mode) is None:
                     values[position] = None
                     continue
@@ -125,6 +123,10 @@ class Launcher:
         if 0 in sizes[0]:
             return Command(self._name, self.entry.device)
         return Launch(self._name, self._build, self.entry, sizes, uses, values, views)
+
+    def place(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
+        """As for `rt.auto`, but there is no choice."""
+        return self.describe(work, group, offset, args)
 
     def accesses(self, args: tuple[Any, ...]) -> list[tuple[DataConverter, Data, int]]:
         """The buffers and images of a call that has been checked, each with its mode."""
@@ -165,15 +167,16 @@ class Launcher:
 
     def _check_sizes(self, global_size: Any, group: Any, offset: Any) -> Sizes:
         work = checks.shape_of(self._labels[0], global_size) or (1,)
-        last = self._sizes
+        last, last_group = self._last
         # Most often only the global size is new, and the others still suit it.
-        same = group is self._group and offset is last[2] and len(work) == len(last[0])
+        same = group is last_group and offset is last[2] and len(work) == len(last[0])
         if same and max(work) < _TOO_LARGE:
-            self._sizes = work, last[1], offset
+            sizes = work, last[1], offset
         else:
-            _, self._group, offset = self._check_together(work, group, offset)
-            self._sizes = work, self._group or self.entry.limits.default_group(len(work)), offset
-        return self._sizes
+            _, group, offset = self._check_together(work, group, offset)
+            sizes = work, group or self.entry.limits.default_group(len(work)), offset
+        self._last = sizes, group
+        return sizes
 
     def _check_together(self, work: Size, local_size: Any, offset: Any) -> Sizes:
         name, labels = self._name, self._labels

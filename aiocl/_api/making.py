@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from aiocl._api import checks
-from aiocl._api.buffer import Buffer, Image
+from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._checks import count_of
 from aiocl._driver import arrays, images
 from aiocl._memory.storage import HostSource, Storage
@@ -24,6 +24,14 @@ def blank(
     lengths, element = checks.shape_of(f"{what}: shape", shape), checks.dtype_of(what, dtype)
     nbytes = _fitting(what, math.prod(lengths) * element.itemsize)
     return Buffer(rt, Storage(rt._engine.planner, nbytes, source), lengths, element, 0, nbytes)
+
+
+def layout_of(
+    what: str, like: object, dtype: DTypeLike | None
+) -> tuple[tuple[int, ...], DTypeLike]:
+    if not isinstance(like, Data | np.ndarray):
+        raise TypeError(f"{what} takes a Buffer or a NumPy array, not {type(like).__name__}.")
+    return like.shape, like.dtype if dtype is None else dtype
 
 
 def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from aiocl._api import checks
 from aiocl._driver import api
-from aiocl._errors import WithdrawnError
+from aiocl._engine.recorders import is_recorded, no_run
+from aiocl._errors import WithdrawnError, warn
 from aiocl._plan.node import FAILED, HELD, RETIRED, Node
 
 if TYPE_CHECKING:
@@ -62,20 +63,34 @@ class Op(Generic[T_co]):
         if get_ident() != engine.admission.thread:
             engine.admission.check_home()
         yield from engine.waiting.until(node.is_done, node.waiting_list)
-        if node.failure is not None:
+        return self._outcome()
+
+    def _outcome(self) -> T_co:
+        if self._node.failure is not None:
             raise self._error()
+        if is_recorded(self._node):
+            raise no_run(self._node)
         return self._result and self._result[0]  # type: ignore[return-value]
 
     def _error(self) -> BaseException:
         node, failure = self._node, self._node.failure
         assert failure is not None
-        self._runtime._engine.see(failure)
-        return failure.error_for(None if failure.first() is node else node.describe())
+        engine = self._runtime._engine
+        engine.see(failure)
+        if failure.first() is node:
+            return failure.error_for()
+        site = engine.graph.sites.get(node)
+        return failure.error_for(node.describe() + (f", enqueued at {site}," if site else ""))
+
+    def __bool__(self) -> bool:
+        if self._runtime._engine.debug:
+            warn("An Op is always true. Await it for its result, or ask op.done().")
+        return True
 
     def done(self) -> bool:
         """Whether the Op has succeeded, failed or been withdrawn."""
         engine = self._runtime._engine
-        if self._node.state < FAILED and get_ident() == engine.admission.thread:
+        if self._node.state < FAILED and engine.admission.thread is not None:
             engine.poll()
         return self._node.state >= FAILED
 
@@ -86,7 +101,7 @@ class Op(Generic[T_co]):
         `WithdrawnError`.
         """
         engine = self._runtime._engine
-        engine.admission.check_home()
+        engine.admission.check_caller()
         return engine.planner.withdraw(self._node)
 
     @property
@@ -131,6 +146,8 @@ class Op(Generic[T_co]):
                 if isinstance(error, WithdrawnError)
                 else f"failed ({type(error).__name__})"
             )
+        elif is_recorded(node):
+            state = "recorded"
         else:
             state = {HELD: "held", RETIRED: "done"}.get(node.state, "submitted")
         return f"<Op {node.describe()}, {state}>"

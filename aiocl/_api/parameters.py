@@ -178,12 +178,13 @@ class LocalConverter(Converter):
     def convert(self, arg: Any) -> LocalBytes:
         if not isinstance(arg, api.LocalMemory):
             self.refuse(arg, "Pass aiocl.LocalMemory(nbytes).")
-        if arg.size != self._last.size:
+        last = self._last
+        if arg.size != last.size:
             if not 0 < arg.size <= self.device.local_memory:
                 remedy = f"{self.device.name} allows 1 to {self.device.local_memory:,}."
                 self.complain(f"got {arg.size:,} bytes", remedy, ValueError)
-            self._last = LocalBytes(arg.size)
-        return self._last
+            last = self._last = LocalBytes(arg.size)
+        return last
 
 
 _sampler_value = functools.cache(SamplerValue)

@@ -15,6 +15,7 @@ from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import takes_data
 from aiocl._api.split import Rows, SplitKernel
+from aiocl._checks import Integer
 from aiocl._driver import api
 from aiocl._driver.signatures import Parameter
 from aiocl._errors import BuildError, Error
@@ -64,12 +65,22 @@ class Program:
 class Kernel:
     """A kernel of a `Program`. Call it as in pyopencl, with a device in the queue's place."""
 
-    __slots__ = ("__weakref__", "_build", "_declared", "_launchers", "_modes", "_name", "_runtime")
+    __slots__ = (
+        "__weakref__",
+        "_build",
+        "_declared",
+        "_launchers",
+        "_modes",
+        "_name",
+        "_runtime",
+        "_title",
+    )
 
     def __init__(self, runtime: Runtime, build: Build, name: str, modes: dict[str, int]) -> None:
         self._runtime = runtime
         self._build = build
         self._name = name
+        self._title = name  # What errors and traces call it.
         self._modes = modes
         self._launchers: dict[Device | Auto, Launcher | Candidates] = {}
         self._declared: dict[frozenset[tuple[str, int]], Kernel] = {}
@@ -77,10 +88,10 @@ class Kernel:
     def __call__(
         self,
         device: Device | Auto,
-        global_size: int | Sequence[int],
-        local_size: int | Sequence[int] | None,
+        global_size: checks.Shape,
+        local_size: checks.Shape | None,
         *args: Any,
-        global_offset: int | Sequence[int] | None = None,
+        global_offset: checks.Shape | None = None,
         wait_for: WaitFor = None,
     ) -> Op[None]:
         """Launch the kernel on `device` or `rt.auto`, after whatever its arguments depend on.
@@ -91,7 +102,7 @@ class Kernel:
         try:
             launcher = self._launchers[device]
         except (KeyError, TypeError):
-            launcher = self._prepare(device)
+            launcher = self._launcher_for(device)
         runtime = self._runtime
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
         return Op(runtime, launcher.launch(global_size, local_size, global_offset, args, after))
@@ -117,7 +128,7 @@ class Kernel:
             self._declared[key] = Kernel(self._runtime, self._build, self._name, modes)
         return self._declared[key]
 
-    def split(self, /, dim: int = -1, **rows: Rows) -> SplitKernel:
+    def split(self, /, dim: Integer = -1, **rows: Rows) -> SplitKernel:
         """The same kernel, launched in bands over several devices, or in pieces through one.
 
         The kernel is unchanged: it indexes the whole arrays with `get_global_id`.
@@ -166,7 +177,7 @@ class Kernel:
         return self._entry(device).limits.group_size
 
     def _entry(self, device: Device | Auto) -> Entry:
-        name = self._name
+        name = self._title
         if not isinstance(device, Device | Auto):
             raise TypeError(
                 f"{name}: the first argument must be a device from rt.devices or rt.auto, "
@@ -174,7 +185,7 @@ class Kernel:
             )
         if device._runtime is not self._runtime or isinstance(device, Auto):
             raise ValueError(f"{name}: the device belongs to another runtime. Build it there too.")
-        entry = self._build.entries.get(device._state, {}).get(name)
+        entry = self._build.entries.get(device._state, {}).get(self._name)
         if entry is None:
             if device.lost:
                 raise device._state.error(name, api.DEVICE_NOT_AVAILABLE)
@@ -190,7 +201,21 @@ class Kernel:
             )
         return entry
 
-    def _prepare(self, device: Device | Auto) -> Launcher | Candidates:
+    def _called(self, title: str) -> Kernel:
+        kernel = Kernel(self._runtime, self._build, self._name, self._modes)
+        kernel._title = title
+        return kernel
+
+    def _signature(self, device: object = None) -> tuple[Parameter, ...]:
+        """On that device, or else on any."""
+        signatures = self._build.signatures
+        if isinstance(device, Device):
+            return signatures[device._state][self._name]
+        return next(each[self._name] for each in signatures.values() if self._name in each)
+
+    def _launcher_for(self, device: Device | Auto) -> Launcher | Candidates:
+        if isinstance(device, Device | Auto) and device in self._launchers:
+            return self._launchers[device]
         runtime = self._runtime
         auto = device is runtime._auto
         launcher = self._candidates(runtime._devices) if auto else self._launcher(device)
@@ -199,9 +224,9 @@ class Kernel:
 
     def _launcher(self, device: Device | Auto) -> Launcher:
         entry = self._entry(device)
-        signature = self._build.signatures[entry.device][self._name]
+        signature = self._signature(device)
         planner = self._runtime._engine.planner
-        return Launcher(self._name, self._build, entry, signature, self._modes, planner)
+        return Launcher(self._title, self._build, entry, signature, self._modes, planner)
 
     def _candidates(self, devices: Sequence[Device]) -> Candidates:
         """Those that cannot run this kernel are left out. If that is all, one says why."""
@@ -210,7 +235,7 @@ class Kernel:
             with contextlib.suppress(ValueError, Error):
                 launchers.append(self._launcher(device))
         launchers = launchers or [self._launcher(devices[0])]
-        return Candidates(self._name, self._runtime._engine, launchers)
+        return Candidates(self._title, self._runtime._engine, launchers)
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(
@@ -218,7 +243,7 @@ class Kernel:
         )
 
     def __repr__(self) -> str:
-        signature = next(s[self._name] for s in self._build.signatures.values() if self._name in s)
+        signature = self._signature()
         return f"<Kernel {self._name}({', '.join(f'{p} {p.name}' for p in signature)})>".replace(
             "* ", "*"
         )

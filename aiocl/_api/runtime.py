@@ -3,41 +3,40 @@
 from __future__ import annotations
 
 import functools
-import math
+import os
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NoReturn, Self, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
-from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from aiocl._api import building, checks, making, stats
+from aiocl._api import checks, stats
 from aiocl._api.auto import Auto, distances
-from aiocl._api.buffer import Buffer, Image
-from aiocl._api.building import StrPath
 from aiocl._api.device import Device, Devices
-from aiocl._api.program import Program
+from aiocl._api.factory import Factory
+from aiocl._api.recording import Recording
 from aiocl._api.scope import ScopeManager
+from aiocl._api.threads import Errands, discard, run_on
 from aiocl._checks import count_of
-from aiocl._driver import api, discovery
+from aiocl._driver import discovery
 from aiocl._driver.discovery import Selector
 from aiocl._engine import lifecycle
 from aiocl._engine.engine import Engine, Settings
-from aiocl._errors import ClosedError, OutOfMemoryError
+from aiocl._errors import ClosedError
 from aiocl._jobs import mapping
 from aiocl._jobs.balancer import Balancer
 from aiocl._jobs.lines import Terms
 from aiocl._jobs.progress import Progress
 from aiocl._jobs.running import run_job
-from aiocl._loop import Loop, current_loop
-from aiocl._memory.storage import ZEROS
+from aiocl._loop import Loop, OwnLoop, current_loop, signals
 from aiocl._trace.recorder import Trace, recording
 
 if TYPE_CHECKING:
-    import pyopencl.array
+    pass
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,12 +44,14 @@ R = TypeVar("R")
 Job: TypeAlias = Callable[[Device, T], Awaitable[R]]
 
 
-class Runtime:
+class Runtime(Factory):
     """Drives a set of OpenCL devices from one event loop: asyncio, uvloop or trio.
 
-    Use it as `async with Runtime() as rt`, or with `open` and `aclose`. A normal exit
-    finishes all work. An exit by exception or cancellation withdraws what the drivers do not
-    have yet, and waits for the rest.
+    Use it as `async with Runtime() as rt`, or with `open` and `aclose`. In a program that has no
+    loop, `with Runtime() as rt` runs one in a thread, and `wait` takes the place of `await`.
+
+    A normal exit finishes all work. An exit by exception or cancellation withdraws what the drivers
+    do not have yet, and waits for the rest.
 
     Args:
         devices: Anything that `find_devices` takes. Each entry of a list becomes one
@@ -62,11 +63,15 @@ class Runtime:
             memory. Beyond that, data is evicted to the host.
         spill_limit: The most bytes of evicted data on the host; by default, half of what the host
             or its container has. With 0, nothing is written back.
+        debug: Check what each kernel does to its arguments, and name the line of each enqueue that
+            fails. This is slow. By default it is on if `AIOCL_DEBUG=1`.
     """
 
     _lifecycle: lifecycle.Lifecycle
     _engine: Engine
     _balancer: Balancer
+    _errands: Errands
+    _own_loop: OwnLoop
 
     def __init__(
         self,
@@ -77,6 +82,7 @@ class Runtime:
         max_pending: int = 100_000,
         memory_limit: int | None = None,
         spill_limit: int | None = None,
+        debug: bool | None = None,
     ) -> None:
         self._settings = Settings(
             discovery.checked(devices),
@@ -85,6 +91,7 @@ class Runtime:
             count_of("max_pending", max_pending),
             checks.limit_of("memory_limit", memory_limit, least=256),
             checks.limit_of("spill_limit", spill_limit, least=0),
+            os.environ.get("AIOCL_DEBUG", "") not in ("", "0") if debug is None else bool(debug),
         )
         self._opening = False
         self._auto = Auto(self)
@@ -107,6 +114,7 @@ class Runtime:
         self._turnstile: tuple[Loop, anyio.Lock] | None = None
         devices = tuple(Device(self, state) for state in engine.devices)
         self._balancer = Balancer(devices, functools.partial(distances, engine, devices))
+        self._errands = Errands(engine)
         self._devices = devices
         return self
 
@@ -134,23 +142,77 @@ class Runtime:
             await self._lifecycle.close(finish=error is None)
         finally:
             self._balancer.close()
+            self._errands.close()
             unseen = self._engine.unseen()
         if unseen is not None and error is None:
             raise unseen
 
-    def __enter__(self) -> NoReturn:
-        raise TypeError("A Runtime is asynchronous. Use `async with Runtime() as rt`.")
+    def __enter__(self) -> Self:
+        own = OwnLoop()
+        try:
+            run_on(own.loop, self.open())
+        except BaseException:
+            own.stop()
+            raise
+        self._own_loop = own
+        signals.guard()
+        return self
 
-    def __exit__(self, *_: object) -> None:
-        """Python looks for this before it calls `__enter__`."""
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None:
+                self._errands.finish()
+        except BaseException as interruption:
+            error = interruption
+            raise
+        finally:
+            try:
+                run_on(self._own_loop.loop, self.__aexit__(kind, error, traceback))
+            finally:
+                self._own_loop.stop()
+                self._lifecycle.unprotect()
+
+    def wait(self, awaitable: Awaitable[T], timeout: float | None = None) -> T:
+        """Block for an Op or any coroutine, and return its result. It is `await` for threads.
+
+        A timeout or Ctrl-C cancels a coroutine, and abandons the wait for an Op.
+
+        Raises:
+            TimeoutError: It has taken more than `timeout` seconds.
+            WrongLoopError: This would block the runtime's own loop.
+        """
+        return self._opened_errands(awaitable).wait(awaitable, timeout)
+
+    def submit(self, awaitable: Awaitable[T]) -> Future[T]:
+        """Have the runtime's loop await an Op or any coroutine, in the caller's scope.
+
+        Cancelling the future cancels a coroutine, and abandons the wait for an Op.
+        """
+        return self._opened_errands(awaitable).submit("submit", awaitable)
+
+    def _opened_errands(self, awaitable: object) -> Errands:
+        if not self._devices:
+            discard(awaitable)
+            self._open_engine()
+        return self._errands
 
     def _open_engine(self) -> Engine:
         if not self._devices:
             raise ClosedError(
-                "The runtime is not open. Use `async with Runtime() as rt`, "
+                "The runtime is not open. Use `async with Runtime() as rt`, `with Runtime() as rt` "
                 "or `rt = await Runtime().open()`."
             )
         self._engine.admission.check()
+        return self._engine
+
+    def _home_engine(self) -> Engine:
+        """For what awaits."""
+        self._open_engine().admission.check_await()
         return self._engine
 
     @property
@@ -170,7 +232,7 @@ class Runtime:
 
     async def finish(self) -> None:
         """Wait for the Ops enqueued so far, and raise the first failure that nobody saw."""
-        engine = self._open_engine()
+        engine = self._home_engine()
         with engine.lock:
             barrier = engine.graph.barrier()
         if barrier is not None:
@@ -184,97 +246,6 @@ class Runtime:
         if not self._is_closed():
             self._open_engine()
         return stats.snapshot(self._engine)
-
-    def empty(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
-        """A buffer with no contents yet. It takes memory on a device at its first use there."""
-        self._open_engine()
-        return making.blank(self, "empty", shape, dtype, None)
-
-    def zeros(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
-        """A buffer of zeros, filled in on whichever device needs it."""
-        self._open_engine()
-        return making.blank(self, "zeros", shape, dtype, ZEROS)
-
-    def array(self, host: ArrayLike, *, copy: bool = True) -> Buffer:
-        """A buffer with a snapshot of `host`, which goes to whichever device needs it.
-
-        With `copy=False` there is no snapshot: the array is lent for the buffer's life and
-        must not be changed. The buffer may be written; the array never is.
-        """
-        self._open_engine()
-        return making.from_host(self, host, copy)
-
-    def image(self, array: ArrayLike, *, channels: int = 1, normalized: bool = False) -> Image:
-        """An image with a snapshot of `array`, whose last axis is the channels if not 1.
-
-        With `normalized=True`, kernels see 8-bit and 16-bit integers as floats up to 1.
-        """
-        self._open_engine()
-        return making.image(self, array, channels, normalized)
-
-    def empty_image(
-        self, shape: checks.Shape, dtype: DTypeLike, *, channels: int = 1, normalized: bool = False
-    ) -> Image:
-        """An image with no contents yet.
-
-        `shape` is `(height, width)` or `(depth, height, width)`, with or without the channel
-        axis. A last length equal to `channels` is taken for that axis where it can be.
-        """
-        self._open_engine()
-        return making.empty_image(self, shape, dtype, channels, normalized)
-
-    def adopt(self, array: pyopencl.array.Array) -> Buffer:
-        """Take over a pyopencl array of this runtime's context, after its pending events.
-
-        Nothing is copied. From now on, reach the data only through the Buffer.
-        """
-        self._open_engine()
-        return making.adopted(self, array)
-
-    async def pinned(self, shape: checks.Shape, dtype: DTypeLike) -> NDArray[Any]:
-        """An uninitialised NumPy array that transfers at full bus speed.
-
-        It stays valid as long as it is referenced, even after the runtime has closed.
-        """
-        engine = self._open_engine()
-        lengths, element = checks.shape_of("pinned: shape", shape), checks.dtype_of("pinned", dtype)
-        nbytes = math.prod(lengths) * element.itemsize
-        try:
-            with engine.lock:
-                memory = engine.pinned.reuse(nbytes)
-            if memory is None:
-                memory = await engine.offload(engine.builders, lambda: engine.pinned.make(nbytes))
-            await anyio.lowlevel.checkpoint()
-        except (api.Error, MemoryError, OverflowError) as error:
-            message = f"pinned: could not get {nbytes:,} bytes of pinned memory: {error}"
-            raise OutOfMemoryError(message, None, api.ALLOCATION_FAILURE) from None
-        return memory.view(element).reshape(lengths)
-
-    async def build(
-        self,
-        source: StrPath,
-        *,
-        options: str | Iterable[str] | None = (),
-        defines: Mapping[str, object] | None = None,
-        include_dirs: StrPath | Iterable[StrPath] = (),
-        devices: Devices = None,
-    ) -> Program:
-        """Compile OpenCL C in a helper thread. Builds with equal contents are shared.
-
-        Args:
-            source: A `str` is source text, and a `Path` is a file.
-            options: Compiler options, as pyopencl takes them: one string or a list.
-            defines: Macros, by name. Values are written as C text.
-            include_dirs: Where to look for headers, after the including file's folder.
-            devices: Build for these only: some of `rt.devices`, `"gpu"`, `"cpu"` or part of a name.
-
-        Raises:
-            BuildError: It does not compile, or is past a limit on size or depth. The log has your
-                file names and line numbers.
-        """
-        self._open_engine()
-        states = [device._state for device in self._choose("build", devices)]
-        return await building.build(self, states, source, options, defines, include_dirs)
 
     async def run(
         self,
@@ -300,7 +271,7 @@ class Runtime:
             max_waiting: Raise `OverloadedError` rather than wait behind this many jobs.
             priority: Waiting jobs of a higher one go first. It is also that of the job's `scope`.
         """
-        self._open_engine()
+        self._home_engine()
         terms = Terms(self._choose("run", devices), None, idempotent, self._rank("run", priority))
         return await run_job(self._balancer, fn, item, cost, terms, max_waiting)
 
@@ -329,7 +300,7 @@ class Runtime:
                 total is `None` while it is unknown.
             priority: As for `run`.
         """
-        self._open_engine()
+        self._home_engine()
         chosen = self._choose("map", devices)
         terms = Terms(chosen, per_device, idempotent, self._rank("map", priority))
         return await mapping.collect(mapping.Plan(self._balancer, fn, items, terms, progress))
@@ -353,13 +324,15 @@ class Runtime:
         as they finish. The block holds a task group, so close an async generator that yields
         inside it with `contextlib.aclosing`.
         """
-        self._open_engine()
+        self._home_engine()
         chosen = self._choose("imap", devices)
         terms = Terms(chosen, per_device, idempotent, self._rank("imap", priority))
         return mapping.stream(mapping.Plan(self._balancer, fn, items, terms, progress), ordered)
 
-    def scope(self, *, priority: int | None = None) -> AbstractAsyncContextManager[None]:
+    def scope(self, *, priority: int | None = None) -> ScopeManager:
         """Tie the Ops enqueued in an `async with` block, by child tasks too, to a request.
+
+        In a thread that may block, use a plain `with`.
 
         A normal exit waits for them, and raises a failure among them that nobody saw. An
         exception or cancellation does not wait. It withdraws each held Op that writes only
@@ -372,12 +345,20 @@ class Runtime:
         own = None if priority is None else checks.priority_of("scope", priority)
         return ScopeManager(self._open_engine(), own)
 
+    def record(self) -> Recording:
+        """Collect the launches, fills and copies that this task or thread makes in a `with` block.
+
+        Nothing runs until `replay`. Any other enqueue raises there, and so do `zeros` and `array`.
+        """
+        self._open_engine()
+        return Recording(self)
+
     async def throttle(self) -> None:
         """Return once the backlog is short, in Ops and in bytes.
 
         Waiters are admitted one at a time, in order.
         """
-        engine = self._open_engine()
+        engine = self._home_engine()
         graph, admission = engine.graph, engine.admission
         if self._turnstile is None or not self._turnstile[0].is_current():
             self._turnstile = current_loop(), anyio.Lock()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from types import TracebackType
 
 from aiocl._engine.engine import Engine
@@ -24,10 +25,19 @@ class ScopeManager:
         self._scope: Scope | None = None
 
     async def __aenter__(self) -> None:
+        self._engine.admission.check_await()
+        self._enter()
+
+    def __enter__(self) -> None:
         self._engine.admission.check()
+        self._engine.admission.check_blocking("`with rt.scope()`", "`async with`")
+        self._enter()
+
+    def _enter(self) -> None:
         if self._scope is not None:
             raise ValueError("This scope is entered already. Call rt.scope() for each block.")
-        self._scope = self._engine.graph.open_scope(self._of_job, self._priority)
+        with self._engine.lock:
+            self._scope = self._engine.graph.open_scope(self._of_job, self._priority)
         current_scope.set(self._scope)
 
     async def __aexit__(
@@ -36,19 +46,43 @@ class ScopeManager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        scope, early = self._leave(), True
+        try:
+            if error is None:
+                if scope.nodes:
+                    await self._engine.waiting.wait(scope.waiters, lambda: not scope.nodes)
+                self._raise_unseen(scope)
+                early = False
+        finally:
+            self._close(scope, early)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        scope, early = self._leave(), True
+        try:
+            if error is None:
+                self._engine.waiting.block(lambda: not scope.nodes, lambda: scope.waiters, math.inf)
+                self._raise_unseen(scope)
+                early = False
+        finally:
+            self._close(scope, early)
+
+    def _leave(self) -> Scope:
         scope, self._scope = self._scope, None
         assert scope is not None
         # Not reset(token): frameworks enter and leave a dependency in different contexts.
         current_scope.set(scope.parent)
-        engine, early = self._engine, True
-        try:
-            if error is None:
-                if scope.nodes:
-                    await engine.waiting.wait(scope.waiters, lambda: not scope.nodes)
-                if failures := scope.failures:
-                    engine.see(failures[0])
-                    raise failures[0].error_for()
-                early = False
-        finally:
-            # The collector may close an abandoned task's coroutine inside another call.
-            engine.lock.outside(functools.partial(engine.close_scope, scope, early))
+        return scope
+
+    def _raise_unseen(self, scope: Scope) -> None:
+        if failures := scope.failures:
+            self._engine.see(failures[0])
+            raise failures[0].error_for()
+
+    def _close(self, scope: Scope, early: bool) -> None:
+        # The collector may close an abandoned task's coroutine inside another call.
+        self._engine.lock.outside(functools.partial(self._engine.close_scope, scope, early))

@@ -18,7 +18,7 @@ from aiocl._exec.bands import RowsUsed, Split
 from aiocl._exec.compute import Launch, Size
 from aiocl._exec.kernels import Entry
 from aiocl._placing.bands import cut, group_for
-from aiocl._plan.node import WRITE, Use
+from aiocl._plan.node import WRITE, Command, Use
 
 if TYPE_CHECKING:
     from aiocl._api.device import Device, Devices
@@ -52,8 +52,8 @@ class SplitKernel:
     def __call__(
         self,
         devices: Devices | Auto,
-        global_size: int | Sequence[int],
-        local_size: int | Sequence[int] | None,
+        global_size: checks.Shape,
+        local_size: checks.Shape | None,
         *args: Any,
         wait_for: WaitFor = None,
     ) -> Op[None]:
@@ -71,11 +71,13 @@ class SplitKernel:
         if not isinstance(launch, Launch):  # It has no work-items.
             return Op(runtime, engine.planner.enqueue(launch, after))
         split = self._split(launcher, launch, entries, args)
-        commands = [launch]
+        commands: Sequence[Command] = [launch]
         # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
         if not any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
             with engine.lock:
-                commands = cut(engine.costs, split, entries)
+                commands = pieces = cut(engine.costs, split, entries)
+                if (debugger := engine.planner.debugger) is not None:
+                    commands = debugger.with_check(split, pieces)
         return Op(runtime, engine.planner.enqueue_together(commands, after))
 
     def _split(

@@ -9,13 +9,14 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import anyio.lowlevel
 
 from aiocl._api.op import Op
 from aiocl._driver import api
 from aiocl._driver.threads import Poller, Watch
+from aiocl._engine.recorders import is_recorded, no_run
 from aiocl._exec.foreign import event_error
 from aiocl._exec.waiting import SPIN_SECONDS, yield_core
 from aiocl._loop import Waiters, current_loop, wake_all
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     import pyopencl
 
 T = TypeVar("T")
+T2 = TypeVar("T2")
+T3 = TypeVar("T3")
+T4 = TypeVar("T4")
+T5 = TypeVar("T5")
 
 
 class _Arrivals(Generic[T]):
@@ -38,6 +43,8 @@ class _Arrivals(Generic[T]):
                 hint = " Unpack it: gather(*ops)." if spread else ""
                 raise TypeError(f"{what} takes Ops, not {type(op).__name__}.{hint}")
             op._runtime._engine.admission.check_home()
+            if is_recorded(op._node):
+                raise no_run(op._node)
         self._left = len(self._ops)
         self._arrived: deque[int] = deque()
         self._waiters: Waiters = {}
@@ -89,8 +96,27 @@ def as_completed(ops: Iterable[Op[T]]) -> AsyncIterator[Op[T]]:
     return _Arrivals("as_completed", ops)
 
 
-async def gather(*ops: Op[Any], return_exceptions: bool = False) -> list[Any]:
-    """Wait for all the Ops and return their results in order.
+# As for asyncio.gather, a few results are typed as a tuple, so that each keeps its own type.
+@overload
+async def gather(a: Op[T], b: Op[T2], /) -> tuple[T, T2]: ...
+@overload
+async def gather(a: Op[T], b: Op[T2], c: Op[T3], /) -> tuple[T, T2, T3]: ...
+@overload
+async def gather(a: Op[T], b: Op[T2], c: Op[T3], d: Op[T4], /) -> tuple[T, T2, T3, T4]: ...
+@overload
+async def gather(
+    a: Op[T], b: Op[T2], c: Op[T3], d: Op[T4], e: Op[T5], /
+) -> tuple[T, T2, T3, T4, T5]: ...
+@overload
+async def gather(*ops: Op[T], return_exceptions: Literal[False] = False) -> list[T]: ...
+
+
+@overload
+async def gather(*ops: Op[T], return_exceptions: bool) -> list[T | BaseException]: ...
+
+
+async def gather(*ops: Op[Any], return_exceptions: bool = False) -> Any:
+    """Wait for all the Ops and return a list of their results, in order.
 
     The first failure is raised as soon as it is known, and the other Ops go on. With
     `return_exceptions=True`, errors take the place of results instead.

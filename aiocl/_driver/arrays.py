@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
+from pyopencl.tools import dtype_to_ctype
 
 from aiocl._driver import api
 
-__all__ = ["Array", "as_array", "detach", "memory_of", "pending_events"]
+__all__ = ["Array", "as_array", "ctype_of", "detach", "memory_of", "pending_events"]
 
 
 def as_array(
     queue: api.Queue, mem: api.Memory, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Array:
     return Array(queue, shape, dtype, data=mem)
+
+
+def ctype_of(dtype: np.dtype[Any]) -> str | None:
+    """Its name in OpenCL C, as pyopencl has it, with the structs that a program has registered."""
+    try:
+        return {"?": "bool", "e": "half"}.get(dtype.char) or dtype_to_ctype(dtype)
+    except ValueError:
+        return None
 
 
 def detach(array: Array) -> None:

@@ -24,12 +24,16 @@ _raw: Any = _cl
 
 
 @functools.cache
-def _library() -> ctypes.PyDLL:
+def library() -> ctypes.PyDLL:
     return ctypes.PyDLL(LOADER)
 
 
-def _call(name: str, *args: object) -> None:
-    if code := getattr(_library(), name)(*args):
+def call(name: str, *args: object) -> None:
+    check(name, getattr(library(), name)(*args))
+
+
+def check(name: str, code: int) -> None:
+    if code:
         raise cl.RuntimeError(_raw._ErrorRecord(msg="", code=code, routine=name))
 
 
@@ -38,7 +42,7 @@ def _copy(
 ) -> api.Event:
     event, address = _Pointer(), _Pointer(host.__array_interface__["data"][0])
     where = _Pointer(queue.int_ptr), _Pointer(memory.int_ptr), 0, _Size(offset)
-    _call(name, *where, _Size(host.nbytes), address, 0, None, ctypes.byref(event))
+    call(name, *where, _Size(host.nbytes), address, 0, None, ctypes.byref(event))
     return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
 
@@ -47,4 +51,4 @@ read = functools.partial(_copy, "clEnqueueReadBuffer")
 
 
 def wait(event: api.Event) -> None:
-    _call("clWaitForEvents", 1, ctypes.byref(_Pointer(event.int_ptr)))
+    call("clWaitForEvents", 1, ctypes.byref(_Pointer(event.int_ptr)))

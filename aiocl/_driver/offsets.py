@@ -10,6 +10,8 @@ An offset is negative for a band, if its device has only that band's rows.
 
 from __future__ import annotations
 
+import struct
+
 from aiocl._driver.signatures import Parameter
 from aiocl._source.scan import Source
 
@@ -17,6 +19,8 @@ PREFIX = "aiocl_at_"
 # A misaligned vector load crashes, and a cast to a vector does not show in the signature. No
 # type needs more than this.
 ALIGNMENT = 128
+
+pack = struct.Struct("=q").pack  # An offset as an argument.
 
 
 def are_safe_for(source: Source, options: list[str]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,6 +45,13 @@ class Parameter:
     @property
     def element(self) -> str:
         return self.type.removesuffix("*")
+
+    @property
+    def element_size(self) -> int | None:
+        if (match := BUILT_IN.fullmatch(self.element)) is None:
+            return self.size
+        width = int(match[2] or 1)
+        return struct.calcsize("=" + FORMATS[match[1]]) * (4 if width == 3 else width)
 
     def __str__(self) -> str:
         if not self.type.endswith("*"):

@@ -1,4 +1,8 @@
-"""Who may use a runtime: its own thread, in its own process, while it is open."""
+"""Who may use a runtime, while it is open and in the process that opened it.
+
+Any thread but aiocl's own may enqueue and block. Only the *home* thread, whose loop opened the
+runtime, may await.
+"""
 
 from __future__ import annotations
 
@@ -6,45 +10,71 @@ import os
 from threading import get_ident
 from typing import NoReturn
 
+from aiocl._driver.threads import in_helper_thread
 from aiocl._errors import ClosedError, Error, WrongLoopError
-from aiocl._loop import Lock
+from aiocl._loop import Lock, is_in_a_loop
 
 
 class Admission:
     def __init__(self, home: int, lock: Lock) -> None:
-        # The thread that may enqueue. None once closing or forked, so one test covers all.
+        # The home thread. None once closing or forked, so that one test covers the usual call.
         self.thread: int | None = home
         self.closing = False
+        # A second thread has called, or a recording has begun, or debug mode is on. From then on
+        # the planner takes a second look at each command.
+        self.watchful = False
         self._home = home
         self._pid = os.getpid()
         self._lock = lock
 
     def check(self) -> None:
         if get_ident() != self.thread or self._lock.is_held():
-            self.refuse()
+            if self.thread is None:
+                self.refuse()
+            self.check_caller()
 
-    def check_home(self) -> None:
-        """For what is still allowed while the runtime closes, and afterwards."""
-        if os.getpid() != self._pid:
+    def check_await(self) -> None:
+        if get_ident() != self.thread or self._lock.is_held():
+            self.check()
+            self.check_home()
+
+    # These are for what is still allowed while the runtime closes, and afterwards.
+
+    def check_caller(self) -> None:
+        if self.thread is None and os.getpid() != self._pid:
             raise WrongLoopError(
                 "This runtime was opened before a fork, and OpenCL drivers do not survive one. "
                 'Start workers with the "spawn" method, and open a Runtime in each.'
             )
         if get_ident() != self._home:
-            raise WrongLoopError(
-                "This runtime belongs to the event loop of another thread. Call it there, for "
-                "example through anyio.from_thread or asyncio.run_coroutine_threadsafe. The "
-                "function of a device.call may not use it at all."
-            )
+            if in_helper_thread():
+                raise WrongLoopError(
+                    "aiocl's own threads may not use a runtime, and this is one. The function of "
+                    "a device.call should take Buffers as arguments, and return its result."
+                )
+            self.watchful = True
         if self._lock.is_held():
             raise Error(
                 "The garbage collector ran a finaliser inside another call to this runtime. A "
                 "finaliser may release buffers; leave other work to the event loop."
             )
 
+    def check_home(self) -> None:
+        self.check_caller()
+        if get_ident() != self._home:
+            raise WrongLoopError(
+                "This runtime's event loop is in another thread, and only that may await it. Use "
+                "`rt.wait(x)` here, or `await asyncio.wrap_future(rt.submit(x))`."
+            )
+
+    def check_blocking(self, what: str, instead: str) -> None:
+        self.check_caller()
+        if get_ident() == self._home and is_in_a_loop():
+            raise WrongLoopError(f"{what} would block the runtime's own event loop. Use {instead}.")
+
     def refuse(self) -> NoReturn:
-        if not self.closing or os.getpid() != self._pid:
-            self.check_home()
+        if os.getpid() != self._pid:
+            self.check_caller()
         raise ClosedError("The runtime is closed. Open a new one.")
 
     def close(self) -> None:

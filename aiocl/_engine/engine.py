@@ -11,6 +11,7 @@ from aiocl._driver import api
 from aiocl._driver.discovery import Selector
 from aiocl._driver.threads import Poller, Workers
 from aiocl._engine.admission import Admission
+from aiocl._engine.debugger import Debugger
 from aiocl._engine.planner import Planner
 from aiocl._errors import DeviceError
 from aiocl._exec.builds import Builds, Compiler
@@ -22,7 +23,7 @@ from aiocl._exec.progress import Progress
 from aiocl._exec.staging import CopyThreads
 from aiocl._exec.transfers import Means
 from aiocl._exec.waiting import Waiting
-from aiocl._loop import Lock, Loop, Waiters, signals, wake_all
+from aiocl._loop import Lock, Loop, Waiters, wake_all
 from aiocl._memory.bounce import BouncePool
 from aiocl._memory.host import HostPool, host_size
 from aiocl._memory.pinned import PinnedMemory
@@ -46,16 +47,16 @@ class Settings:
     max_pending: int
     memory_limit: int | None
     spill_limit: int | None
+    debug: bool
 
 
 class Engine:
-    """Made in the set-up thread. Its methods are for the loop's thread, without the lock."""
+    """Made in the set-up thread. Its methods are for the user's threads, without the lock."""
 
     def __init__(
         self,
         loop: Loop,
         home: int,
-        on_main_thread: bool,
         count: int,
         settings: Settings,
     ) -> None:
@@ -68,6 +69,7 @@ class Engine:
         self.contexts: list[Context] = []
         self.lock = lock = Lock(home)
         self.admission = Admission(home, lock)
+        self.admission.watchful = self.debug = settings.debug
         self.graph = graph = Graph(
             lock.wake,
             Ledger(lock.outside),
@@ -85,8 +87,7 @@ class Engine:
         self.bounces = BouncePool(self.pinned, self.builders.submit)
         threads = CopyThreads(self.copiers, self.pinned, progress, Limiter(graph))
         progress.limiters.append(threads.on_host)
-        guard = signals.guard if on_main_thread else lambda: None
-        self.waiting = Waiting(loop, lock, graph, progress, guard)
+        self.waiting = Waiting(loop, lock, graph, progress)
         means = Means(graph, lock, self.bounces, threads)
         spill_limit = self._host_size // 2 if settings.spill_limit is None else settings.spill_limit
         pool = HostPool(progress.post, self.janitor.submit)
@@ -102,7 +103,7 @@ class Engine:
             progress,
             ForeignEvents(graph, progress, self.poller),
             max_pending,
-            guard,
+            Debugger(lock, graph, progress) if settings.debug else None,
         )
         progress.thread.start()
 

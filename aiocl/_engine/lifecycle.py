@@ -24,19 +24,18 @@ _open: dict[Lifecycle, None] = {}
 
 
 async def open_engine(settings: Settings) -> Lifecycle:
-    loop, home, on_main_thread = current_loop(), threading.get_ident(), signals.on_main_thread()
+    loop, home = current_loop(), threading.get_ident()
     made: list[Lifecycle] = []
 
     def set_up() -> None:
         devices = discovery.find_devices(settings.selector)
-        engine = Engine(loop, home, on_main_thread, len(devices), settings)
+        engine = Engine(loop, home, len(devices), settings)
         made.append(Lifecycle(engine))
         engine.add_devices(devices)
 
     try:
         await loop.run_in_thread(set_up)
-        if on_main_thread:
-            made[0].protect_from_signals()
+        made[0].protect_from_signals()
         await anyio.lowlevel.checkpoint()
     except BaseException:
         if made:
@@ -59,9 +58,10 @@ class Lifecycle:
     def protect_from_signals(self) -> None:
         signals.protect(self.engine.lock.is_held)
         # A loop removes its own handler as it ends, but only if it finds that one in place.
-        self._cancel_hook = current_loop().call_at_end(self._unprotect)
+        if signals.on_main_thread():
+            self._cancel_hook = current_loop().call_at_end(self.unprotect)
 
-    def _unprotect(self) -> None:
+    def unprotect(self) -> None:
         signals.unprotect(self.engine.lock.is_held)
 
     async def close(self, *, finish: bool) -> None:
@@ -84,7 +84,7 @@ class Lifecycle:
             finally:
                 if self.closed:
                     engine.progress.thread.join()
-                    self._unprotect()
+                    self.unprotect()
 
     def abandon(self) -> None:
         """Any thread. Nothing refers to the runtime any more: let its work end, then free it."""
@@ -142,7 +142,7 @@ class Lifecycle:
             _open.pop(self, None)
             self.engine.waiting.close()
             self._cancel_hook()
-            self._unprotect()
+            self.unprotect()
             self.closed = True
             wake_all(self._waiters)
 
@@ -197,7 +197,7 @@ class Lifecycle:
         self.engine.admission.note_fork()
         self.engine.lock.reset_after_fork()
         self.engine.progress.stop(None)
-        self._unprotect()
+        self.unprotect()
         leak(self.engine)
 
 

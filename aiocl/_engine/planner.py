@@ -1,12 +1,12 @@
 """The one entry for every command: from a checked call to nodes in the graph.
 
-The loop's thread calls the public methods, without the lock.
+The user's threads call the public methods, without the lock.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -17,14 +17,19 @@ from numpy.typing import NDArray
 from aiocl._driver import api, layout
 from aiocl._driver.blocks import Block, Bytes, host_memory
 from aiocl._engine.admission import Admission
+from aiocl._engine.debugger import Debugger
+from aiocl._engine.recorders import Recorders, is_recorded, no_run
+from aiocl._engine.replays import Replay
 from aiocl._errors import OverloadedError
 from aiocl._exec import routes
+from aiocl._exec.batches import NAME, Script
+from aiocl._exec.checking import Checked
 from aiocl._exec.compute import Evict, Fill
 from aiocl._exec.device import DeviceState
 from aiocl._exec.foreign import ForeignEvents
 from aiocl._exec.progress import Progress
 from aiocl._exec.transfers import Arrival, Means, Migration, Read, Write
-from aiocl._loop.signals import deferred
+from aiocl._loop.signals import deferred, guard
 from aiocl._memory.host import HostPool
 from aiocl._memory.lent import LentArrays
 from aiocl._memory.storage import HostSource, Storage
@@ -61,10 +66,12 @@ class Planner:
         progress: Progress,
         events: ForeignEvents,
         max_pending: int,
-        guard_signals: Callable[[], None],
+        debugger: Debugger | None,
     ) -> None:
         self.means = means
         self.moves = 0  # Migrations planned so far.
+        self.debugger = debugger
+        self.recorders = Recorders()
         self._admission = admission
         self._graph = means.graph
         self._lock = means.lock
@@ -73,7 +80,6 @@ class Planner:
         self._progress = progress
         self._events = events
         self._max_pending = max_pending
-        self._guard_signals = guard_signals
         self._countdown = 0  # Enqueues until the next poll, or until `max_pending` may be reached.
         self._migrate = self._plan_migration
         self._join = self._graph.join
@@ -86,9 +92,13 @@ class Planner:
         """Plan a command whose uses are all on its own device. It reads the host's `array`."""
         lock, graph = self._lock, self._graph
         if get_ident() != self._admission.thread or lock.is_held():
-            self._admission.refuse()
+            self._admission.check()
         lock.acquire()
         try:
+            if self._admission.watchful:
+                command = self._look_again(command)
+                if (take := self.recorders.callers()) is not None:
+                    return take.add([command], wait_for)
             self._countdown -= 1
             if self._countdown < 0 or perf_counter() > self._progress.poll_by:
                 self._keep_up()
@@ -116,24 +126,62 @@ class Planner:
         self._admission.check()
         graph = self._graph
         with self._lock:
+            commands = [self._look_again(command) for command in commands]
+            if (take := self.recorders.callers()) is not None:
+                return take.add(commands, wait_for)
             self._keep_up()
             group = Group(commands[0].name, graph.fail)
             op, awaited = Node(group), self._nodes(wait_for)
-            priority = graph.callers_priority()
             for command in commands:
-                node = graph.helper(command)
-                node.op, node.priority = op, priority
-                after: list[Node] = []
-                sources = awaited.copy()
-                record(node, command.uses, after, sources, self._migrate, self._join)
-                graph.add(node, after, sources, True)
-                group.nodes.append(node)
+                group.nodes.append(self._add_helper(command, awaited, op))
+                if isinstance(command, Checked):  # The bands might crash where it fails.
+                    awaited = group.nodes[-1:]
             graph.add(op, group.nodes.copy(), [])
             graph.advance()
             for node in group.nodes:
                 if node.state == HELD:
                     self._hold(node)
             return op
+
+    def enqueue_helper(self, command: Command, wait_for: Prerequisites) -> None:
+        """Plan a command that has no Op, and whose output the caller's next command needs."""
+        self._admission.check()
+        with self._lock:
+            command = self._look_again(command)
+            if (take := self.recorders.callers()) is not None:
+                take.add([command], wait_for)
+                return
+            if self._countdown <= 0:
+                self._keep_up()
+            node = self._add_helper(command, self._nodes(wait_for), None)
+            if node.state == HELD:
+                self._hold(node)
+
+    def _add_helper(self, command: Command, awaited: list[Node], op: Node | None) -> Node:
+        node = self._graph.helper(command)
+        node.op, node.priority = op, self._graph.callers_priority()
+        after: list[Node] = []
+        sources = awaited.copy()
+        record(node, command.uses, after, sources, self._migrate, self._join)
+        self._graph.add(node, after, sources, True)
+        return node
+
+    def replay(self, script: Script, repeat: int, wait_for: Prerequisites) -> Node:
+        """One batch is an ordinary command."""
+        with self._lock:
+            self._check_again(NAME, ())
+            command, count = script.cut(0, repeat * len(script.steps))
+        if count == repeat * len(script.steps):
+            return self.enqueue(command, wait_for)
+        with self._lock:
+            self._check_again(NAME, script.usage.uses)
+            self._keep_up()
+            replay = Replay(self._graph, script, repeat, self._migrate)
+            node = Node(replay)
+            replay.enter(node, self._nodes(wait_for))
+            self._graph.advance()
+            self._progress.nudge()
+            return node
 
     def read(
         self, use: Use, array: NDArray[Any], flat: Bytes | None, lent: bool, wait_for: Prerequisites
@@ -143,6 +191,9 @@ class Planner:
         graph = self._graph
         storage: Storage = use[0]
         with self._lock:
+            if self._admission.watchful:
+                self._check_again("read", (use,))
+                self.recorders.refuse("read")
             self._countdown -= 1
             if self._countdown < 0 or perf_counter() > self._progress.poll_by:
                 self._keep_up()
@@ -172,9 +223,21 @@ class Planner:
                 found += [storage.release] if storage.release else storage.unfinished()
         return found
 
+    def _look_again(self, command: Command) -> Command:
+        self._check_again(command.name, command.uses)
+        return command if self.debugger is None else self.debugger.checked(command)
+
+    def _check_again(self, what: str, uses: Sequence[Use]) -> None:
+        """Under the lock. Another thread may have come between the call's checks and this."""
+        if self._admission.closing:
+            self._admission.refuse()
+        for use in uses:
+            if use[0].owner is None:
+                raise ValueError(f"{what}: another thread has just released one of its buffers.")
+
     def _keep_up(self) -> None:
         """While the caller enqueues, the loop does not run, and the devices must not wait."""
-        self._guard_signals()
+        guard()
         self._progress.attend(demand=True)
         self._countdown = min(self._max_pending - self._graph.pending, _POLL_EVERY) - 1
         if self._countdown < 0:
@@ -200,6 +263,9 @@ class Planner:
             node.device.memory.cancel_claim(storage, node)
 
     def _nodes(self, wait_for: Prerequisites) -> list[Node]:
+        for each in wait_for:
+            if isinstance(each, Node) and is_recorded(each):
+                raise no_run(each)
         return [p if isinstance(p, Node) else self._events.node_for(p) for p in wait_for]
 
     def _borrow(self, node: Node, array: NDArray[Any], sources: list[Node]) -> None:
@@ -266,7 +332,8 @@ class Planner:
         source = HostSource(layout.source_of(array))
         storage = Storage(self, array.nbytes, source, node)
         source.lent_to = weakref.ref(storage)
-        self._lent.add(source, array)
+        with self._lock:
+            self._lent.add(source, array)
         return storage
 
     def _copy_of(self, array: NDArray[Any]) -> HostSource:
@@ -290,14 +357,13 @@ class Planner:
 
     def is_lent_to_a_buffer(self, array: NDArray[Any]) -> bool:
         """Whether some buffer's current data is in this array."""
-        if not (sources := self._lent.within(array)):
-            return False
         with self._lock:
-            return any(source.is_current() for source in sources)
+            return any(source.is_current() for source in self._lent.within(array))
 
     def adopt(self, device: DeviceState, memory: api.Memory, events: Prerequisites) -> Storage:
         """Adopting the same memory again gives the same storage, or follows its release."""
         with self._lock:
+            self._check_again("adopt", ())
             old = storage = self._adopted.get(memory.int_ptr)
             mode = READ_WRITE
             if storage is None or storage.released:
@@ -317,7 +383,7 @@ class Planner:
 
     def release(self, storage: Storage) -> None:
         with self._lock:
-            if not storage.released:
+            if not (storage.released or self._admission.closing):
                 storage.owner = None
                 storage.release = Node(_Release(storage, self._pager), internal=True)
                 storage.release.priority = LOWEST  # It hurries nothing.
@@ -329,6 +395,7 @@ class Planner:
         if use[1] == use[2]:
             return self.enqueue(Command("evict"), ())
         with self._lock:
+            self._check_again("evict", (use,))
             self._keep_up()
             self._pager.start()
             node = Node(Evict("evict", None, (use,)))

@@ -6,11 +6,11 @@ the running kernel, and hold up the transfers behind them.
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from aiocl._driver import api, offsets
+from aiocl._driver.signatures import Parameter
 from aiocl._exec.binding import Binding, alias_for
 from aiocl._exec.builds import Build
 from aiocl._exec.device import DeviceState
@@ -25,12 +25,11 @@ Sizes = tuple[Size, Size | None, Size | None]  # Global, local, and the global o
 # that the kernel's pointer is to address. That comes before the use only in a band.
 View = tuple[int, Use, bool, int]
 
-_pack_offset = struct.Struct("=q").pack
-_NO_OFFSET = _pack_offset(0)
+_NO_OFFSET = offsets.pack(0)
 _NO_VIEWS: list[View] = []  # Shared, since each object of a long backlog slows the collector.
 
 
-class _Computed(Queued):
+class Computed(Queued):
     __slots__ = ()
 
     def needs(self) -> Sequence[Use]:
@@ -41,7 +40,7 @@ class _Computed(Queued):
         stream.offer(node, self)
 
 
-class _Sized(_Computed):
+class _Sized(Computed):
     """A command whose time goes by the size of its first use."""
 
     __slots__ = ()
@@ -126,7 +125,7 @@ class _Marker(_Sized):
         return api.marker(stream.queue)
 
 
-class Launch(_Computed):
+class Launch(Computed):
     """`values` are as for `Entry.bind`. `views` are the arguments for which the Storage there
     may not do: images, views that start further in, and parts of a buffer as `constant`."""
 
@@ -159,10 +158,12 @@ class Launch(_Computed):
         """The same launch on the device that was chosen for it."""
         launch = self
         if entry is not self.entry:
-            uses = list(self.uses)
-            launch = Launch(self.name, self.build, entry, self.sizes, uses, self.values, self.views)
+            launch = self.with_sizes(entry, self.sizes)
         launch.choice = choice
         return launch
+
+    def with_sizes(self, entry: Entry, sizes: Sizes) -> Launch:
+        return Launch(self.name, self.build, entry, sizes, list(self.uses), self.values, self.views)
 
     def suits(self, entry: Entry, uses: Sequence[Use]) -> bool:
         """Whether that device allows its sizes and its images, and has room for `uses`."""
@@ -183,6 +184,17 @@ class Launch(_Computed):
 
     def details(self) -> dict[str, object]:
         return {} if self.choice is None else dict(self.choice.details())
+
+    def label_of(self, storage: Storage) -> str:
+        """The first argument that is this buffer, or a view of it."""
+        position = next(at for at, value in enumerate(self.values) if value is storage)
+        return self.label_at(position)
+
+    def label_at(self, position: int) -> str:
+        return f"argument {position + 1} ({self.signature()[position].name})"
+
+    def signature(self) -> tuple[Parameter, ...]:
+        return self.build.signatures[self.device][self.entry.name]
 
     def circumstances(self) -> str:
         return self.entry.limits.complaint(self.sizes[0], self.sizes[1])
@@ -234,7 +246,7 @@ class Launch(_Computed):
                         device.graph.wait_for(node, (build,))
                         return None
                     if aligned and entry.with_offsets is not None:
-                        shifts[position] = _pack_offset(at)
+                        shifts[position] = offsets.pack(at)
                         continue
                 lead = offsets.lead(lo - origin, entry.with_offsets is not None)
                 if (use, origin) not in memories:
@@ -246,7 +258,7 @@ class Launch(_Computed):
                     )
                 values[position] = memories[use, origin]
                 if lead < lo - origin:
-                    shifts[position] = _pack_offset(origin + lead - lo)
+                    shifts[position] = offsets.pack(origin + lead - lo)
             if shifts and entry.with_offsets is not None:
                 entry = entry.with_offsets
                 values += [shifts.get(position, _NO_OFFSET) for position in entry.pointers]

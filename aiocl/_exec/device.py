@@ -145,7 +145,7 @@ class DeviceState:
         return self._samplers[spec]
 
     def image_refusal(self, spec: ImageSpec) -> str | None:
-        """The loop's thread, without the lock."""
+        """Any thread, without the lock."""
         self._image_limits = self._image_limits or ImageLimits(self.context.raw, self.hardware)
         return self._image_limits.refusal(spec)
 

@@ -79,6 +79,13 @@ class ArrayArgument:
     dtype: np.dtype[Any]
 
 
+@dataclass(slots=True)
+class RawArgument:
+    """Becomes the OpenCL buffer or image of `uses[use]`."""
+
+    use: int
+
+
 class Call(Command):
     """Runs a function in the device's call thread, with the device's call queue."""
 
@@ -184,6 +191,8 @@ class _Run:
                 memory = None if arg.use is None else self._memories[arg.use]
                 arg = arrays.as_array(queue, memory, arg.shape, arg.dtype)
                 self._own_arrays.append(arg)
+            elif isinstance(arg, RawArgument):
+                arg = self._memories[arg.use]
             self._args.append(arg)
         keywords = self._call().keywords
         first = len(self._args) - len(keywords)

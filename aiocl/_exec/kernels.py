@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from aiocl._driver import api
+from aiocl._driver import api, bare
 from aiocl._driver.images import SamplerSpec
 from aiocl._driver.limits import Limits
 from aiocl._exec.device import DeviceState
@@ -35,11 +35,12 @@ class Entry(Pace):
     __slots__ = (
         "_costly",
         "_kernels",
-        "_name",
         "device",
         "for_bands",
         "limits",
+        "name",
         "pointers",
+        "spares",
         "speeds",
         "with_offsets",
     )
@@ -57,8 +58,9 @@ class Entry(Pace):
         self.pointers: list[int] = []
         self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.
         self.speeds: dict[int, Speed] = {}  # For the cost model, by the size of a launch.
-        self._name = name
-        self._kernels = kernels  # Emptied when the program is released.
+        self.name = name
+        self._kernels: dict[str, Any] = kernels  # Emptied when the program is released.
+        self.spares: list[str] = []  # The keys there of objects that were borrowed, and are free.
         self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.
 
     def bind(self, node: Node, values: list[Any]) -> api.RawKernel:
@@ -66,7 +68,8 @@ class Entry(Pace):
 
         The kernel holds no reference to them, so `values` must live until it is enqueued.
         """
-        kernel, memory = self._kernels[self._name], self.device.memory
+        kernel: api.RawKernel = self._kernels[self.name]
+        memory = self.device.memory
         index = -1
         for value in values:
             index += 1
@@ -88,3 +91,24 @@ class Entry(Pace):
             else:
                 api.set_object(kernel, index, value)
         return kernel
+
+    def borrow(self) -> str:
+        """The key of a kernel object for one user. Any thread may put it among the `spares`."""
+        if self.spares:
+            return self.spares.pop()
+        key = f"{self.name} {len(self._kernels)}"
+        self._kernels[key] = bare.Kernel(self._kernels[self.name])
+        return key
+
+    def bind_borrowed(self, key: str, values: list[Any]) -> bare.Kernel:
+        """`bind`, for that object. Each Storage must have its block."""
+        kernel: bare.Kernel = self._kernels[key]
+        kernel.bind([self._plain(value) for value in values])
+        return kernel
+
+    def _plain(self, value: Any) -> object:
+        if type(value) is Storage:
+            return value.blocks[self.device.memory].mem
+        if type(value) is SamplerValue:
+            return self.device.sampler(value.spec)
+        return value.size if type(value) is LocalBytes else value

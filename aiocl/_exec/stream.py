@@ -49,6 +49,10 @@ class Queued(Command):
         raises for lack of memory. `None` says that it has sent the node another way."""
         raise NotImplementedError
 
+    def weight(self) -> int:
+        """Of a series: how many commands it counts as."""
+        return 1
+
     def host_memory(self) -> object:
         """What the driver's command reads or writes there."""
         return None
@@ -145,7 +149,8 @@ class Stream:
         graph.submitted(node, self)
         self.load += expected.seconds
         if not rides:
-            self._count = count + 1 + len(node.earlier_events)
+            weight = command.weight() if command.is_series else 1
+            self._count = count + weight + len(node.earlier_events)
         if self.inflight:
             self.unflushed = True
         else:
@@ -261,6 +266,7 @@ class Stream:
                 first.learn(most, watched=self._just_ended or 2 * least > most)
         else:
             self._learn_from_several(finished, now)
+        count = self._count
         self.load, self._count = self._weigh() if inflight else (0.0, 0)
         self._since = self._running_at = now
         self._just_ended = False
@@ -271,7 +277,7 @@ class Stream:
         elif self.away:
             self._limit = _MOST_AWAY
         elif self._limit != _MOST:
-            self._limit = min(self._limit + 2 * len(finished), _MOST)
+            self._limit = min(self._limit + 2 * max(count - self._count, len(finished)), _MOST)
 
     def _learn_from_several(self, finished: list[Node], now: float) -> None:
         paces = [command_of(node).pace for node in finished]
@@ -291,7 +297,7 @@ class Stream:
             command = command_of(node)
             load += command.pace.seconds
             if not (command.may_ride and self._takes_riders):
-                count += 1 + len(node.earlier_events)
+                count += (command.weight() if command.is_series else 1) + len(node.earlier_events)
         return load, count
 
     def _conclude_one_by_one(self, finished: list[Node]) -> None:

@@ -2,7 +2,8 @@
 
 Being woken by a thread takes longer than a small kernel does. So one task at a time polls, once
 in each turn of the loop, for as long as commands keep finishing. If it is done while others still
-wait, a callback polls for them. These methods run in the loop's thread, without the lock.
+wait, a callback polls for them. These methods run without the lock, and all but `block` in the
+loop's thread.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from typing import Any
 from aiocl._exec.forecast import Forecast
 from aiocl._exec.progress import Progress
 from aiocl._exec.stream import command_of
-from aiocl._loop import Lock, Loop, Steps, Waiters, current_loop
-from aiocl._loop.signals import deferred
+from aiocl._loop import Lock, Loop, Steps, Waiters, current_loop, sleep_until
+from aiocl._loop.signals import deferred, guard
 from aiocl._plan.graph import Graph
 
 SPIN_SECONDS = 60e-6  # About what a thread's wake-up would cost instead.
@@ -36,13 +37,11 @@ class Waiting:
         lock: Lock,
         graph: Graph,
         progress: Progress,
-        before_sleep: Callable[[], None],
     ) -> None:
         self._home = self._guest = loop
         self._lock = lock
         self._graph = graph
         self._progress = progress
-        self._before_sleep = before_sleep
         self._forecast = Forecast(loop, self._on_alarm)
         self._polling = self._ticking = False
         self._sleepers = 0
@@ -82,7 +81,7 @@ class Waiting:
                 self._ticking = True
                 loop.call_soon(self._tick)
         while not done():
-            self._before_sleep()
+            guard()
             self._sleepers += 1
             try:
                 yield from loop.park(waiters(), done)
@@ -92,6 +91,18 @@ class Waiting:
     async def wait(self, waiters: Waiters, done: Callable[[], object]) -> None:
         """`until`, for use in a coroutine."""
         await Steps(self.until(done, lambda: waiters))
+
+    def block(
+        self, done: Callable[[], object], waiters: Callable[[], Waiters], deadline: float
+    ) -> bool:
+        """`until`, for a thread that runs no loop. Returns False at the deadline."""
+        self._spin_until = 0.0
+        while not done() and self._poll(done) and perf_counter() < deadline:
+            pass
+        if done():
+            return True
+        guard()
+        return sleep_until(waiters(), done, deadline)
 
     def _tick(self) -> None:
         self._ticking = False

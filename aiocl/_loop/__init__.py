@@ -4,22 +4,55 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import threading
 
 from aiocl._loop.alarm import Alarm
 from aiocl._loop.base import Loop, Steps, Waiters, wake_all
+from aiocl._loop.blocking import sleep_until
 from aiocl._loop.lock import Lock
 from aiocl._loop.on_asyncio import AsyncioLoop
+from aiocl._loop.own import OwnLoop
 from aiocl._loop.timer import Timer
 
-__all__ = ["Alarm", "Lock", "Loop", "Steps", "Timer", "Waiters", "current_loop", "wake_all"]
+__all__ = [
+    "Alarm",
+    "Lock",
+    "Loop",
+    "OwnLoop",
+    "Steps",
+    "Timer",
+    "Waiters",
+    "current_loop",
+    "current_task",
+    "is_in_a_loop",
+    "sleep_until",
+    "wake_all",
+]
 
 
 def current_loop() -> Loop:
     """Adapt the event loop that runs the calling task."""
     # Trio comes first: in guest mode an asyncio loop is running underneath it.
-    if "trio" in sys.modules:
-        from aiocl._loop.on_trio import TrioLoop, in_trio_task
+    if _trio_task() is not None:
+        from aiocl._loop.on_trio import TrioLoop
 
-        if in_trio_task():
-            return TrioLoop()
+        return TrioLoop()
     return AsyncioLoop(asyncio.get_running_loop())
+
+
+def is_in_a_loop() -> bool:
+    return asyncio._get_running_loop() is not None or _trio_task() is not None
+
+
+def current_task() -> object:
+    """The calling task, or else the calling thread."""
+    task = _trio_task() or (asyncio._get_running_loop() and asyncio.current_task())
+    return task or threading.current_thread()
+
+
+def _trio_task() -> object:
+    if "trio" not in sys.modules:
+        return None
+    from aiocl._loop.on_trio import trio_task
+
+    return trio_task()

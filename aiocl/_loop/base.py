@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
 from typing import Any, TypeVar
 
 import anyio
@@ -67,6 +68,18 @@ class Loop(ABC):
     @abstractmethod
     def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
         """Call back whenever `fd` is readable, until any thread calls the function returned."""
+
+    @abstractmethod
+    def spawn(
+        self,
+        work: Callable[[], Coroutine[Any, Any, None]],
+        context: Context,
+        then: Callable[[], None],
+    ) -> Callable[[], None]:
+        """Any thread. Run `work` as a task, and call `then` also if that could not begin.
+
+        Returns a function with which any thread can cancel the task.
+        """
 
     @abstractmethod
     def checkpoint(self) -> Generator[Any, Any, None]:

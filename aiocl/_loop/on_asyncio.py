@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from aiocl._loop.base import Loop, Waiters
@@ -40,6 +40,32 @@ class AsyncioLoop(Loop):
     def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
         contextvars.Context().run(self._loop.add_reader, fd, callback)
         return lambda: self._from_any_thread(self._loop.remove_reader, fd)
+
+    def spawn(
+        self,
+        work: Callable[[], Coroutine[Any, Any, None]],
+        context: contextvars.Context,
+        then: Callable[[], None],
+    ) -> Callable[[], None]:
+        tasks: list[asyncio.Task[None]] = []
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(work(), context=context))
+            tasks[0].add_done_callback(end)
+
+        def end(_: object) -> None:
+            tasks.clear()
+            then()
+
+        def cancel() -> None:
+            for task in tasks:
+                task.cancel()
+
+        try:
+            self._loop.call_soon_threadsafe(start, context=self._context)
+        except RuntimeError:  # The loop is closed.
+            then()
+        return lambda: self.call_from_any_thread(cancel)
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Generator
+from contextvars import Context
 from typing import Any
 
 import trio
@@ -12,12 +13,11 @@ import trio
 from aiocl._loop.base import Loop, Waiters
 
 
-def in_trio_task() -> bool:
+def trio_task() -> trio.lowlevel.Task | None:
     try:
-        trio.lowlevel.current_task()
+        return trio.lowlevel.current_task()
     except RuntimeError:
-        return False
-    return True
+        return None
 
 
 class _Sleeper:
@@ -43,7 +43,7 @@ class TrioLoop(Loop):
         self._token = trio.lowlevel.current_trio_token()
 
     def is_current(self) -> bool:
-        return in_trio_task() and trio.lowlevel.current_trio_token() is self._token
+        return trio_task() is not None and trio.lowlevel.current_trio_token() is self._token
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(trio.RunFinishedError):
@@ -89,6 +89,28 @@ class TrioLoop(Loop):
 
         with contextlib.suppress(RuntimeError):  # The loop is ending already.
             trio.lowlevel.spawn_system_task(run, name="aiocl")
+        return functools.partial(self.call_soon, scope.cancel)
+
+    def spawn(
+        self, work: Callable[[], Awaitable[None]], context: Context, then: Callable[[], None]
+    ) -> Callable[[], None]:
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await work()
+            then()
+
+        def start() -> None:
+            try:
+                trio.lowlevel.spawn_system_task(run, name="aiocl", context=context)
+            except RuntimeError:  # The loop is ending already.
+                then()
+
+        try:
+            self._token.run_sync_soon(start)
+        except trio.RunFinishedError:
+            then()
         return functools.partial(self.call_soon, scope.cancel)
 
     def checkpoint(self) -> Generator[Any, Any, None]:

@@ -1,7 +1,7 @@
 """Keeping Ctrl-C, and any other signal whose handler raises, out of the engine's bookkeeping.
 
 Python runs a handler in the main thread between any two steps of whatever that thread is doing.
-So while a runtime is open there, each handler is wrapped:
+So while that thread uses a runtime, each handler is wrapped:
 
 - If the main thread holds an engine's lock, the handler runs when the lock is released.
 - Where an exception would be lost, or would lose a task, the signal is sent again instead.
@@ -77,14 +77,14 @@ def on_main_thread() -> bool:
 
 
 def protect(is_held: Callable[[], bool]) -> None:
-    """Main thread. Defer signals whenever `is_held()`."""
+    """Defer signals whenever `is_held()`."""
     _locks[is_held] = None
     guard()
 
 
 def guard() -> None:
-    """Main thread. Wrap the handlers that are new since the last call."""
-    if list(map(_handler_of, _NUMBERS)) == _seen or not _locks:
+    """In the main thread, wrap the handlers that are new since the last call."""
+    if not on_main_thread() or list(map(_handler_of, _NUMBERS)) == _seen or not _locks:
         return
     for number in _NUMBERS:
         handler = _handler_of(number)

@@ -13,7 +13,7 @@ from aiocl._plan.footprints import Footprint, FootprintMap, footprint_of
 
 
 class LentArrays:
-    """For the loop's thread alone. A source may die in any, and then only leaves a note."""
+    """Use it under the lock. A source may die in any thread, and then only leaves a note."""
 
     def __init__(self) -> None:
         self._sources: FootprintMap[weakref.ref[HostSource]] = FootprintMap()

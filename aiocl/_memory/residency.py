@@ -66,6 +66,7 @@ class DeviceMemory:
         self.taken = 0  # Also by copies of views, and by what foreign code has kept.
         self.pool: Pool[Block] = Pool(size // (4 if in_place else 8))
         self.grants: dict[Node, list[Grant]] | None = None  # Set while the pager has the blocks.
+        self.generation = 0  # While it stays the same, a live buffer keeps its block.
         self.dropped: deque[_Owner] = deque()
         self.place = place
         self._context: api.Context | None = context
@@ -188,6 +189,7 @@ class DeviceMemory:
     def start_paging(self) -> list[tuple[Storage, Block]]:
         """Give up the buffers' blocks. Adopted memory is not ours to evict, and stays."""
         self.grants, self._claimed = {}, 0
+        self.generation += 1
         self._claims.clear()
         found = []
         for block, owner in list(self._owners.items()):

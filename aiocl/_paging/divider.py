@@ -1,4 +1,4 @@
-"""Running a write, fill, copy or migration that is too large as a series of parts."""
+"""Running a write, fill, copy or migration that is too large, or a batch, in parts."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ class Divider:
 
     def _go_on(self, whole: Division) -> None:
         node = whole.request.node
-        while len(whole.running) < _PARTS_AHEAD and not (whole.failure or self._register.stopped):
+        ahead = 1 if node.command.is_series else _PARTS_AHEAD
+        while len(whole.running) < ahead and not (whole.failure or self._register.stopped):
             if (command := next(whole.parts, None)) is None:
                 break
             part = Request(Node(command, internal=True), whole.request.serial)

@@ -16,50 +16,16 @@ from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from aiocl._driver.blocks import Block
 from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._paging.spill import Spill, SpillStore
 from aiocl._plan.coherence import Place
+from aiocl._plan.labels import Labels
 from aiocl._plan.node import Node
-from aiocl._plan.ranges import RangeMap
-
-T = TypeVar("T")
 
 _lo, _hi = attrgetter("lo"), attrgetter("hi")
-
-
-class _Label:
-    __slots__ = ("hi", "lo", "value")
-
-    def __init__(self, lo: int, hi: int, value: Any) -> None:
-        self.lo = lo
-        self.hi = hi
-        self.value = value
-
-    def clone(self) -> Self:
-        return type(self)(self.lo, self.hi, self.value)
-
-    def matches(self, other: Self) -> bool:
-        return self.value is other.value
-
-
-class Labels(Generic[T]):
-    """A value, or None, for each byte."""
-
-    __slots__ = ("_map",)
-
-    def __init__(self, nbytes: int) -> None:
-        self._map = RangeMap(_Label(0, nbytes, None))
-
-    def within(self, lo: int, hi: int) -> list[tuple[int, int, T | None]]:
-        return [(max(s.lo, lo), min(s.hi, hi), s.value) for s in self._map.overlapping(lo, hi)]
-
-    def set(self, lo: int, hi: int, value: T | None) -> None:
-        self._map.fuse(self._map.cut(lo, hi)).value = value
-        if self._map.whole is None:
-            self._map.coalesce(lo, hi)
 
 
 class Extent:

@@ -23,6 +23,7 @@ from aiocl._paging.policy import Policy
 from aiocl._paging.register import Register
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
+from aiocl._plan.groups import Group
 from aiocl._plan.node import SUBMITTED, WRITE, Node
 
 _SPILLS_KEPT_FOR = 1000  # Nodes. Sleeping forgets which data is unchanged since it came back.
@@ -134,7 +135,7 @@ class Pager:
     def _admits(self, node: Node) -> bool:
         """The gate."""
         request = self._register.requests.get(node)
-        if request is None or request.admitted:
+        if request is None or request.admitted or isinstance(node.command, Group):
             return True
         if self._register.stopped:
             return not (request.needs or request.origins or isinstance(node.command, Evict))

@@ -77,7 +77,8 @@ class Policy:
             return True
         layout, ceiling = line.layout_of(request), line.ceiling
         budget = min(memory.limit, max(ceiling, _LEAST_BUDGET))
-        if not line.fits(layout, budget) and self._divider.divide(line, request, budget):
+        whole = line.fits(layout, budget) and not request.node.command.is_series
+        if not whole and self._divider.divide(line, request, budget):
             return True
         if not line.fits(layout, memory.limit):
             error = complaints.too_large(request, layout, room.device)

@@ -11,6 +11,7 @@ from aiocl._exec.compute import Evict
 from aiocl._paging.line import Line
 from aiocl._paging.request import Request
 from aiocl._plan.graph import Graph
+from aiocl._plan.groups import Group
 from aiocl._plan.node import READ, WRITE, Command, Node
 from aiocl._plan.priorities import HIGHEST
 
@@ -49,6 +50,10 @@ class Register:
                 holding.users += 1
                 holding.expect(node, request.serial, lo, hi)
                 room.rank_anew(holding, lo, hi)
+        for device, storage in command.kept():
+            if device.memory not in storage.blocks:
+                request.kept.append(self.lines[device].room.holding(storage))
+                request.kept[-1].users += 1
         for holding, *_ in request.needs:
             holding.latest = node
         if request.needs and request.whole is None:
@@ -112,8 +117,10 @@ class Register:
 
     def remove(self, node: Node) -> Request:
         request = self.requests.pop(node)
-        if node.failure is None:
+        if node.failure is None and not isinstance(node.command, Group):  # Its members have.
             self._commit(request)
+        for holding in request.kept:
+            holding.users -= 1
         if node.device is not None:
             self.lines[node.device].leave(request)
         for holding, lo, hi, _ in request.needs + request.origins:

@@ -18,6 +18,7 @@ class Request:
         "exact",
         "horizon",
         "in_line",
+        "kept",
         "may_spill",
         "needs",
         "node",
@@ -39,6 +40,7 @@ class Request:
         self.serial = serial  # Its place in call order.
         self.needs: list[Need] = []  # On the node's device.
         self.origins: list[Need] = []  # What it fetches from any device, evicted or not.
+        self.kept: list[Holding] = []  # For its members to come.
         self.whole: Division | None = None  # Set for a part of a transfer that is too large.
         self.on_end: Callable[[Node], None] | None = None  # Set for a load or a write-back.
 

@@ -18,7 +18,7 @@ from aiocl._exec.compute import Launch
 from aiocl._exec.kernels import Entry
 from aiocl._placing import trials
 from aiocl._placing.costs import HAND_OVER, Costs, Holders, holders_of
-from aiocl._plan.node import WRITE
+from aiocl._plan.node import WRITE, Command
 from aiocl._speed import LEAST_HELP, Speed
 
 _TIE = 1.15
@@ -115,6 +115,26 @@ def place(costs: Costs, launch: Launch, entries: Sequence[Entry], priority: int 
         speed.missed += chosen.run
     chosen.speed.missed = 0.0
     return launch.on(chosen.entry, Choice(why, offers, now + chosen.end))
+
+
+def for_good(
+    costs: Costs, launch: Launch, entries: Sequence[Entry], before: Sequence[Command]
+) -> Launch:
+    """Under the lock. A recorded launch stays with the step `before` it, whose data no map shows
+    yet. The first goes where it runs fastest, since a trial or a backlog would not last."""
+    able = [entry for entry in entries if launch.suits(entry, launch.uses)]
+    for entry in able:
+        if before and before[0].device is entry.device:
+            return launch.on(entry, None)
+    if not able:
+        return launch
+    costs.wake()
+    items, holders = prod(launch.sizes[0]), holders_of(launch.uses)
+    speeds = costs.speeds(launch, able)
+    offers = [Offer(entry, speeds[index], items, holders) for index, entry in enumerate(able)]
+    for offer in offers:
+        offer.end = offer.run
+    return launch.on(_best(offers)[0].entry, None)
 
 
 def _reason_to_prefer(offer: Offer, best: Offer) -> str:

@@ -122,13 +122,15 @@ def record(
     sources: list[Node],
     migrate: Migrate,
     join: Join,
+    place: Any = None,
 ) -> None:
-    """Record that `node` makes these uses on its device.
+    """Record that `node` makes these uses on its device, or these writes at another `place`.
 
     The nodes whose data it needs are added to `sources`, and others that must come first to
     `after`.
     """
-    place = node.device
+    if place is None:
+        place = node.device
     coherence: Coherence
     segment: Segment | None
     for coherence, lo, hi, mode in uses:

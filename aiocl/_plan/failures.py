@@ -16,7 +16,19 @@ _log = logging.getLogger("aiocl")
 class Failure:
     """What went wrong first. Every node that fails for the same reason shares it."""
 
-    def __init__(self, error: BaseException, first: object, origin: str, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        error: BaseException,
+        first: object,
+        origin: str,
+        ledger: Ledger,
+        site: str | None = None,
+    ) -> None:
+        """`site` is where the node was enqueued, if that is known."""
+        if site is not None and isinstance(error, Error) and len(error.args) == 1:
+            error.args = (f"{error.args[0]} It was enqueued at {site}.",)
+        elif site is not None:
+            error.add_note(f"{origin} was enqueued at {site}.")
         self.error = error
         self.first = weakref.ref(first)  # The node that failed first, which `origin` describes.
         self.origin = origin

@@ -28,6 +28,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from aiocl._errors import WithdrawnError
 from aiocl._plan import priorities
@@ -76,6 +77,7 @@ class Graph:
         self.ledger = ledger
         self.loans = Loans(self.join)
         self.observers: list[Observer] = []
+        self.sites: WeakKeyDictionary[Node, str] = WeakKeyDictionary()  # Debug mode fills this.
         self.gate: Callable[[Node], bool] | None = None
         self.runnable: deque[Node] = deque()
         self.cascades: deque[Iterator[None]] = deque()
@@ -159,6 +161,11 @@ class Graph:
         """A node that was started cannot run until these have retired."""
         if not self._block(node, prerequisites, NO_QUEUE):
             self.runnable.append(node)
+
+    def go_on(self, node: Node, members: list[Node], awaited: Sequence[Node]) -> None:
+        """A group that was started now comes after these, and is started again after some."""
+        node.after, node.sources = members.copy(), NONE
+        self.wait_for(node, awaited)
 
     def _block(self, node: Node, prerequisites: Sequence[Node], queue: object) -> int:
         """Rule 1. Returns how many prerequisites block the node."""
@@ -274,10 +281,13 @@ class Graph:
         return failure
 
     def _failure_of(self, node: Node, error: BaseException) -> Failure:
+        site = self.sites.get(node)
         if node.op is None or not isinstance(group := node.op.command, Group):
-            return Failure(error, node, node.describe(), self.ledger)
+            return Failure(error, node, node.describe(), self.ledger, site)
         if type(error) not in group.failures:
-            group.failures[type(error)] = Failure(error, node.op, node.describe(), self.ledger)
+            group.failures[type(error)] = Failure(
+                error, node.op, node.describe(), self.ledger, site
+            )
         return group.failures[type(error)]
 
     def fail(self, node: Node, failure: Failure) -> None:
@@ -297,11 +307,12 @@ class Graph:
 
     def withdraw(self, node: Node, why: str = "") -> bool:
         members = node.command.members()
-        if node.state != HELD or any(member.state != HELD for member in members):
+        if node.state != HELD or not node.command.can_be_withdrawn():
             return False
         failure = self.fail_with(node, WithdrawnError(f"{node.describe()} was withdrawn{why}."))
         for member in members:
-            self.fail(member, failure)
+            if member.state == HELD:
+                self.fail(member, failure)
         return True
 
     def withdraw_all(self, why: str) -> None:

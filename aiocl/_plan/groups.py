@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from aiocl._plan.failures import Failure
-from aiocl._plan.node import Command, Node
+from aiocl._plan.node import HELD, Command, Node
 
 
 class Group(Command):
@@ -25,6 +25,9 @@ class Group(Command):
 
     def members(self) -> Sequence[Node]:
         return self.nodes
+
+    def can_be_withdrawn(self) -> bool:
+        return all(member.state == HELD for member in self.nodes)
 
     def start(self, node: Node) -> bool:
         failures = [member.failure for member in self.nodes if member.failure is not None]

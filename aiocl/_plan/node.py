@@ -38,6 +38,7 @@ class Command:
 
     kind: ClassVar[str] = "join"
     may_ride: ClassVar[bool] = False  # It can use its `queue` only right behind a prerequisite.
+    is_series: ClassVar[bool] = False  # Its parts must run in order, and need room only one by one.
 
     def __init__(self, name: str, device: Any = None, uses: Sequence[Use] = ()) -> None:
         self.name = name
@@ -55,6 +56,10 @@ class Command:
         """The nodes that carry it out, if it is a group."""
         return ()
 
+    def can_be_withdrawn(self) -> bool:
+        """If its node is held."""
+        return True
+
     def begin(self, node: Node) -> None:
         """Its turn at a limiter has come. It must `leave` that, whether it runs or fails."""
         raise NotImplementedError
@@ -67,6 +72,10 @@ class Command:
 
     def origins(self) -> Sequence[tuple[Any, int, int]]:
         """The ranges of its first use that it fetches from devices, evicted or not."""
+        return ()
+
+    def kept(self) -> Sequence[tuple[Any, Any]]:
+        """Each device and buffer whose replica must stay, for members that are yet to be made."""
         return ()
 
     def host_source(self) -> Any:
@@ -167,7 +176,10 @@ class Node:
         return self.state >= FAILED
 
     def waiting_list(self) -> Waiters:
-        """The loop's thread. The graph looks for this only after it has changed the state."""
+        """Any thread, without the lock: there is no call here at which it could lose the GIL.
+
+        The graph looks for this only after it has changed the state.
+        """
         if self.waiters is None:
             self.waiters = {}
         return self.waiters

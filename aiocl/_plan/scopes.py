@@ -86,7 +86,8 @@ class Scope:
             # Newest first: by the time a node is judged, its unwanted dependents are gone.
             wanted: dict[Node, set[Node]] = {}
             for node in reversed(list(self.nodes)):
-                members = node.command.members()
+                # A group that has uses of its own answers for its members.
+                members = () if node.command.uses else node.command.members()
                 if node.state != HELD or not all(
                     self._owns_outputs(each) and not _is_needed(each, wanted)
                     for each in (node, *members)
@@ -133,7 +134,7 @@ def _is_needed(node: Node, wanted: dict[Node, set[Node]]) -> bool:
     `wanted` has the sources that each node met so far is keeping alive.
     """
     for successor in node.successors or ():
-        if successor.state < FAILED:
+        if successor.state < FAILED and (node.op is None or successor.op is not node.op):
             if successor not in wanted:
                 is_op = not successor.internal or successor.op is not None
                 live = is_op or _is_needed(successor, wanted)

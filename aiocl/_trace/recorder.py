@@ -17,6 +17,7 @@ from aiocl._engine.engine import Engine
 from aiocl._plan.node import Node
 from aiocl._trace import perfetto, svg
 from aiocl._trace.span import Span
+from aiocl._trace.summary import TraceSummary
 
 _QUEUE_OF = {"write": "upload", "migration": "upload", "read": "download", "call": "call"}
 _MAX_ARROWS = 8  # Into one span.
@@ -125,6 +126,10 @@ class Trace:
     def dropped(self) -> int:
         """How many early events were dropped to stay within `max_events`."""
         return self._recorder.count - len(self)
+
+    def summary(self) -> TraceSummary:
+        """The times of each kernel and kind of transfer, and how busy the devices were."""
+        return TraceSummary(self._recorder.names, self._recorder.spans())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.json` for Perfetto, or a self-contained `.svg` picture."""

@@ -1,0 +1,311 @@
+"""`rt.elementwise` and `rt.reduction`: kernels from an expression, called without sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiocl._api import checks, making
+from aiocl._api.access import Access, Out, check_usable
+from aiocl._api.auto import Auto
+from aiocl._api.buffer import Buffer, S
+from aiocl._api.device import Device
+from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._api.program import Program
+from aiocl._driver import api, arrays
+from aiocl._errors import BuildError
+from aiocl._plan.node import WRITE, Command
+from aiocl._source import expressions as text
+from aiocl._source.expressions import EACH, FINAL, SPREADING, Expression
+
+if TYPE_CHECKING:
+    from aiocl._api.runtime import Runtime
+
+Build = Callable[[str], Awaitable[Program]]
+
+_GROUP = 256  # One local size for all lengths, since PoCL compiles anew for each.
+_MOST_GROUPS = 1024  # About what a large GPU runs at once.
+_FOR_ONE_GROUP = 64  # Elements for each work-item, up to which a second launch would not pay.
+_FOR_EACH_ITEM = 16
+
+
+class _Generated:
+    """What the two have in common: finding a call's length, and describing its launch."""
+
+    def __init__(self, runtime: Runtime, name: str, program: Program, code: Expression) -> None:
+        self._runtime = runtime
+        self._name = name
+        self._code = code
+        self._kernels = {each: program[each]._called(name) for each in program}
+        self._pointers = [at for at, argument in enumerate(code.arguments) if argument.is_pointer]
+        self._facts: dict[object, tuple[int, list[int | None]]] = {}
+
+    @property
+    def name(self) -> str:
+        """As errors and traces show it."""
+        return self._name
+
+    def _facts_for(self, device: Device | Auto) -> tuple[int, list[int | None]]:
+        """The local size, and the size of what each argument points to."""
+        try:
+            return self._facts[device]
+        except (KeyError, TypeError):
+            pass
+        kernels = [
+            self._kernels[name] for name in (EACH, SPREADING, FINAL) if name in self._kernels
+        ]
+        most = min(_GROUP, *(kernel.work_group_size(device) for kernel in kernels))
+        sizes = [parameter.element_size for parameter in kernels[0]._signature(device)]
+        self._facts[device] = 1 << (most.bit_length() - 1), sizes
+        return self._facts[device]
+
+    def _measure(self, args: tuple[Any, ...], sizes: list[int | None]) -> tuple[int, int]:
+        """The length, and a bit for each buffer of one element that stands for all of it."""
+        arguments = self._code.arguments
+        if len(args) != len(arguments):
+            raise TypeError(
+                f"{self._name} takes {len(arguments)} argument(s) after the device "
+                f"({', '.join(argument.name for argument in arguments)}), but got {len(args)}."
+            )
+        length, longest, spread = 1, 0, 0
+        for at in self._pointers:
+            data = args[at]
+            if type(data) is not Buffer:
+                data = data._data if isinstance(data, Access) else data
+                if type(data) is not Buffer:
+                    raise TypeError(
+                        f"{self._label(at)} must be a Buffer, not {type(data).__name__}. Make "
+                        "one with rt.array() or rt.empty()."
+                    )
+            size, nbytes = sizes[at] or data._dtype.itemsize, data._hi - data._lo
+            if data._dtype.itemsize > size or nbytes % size:
+                raise TypeError(
+                    f'{self._label(at)} is "{arguments[at].declaration}", with elements of {size} '
+                    f"byte(s), but the buffer holds {data.size:,} of {data.dtype}."
+                )
+            count = nbytes // size
+            if count == 1:
+                spread |= (at in self._code.indexed) << at
+            elif length == 1:
+                length, longest = count, at
+            elif count != length:
+                raise ValueError(
+                    f"{self._label(at)} has {count:,} elements, but {arguments[longest].name} has "
+                    f"{length:,}. Each buffer must have the same number, or one."
+                )
+        return length, spread if length > 1 else 0
+
+    def _describe(
+        self,
+        device: Device | Auto,
+        groups: int,
+        group: int,
+        args: tuple[Any, ...],
+        spread: int,
+        last: tuple[Any, ...] = (),
+    ) -> Command:
+        """`args` end with the length."""
+        if spread:
+            self._check_spread(device, args, spread)
+            args = *args, spread
+        launcher = self._kernels[SPREADING if spread else EACH]._launcher_for(device)
+        return launcher.place(_size(groups * group), _size(group), None, args + last)
+
+    def _check_spread(self, device: Device | Auto, args: tuple[Any, ...], spread: int) -> None:
+        signature = self._kernels[EACH]._signature(device)
+        for at in self._pointers:
+            given = args[at]
+            written = (
+                given._mode & WRITE if isinstance(given, Access) else not signature[at].read_only
+            )
+            if spread >> at & 1 and written:
+                raise ValueError(
+                    f"{self._label(at)} has one element, which stands for all {args[-1]:,}, but "
+                    "it counts as written. If it is only read, add const, or use aiocl.In()."
+                )
+
+    def _label(self, at: int) -> str:
+        return f"{self._name}: argument {at + 1} ({self._code.arguments[at].name})"
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Make it where it runs, with `device.runtime`.")
+
+    def __repr__(self) -> str:
+        names = ", ".join(argument.name for argument in self._code.arguments)
+        return f"<{type(self).__name__} {self._name}({names})>"
+
+
+@functools.lru_cache(maxsize=64)
+def _size(items: int) -> tuple[int]:
+    """The same object each time, which a launcher does not check again."""
+    return (items,)
+
+
+class ElementwiseKernel(_Generated):
+    """The result of `rt.elementwise`."""
+
+    def __call__(self, device: Device | Auto, *args: Any, wait_for: WaitFor = None) -> Op[None]:
+        """Run the operation for each element, on `device` or `rt.auto`.
+
+        The buffers have the same number of elements, or else one. `const` pointers count as read,
+        and others as read and written; `In` and `Out` say otherwise.
+        """
+        runtime = self._runtime
+        group, sizes = self._facts_for(device)
+        length, spread = self._measure(args, sizes)
+        after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
+        command = self._describe(device, -(-length // group), group, (*args, length), spread)
+        return Op(runtime, runtime._engine.planner.enqueue(command, after))
+
+
+class ReductionKernel(_Generated, Generic[S]):
+    """The result of `rt.reduction`."""
+
+    def __init__(
+        self, runtime: Runtime, name: str, program: Program, code: Expression, dtype: np.dtype[Any]
+    ) -> None:
+        super().__init__(runtime, name, program, code)
+        self._dtype = dtype
+
+    @overload
+    def __call__(
+        self, device: Device | Auto, *args: Any, out: None = None, wait_for: WaitFor = None
+    ) -> Op[S]: ...
+
+    @overload
+    def __call__(
+        self, device: Device | Auto, *args: Any, out: Buffer[S], wait_for: WaitFor = None
+    ) -> Op[None]: ...
+
+    def __call__(
+        self,
+        device: Device | Auto,
+        *args: Any,
+        out: Buffer[S] | None = None,
+        wait_for: WaitFor = None,
+    ) -> Op[Any]:
+        """Reduce the buffers on `device` or `rt.auto`. They are as for an elementwise kernel.
+
+        The Op gives a NumPy scalar, or with `out` leaves the result in that buffer of one element.
+        On one device, the same data gives the same bits each time.
+        """
+        runtime, planner = self._runtime, self._runtime._open_engine().planner
+        if out is None:
+            planner.recorders.refuse(f"{self._name} without out=", "Pass a buffer of one element.")
+        group, sizes = self._facts_for(device)
+        length, spread = self._measure(args, sizes)
+        after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
+        result = self._scratch(1) if out is None else self._checked_out(out)
+        groups = 1
+        if length > _FOR_ONE_GROUP * group:
+            groups = min(-(-length // (_FOR_EACH_ITEM * group)), _MOST_GROUPS)
+        parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
+        local = _local(group * self._dtype.itemsize)
+        last = self._describe(device, groups, group, (*args, length), spread, (Out(parts), local))
+        if parts is not result:
+            final = self._kernels[FINAL]._launcher_for(runtime._devices[last.device.index])
+            values = parts, groups, Out(result), local
+            planner.enqueue_helper(last, after)
+            last, after = final.place(_size(group), _size(group), None, values), []
+        if out is not None:
+            return Op(runtime, planner.enqueue(last, after))
+        planner.enqueue_helper(last, after)
+        op = result.read()
+        op._node.name, op._result = self._name, _Scalar(op._result or ())
+        return op
+
+    def _scratch(self, count: int) -> Buffer[Any]:
+        return making.blank(self._runtime, self._name, count, self._dtype, None)
+
+    def _checked_out(self, out: object) -> Buffer[Any]:
+        if not isinstance(out, Buffer):
+            raise TypeError(f"{self._name}: out must be a Buffer, not {type(out).__name__}.")
+        engine = self._runtime._engine
+        check_usable(self._name, "out", out, engine.devices[0], engine.planner)
+        if out._dtype != self._dtype:
+            raise TypeError(
+                f"{self._name}: out holds {out.dtype}, but the result is {self._dtype}."
+            )
+        if out._hi - out._lo != self._dtype.itemsize:
+            raise ValueError(f"{self._name}: out must have one element, but has {out.size:,}.")
+        return out
+
+
+def _overlaps(out: Buffer, args: tuple[Any, ...]) -> bool:
+    for arg in args:
+        data = arg._data if isinstance(arg, Access) else arg
+        same = type(data) is Buffer and data._storage is out._storage
+        if same and data._lo < out._hi and out._lo < data._hi:
+            return True
+    return False
+
+
+_local = functools.cache(api.LocalMemory)
+
+
+class _Scalar(list[Any]):
+    """As an Op's result: the element of the array that a read has filled."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index)[0]
+
+
+async def elementwise(
+    runtime: Runtime, build: Build, name: str, arguments: str, operation: str, preamble: str
+) -> ElementwiseKernel:
+    words = {"arguments": arguments, "operation": operation, "preamble": preamble}
+    _check_words("elementwise", words | {"name": name})
+    code = Expression(text.arguments_of("elementwise", arguments), "operation", operation)
+    program = await _built(build, text.elementwise(code, preamble), name, words)
+    return ElementwiseKernel(runtime, name, program, code)
+
+
+async def reduction(
+    runtime: Runtime,
+    build: Build,
+    name: str,
+    dtype: DTypeLike,
+    neutral: str,
+    reduce_expr: str,
+    map_expr: str | None,
+    arguments: str | None,
+    preamble: str,
+) -> ReductionKernel[Any]:
+    element = checks.dtype_of("reduction", dtype)
+    if (ctype := arrays.ctype_of(element)) is None:
+        raise TypeError(
+            f"reduction: OpenCL C has no type for {element}. For a struct, declare it in the "
+            "preamble, and name it with pyopencl.tools.get_or_register_dtype."
+        )
+    if arguments is None:
+        arguments = f"const {'uchar' if ctype == 'bool' else ctype} *in"
+    _check_words("reduction", {"arguments": arguments, "name": name})
+    parsed = text.arguments_of("reduction", arguments)
+    if map_expr is None:
+        map_expr = next(argument.name for argument in parsed if argument.is_pointer) + "[i]"
+    words = {"arguments": arguments, "neutral": neutral, "reduce_expr": reduce_expr}
+    words |= {"map_expr": map_expr, "preamble": preamble}
+    _check_words("reduction", words)
+    code = Expression(parsed, "map_expr", map_expr)
+    source = text.reduction(ctype, neutral, reduce_expr, code, preamble)
+    return ReductionKernel(runtime, name, await _built(build, source, name, words), code, element)
+
+
+def _check_words(what: str, words: dict[str, str]) -> None:
+    for label, word in words.items():
+        if not isinstance(word, str):
+            raise TypeError(f"{what}: {label} must be a str, not {word!r}.")
+
+
+async def _built(build: Build, source: str, name: str, words: dict[str, str]) -> Program:
+    try:
+        return await build(source)
+    except BuildError as error:
+        shown = "".join(f"\n    {label}: {word}" for label, word in words.items() if word)
+        if "cfloat_t" in error.log or "cdouble_t" in error.log:
+            shown += "\nComplex numbers take functions, such as cfloat_add and cfloat_new(0, 0)."
+        raise BuildError(f"{name} has a mistake.{shown}\n{error}", error.log) from None

@@ -1,0 +1,190 @@
+"""`rt.wait` and `rt.submit`: using a runtime from a thread that cannot await it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, InvalidStateError
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from aiocl._api.op import Op
+from aiocl._engine.engine import Engine
+from aiocl._errors import ClosedError, WrongLoopError
+from aiocl._loop import Loop, Waiters, sleep_until, wake_all
+
+T = TypeVar("T")
+
+_TIME_TO_CANCEL = 0.25  # How long a wait that is given up lets its coroutine clean up.
+
+
+class Errand(Future[T], Generic[T]):
+    """An awaitable that a loop runs for another thread. Cancelling this cancels its task.
+
+    The frames in an error's traceback let go of it, or that cycle would keep the task's buffers.
+    """
+
+    def __init__(self, awaitable: Awaitable[T], check_blocking: Callable[[str, str], None]) -> None:
+        super().__init__()
+        self.over = False  # Its task has ended, or will never begin.
+        self.waiters: Waiters = {}
+        self._unstarted = [awaitable]
+        self._check_blocking = check_blocking
+        self._cancel_task: Callable[[], object] = lambda: None
+
+    def start(self, loop: Loop) -> None:
+        self._cancel_task = loop.spawn(self._run, contextvars.copy_context(), self.give_up)
+
+    async def _run(self) -> None:
+        try:
+            awaitable = self._unstarted.pop()
+        except IndexError:  # Another thread has given it up.
+            return
+        try:
+            self._end(self.set_result, await awaitable)
+        except anyio.get_cancelled_exc_class():
+            self._end(self.set_exception, _cut_short())
+            raise
+        except BaseException as error:  # Also SystemExit, which is the caller's to raise.
+            self._end(self.set_exception, error)
+            del self, awaitable  # The error's traceback has this frame.
+
+    def give_up(self) -> None:
+        """Any thread. If its task has not begun, it never will."""
+        with contextlib.suppress(IndexError):
+            discard(self._unstarted.pop())
+            self._end(self.set_exception, _cut_short())
+
+    def _end(self, report: Callable[[Any], None], outcome: object) -> None:
+        try:
+            report(outcome)
+        except InvalidStateError:  # It was cancelled. This tells `concurrent.futures.wait`.
+            self.set_running_or_notify_cancel()
+        self.over = True
+        wake_all(self.waiters)
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        self.give_up()
+        self._cancel_task()
+        return True
+
+    def result(self, timeout: float | None = None) -> T:
+        self._before_blocking(timeout)
+        try:
+            return super().result(timeout)
+        finally:
+            self = None  # type: ignore[assignment]
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._before_blocking(timeout)
+        return super().exception(timeout)
+
+    def _before_blocking(self, timeout: float | None) -> None:
+        if not self.done() and timeout != 0:
+            self._check_blocking("Waiting for this future", "`await asyncio.wrap_future(future)`")
+
+    def outcome(self, deadline: float) -> T:
+        """Block for it. A timeout or an interrupt cancels it."""
+        try:
+            if not sleep_until(self.waiters, lambda: self.over, deadline):
+                raise TimeoutError("wait: the time is up, and the coroutine has been cancelled.")
+        except BaseException:
+            self.cancel()
+            sleep_until(self.waiters, lambda: self.over, perf_counter() + _TIME_TO_CANCEL)
+            raise
+        try:
+            return self.result()
+        finally:
+            self = None  # type: ignore[assignment]
+
+
+def run_on(loop: Loop, awaitable: Awaitable[T]) -> T:
+    """Block for it, on a loop that no runtime has yet, or has any more."""
+    errand = Errand(awaitable, lambda *_: None)
+    errand.start(loop)
+    return errand.outcome(math.inf)
+
+
+def _cut_short() -> ClosedError:
+    return ClosedError("The task was cancelled, as when its runtime or its event loop ends.")
+
+
+def discard(awaitable: object) -> None:
+    if inspect.iscoroutine(awaitable):
+        awaitable.close()  # Or Python would add a warning to the error.
+
+
+class Errands:
+    """Those of one runtime that are not over."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._open: dict[Errand[Any], None] = {}
+
+    def wait(self, awaitable: Awaitable[T], timeout: float | None) -> T:
+        engine = self._engine
+        try:
+            deadline = math.inf if timeout is None else perf_counter() + _seconds(timeout)
+            engine.admission.check_blocking("rt.wait", "`await`")
+        except BaseException:
+            discard(awaitable)
+            raise
+        if not isinstance(awaitable, Op) or awaitable._runtime._engine is not engine:
+            return self.submit("wait", awaitable).outcome(deadline)
+        node = awaitable._node
+        if not engine.waiting.block(node.is_done, node.waiting_list, deadline):
+            raise TimeoutError(f"wait: the time is up, but {node.describe()} goes on.")
+        result: T = awaitable._outcome()
+        return result
+
+    def submit(self, what: str, awaitable: Awaitable[T]) -> Errand[T]:
+        engine = self._engine
+        if not inspect.isawaitable(awaitable):
+            hint = " Call it, and pass the result." if callable(awaitable) else ""
+            raise TypeError(
+                f"{what} takes an Op or a coroutine, not {type(awaitable).__name__}.{hint}"
+            )
+        try:
+            engine.admission.check()
+            if (loop := engine.waiting.running_loop()) is None:
+                raise WrongLoopError(
+                    f"{what}: the event loop that opened this runtime is not running. In a "
+                    "program that has no loop, use `with aiocl.Runtime() as rt`."
+                )
+        except BaseException:
+            discard(awaitable)
+            raise
+        errand = Errand(awaitable, engine.admission.check_blocking)
+        self._open[errand] = None
+        errand.waiters[errand] = self._open.pop
+        errand.start(loop)
+        if engine.admission.closing:  # `close` may have missed it.
+            errand.give_up()
+        return errand
+
+    def finish(self) -> None:
+        """Block until those that have been submitted so far are over."""
+        for errand in list(self._open):
+            sleep_until(errand.waiters, functools.partial(getattr, errand, "over"), math.inf)
+
+    def close(self) -> None:
+        """The loop may end without another turn."""
+        for errand in list(self._open):
+            errand.give_up()
+
+
+def _seconds(timeout: object) -> float:
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"wait: timeout must be a number of seconds or None, not {timeout!r}.")
+    if not float(timeout) >= 0:
+        raise ValueError(f"wait: timeout must be 0 or more, not {timeout}.")
+    return float(timeout)

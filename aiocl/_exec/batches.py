@@ -1,0 +1,218 @@
+"""Recorded commands, and cutting their rounds into batches that cost only what the driver does.
+
+A *batch* is one node for many steps of one device. Each launch in it has a kernel object of its
+own, whose arguments are set once, and only the last has an event.
+
+- A batch should take no more than `_LONGEST`, so that other work gets its turn. Each step learns
+  its own time. Until it has, it goes alone.
+- A launch that needs copies made for it, of an image or of an unaligned view, always goes alone,
+  as the ordinary command that it is. So does every step while memory is short.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from aiocl._driver import api, bare, offsets
+from aiocl._exec.compute import Computed, Copy, Fill, Launch
+from aiocl._exec.device import DeviceState
+from aiocl._exec.kernels import Entry
+from aiocl._exec.pace import UNKNOWN, Pace, share
+from aiocl._exec.stream import Stream
+from aiocl._plan.node import Command, Node, Use
+from aiocl._plan.usage import Usage
+
+NAME = "replay"
+
+_LONGEST = 2e-3
+# In halves of a command, as the window counts. A launch without an event is one half, though it
+# takes only a third of the room in NVIDIA's queue. Two batches fit the usual window.
+_HEAVIEST = 120
+_SPARE_BATCHES = 32
+
+
+class Step(Pace):
+    __slots__ = ("_bound_in", "_entry", "_key", "arguments", "command", "halves")
+
+    def __init__(self, command: Command) -> None:
+        super().__init__(UNKNOWN, depth=1)
+        self.command = command
+        self.halves = 1 if isinstance(command, Launch) else 2
+        self.arguments: bare.Arguments = ()  # Of a launch that has been bound.
+        self._entry: Entry | None = None  # That has lent it a kernel object,
+        self._key = ""  # under this name.
+        self._bound_in = -1
+
+    def joins_batches(self) -> bool:
+        launch = self.command
+        if self._entry is not None or type(launch) in (Fill, Copy):
+            return True
+        if not isinstance(launch, Launch) or type(launch) is not Launch:
+            return False
+        for _, use, bounded, origin in launch.views:
+            if bounded or use[0].image is not None or origin % offsets.ALIGNMENT:
+                return False
+        if launch.views and launch.entry.with_offsets is None:
+            launch.build.variant(launch.device, "")
+            return False
+        return True
+
+    def bind(self, node: Node, queue: bare.Queue) -> None:
+        """Give its buffers memory, and set a launch's arguments unless that is where it was."""
+        launch, memory = self.command, self.command.device.memory
+        for storage, lo, _, _ in launch.uses:
+            memory.block_of(storage, node, lo)
+        if not isinstance(launch, Launch) or self._bound_in == memory.generation:
+            return
+        entry, values = launch.entry, launch.values
+        if launch.views and entry.with_offsets is not None:
+            entry, origins = entry.with_offsets, {view[0]: view[3] for view in launch.views}
+            values = values + [offsets.pack(origins.get(at, 0)) for at in entry.pointers]
+        if self._entry is None:
+            self._key, self._entry = entry.borrow(), entry
+        kernel = entry.bind_borrowed(self._key, values)
+        self.arguments = queue.prepare(kernel, *launch.sizes)
+        self._bound_in = memory.generation
+
+    def __del__(self) -> None:
+        """Any thread."""
+        if self._entry is not None:
+            self._entry.spares.append(self._key)
+
+
+class _Together(Pace):
+    """What a batch takes is shared among its steps."""
+
+    __slots__ = ("_paces",)
+
+    def __init__(self, steps: list[Step]) -> None:
+        super().__init__(UNKNOWN)
+        self._paces: list[Pace] = list(steps)
+
+    def learn(self, seconds: float, watched: bool = True) -> None:
+        share(self._paces, seconds, at_most=False)
+        super().learn(seconds, watched)
+
+
+class Batch(Computed):
+    __slots__ = ("_bare_queue", "_bound_in", "_launches", "_runs", "_steps")
+
+    kind: ClassVar[str] = "kernel"
+    is_series: ClassVar[bool] = True
+
+    def __init__(self, steps: list[Step], queue: bare.Queue) -> None:
+        device: DeviceState = steps[0].command.device
+        distinct: dict[Use, None] = {}
+        for step in dict.fromkeys(steps):
+            distinct.update(dict.fromkeys(step.command.uses))
+        name = steps[0].command.name if len(steps) == 1 else NAME
+        super().__init__(name, device, Usage([(device, list(distinct))]).uses)
+        self.queue = device.compute
+        self.pace = steps[0] if len(steps) == 1 else _Together(steps)
+        self._steps = steps
+        self._launches = sum(isinstance(step.command, Launch) for step in steps)
+        self._bare_queue = queue
+        self._bound_in = -1
+        # All the steps but the last: launches in a row, and the fills and copies between them.
+        self._runs: list[Any] = []
+
+    def weight(self) -> int:
+        return len(self._steps) - self._launches // 2
+
+    def details(self) -> dict[str, object]:
+        return {"steps": len(self._steps)}
+
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        for step in self._steps:
+            yield from step.command.parts(nbytes) or (step.command,)
+
+    def submit(self, node: Node, stream: Stream) -> api.Event:
+        device: DeviceState = self.device
+        if self._bound_in != device.memory.generation:
+            self._bind(node)
+        last: Any = self._steps[-1]
+        try:
+            for run in self._runs:
+                if type(run) is list:
+                    bare.launch(stream.queue, self._bare_queue, run)
+                else:
+                    run.submit(node, stream)
+            if last.arguments:
+                event = bare.launch_with_event(stream.queue, last.arguments)
+            else:
+                event = last.command.submit(node, stream)
+        except api.Error as error:
+            if not self._runs:
+                raise
+            # Some steps are on their way, so the node can be neither tried again nor failed yet.
+            event = api.marker(stream.queue)
+            device.graph.doom_with(node, device.error(NAME, api.code_of(error)))
+            node.earlier_events = [event]  # With earlier events, the stream takes a closer look.
+            return event
+        device.counters.kernels += self._launches
+        return event
+
+    def circumstances(self) -> str:
+        return self._steps[0].command.circumstances()
+
+    def _bind(self, node: Node) -> None:
+        for step in dict.fromkeys(self._steps):
+            step.bind(node, self._bare_queue)
+        runs: list[Any] = []
+        for step in self._steps[:-1]:
+            if not step.arguments:
+                runs.append(step.command)
+            elif runs and type(runs[-1]) is list:
+                runs[-1].append(step.arguments)
+            else:
+                runs.append([step.arguments])
+        self._runs, self._bound_in = runs, self.device.memory.generation
+
+
+class Script:
+    """The steps of a recording. Its methods run under the lock."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self.steps = [Step(command) for command in commands]
+        self.usage = Usage((command.device, command.uses) for command in commands)
+        self.devices = list(dict.fromkeys(command.device for command in commands))
+        # Each device and buffer that a step brings together.
+        self.kept = list({(c.device, use[0]): None for c in commands for use in c.uses})
+        self._batches: dict[tuple[int, int], Batch] = {}
+        self._queue = bare.Queue()
+
+    def cut(self, first: int, end: int) -> tuple[Command, int]:
+        """The command for some of the steps `first:end`, and their number. The steps of each
+        round are numbered on from those of the one before."""
+        steps = self.steps
+        start = first % len(steps)
+        device: DeviceState = steps[start].command.device
+        count, halves, seconds = 0, 0, 0.0
+        for step in steps[start : start + _HEAVIEST] if device.graph.gate is None else ():
+            fits = halves + step.halves <= _HEAVIEST and seconds + step.seconds <= _LONGEST
+            if (count and not fits) or step.command.device is not device:
+                break
+            if not (step.arguments or step.joins_batches()):
+                break
+            count, halves, seconds = count + 1, halves + step.halves, seconds + step.seconds
+        if not count:
+            return steps[start].command, 1
+        rounds = 1
+        if count == len(steps):
+            rounds = max(
+                min(_HEAVIEST // halves, int(_LONGEST / seconds), (end - first) // count), 1
+            )
+        batch = self._batch(start, count, rounds)
+        if count * rounds > 1:
+            batch.pace.seconds = seconds * rounds
+        return batch, count * rounds
+
+    def _batch(self, start: int, count: int, rounds: int) -> Batch:
+        batch = self._batches.get((start, count * rounds))
+        if batch is None:
+            if len(self._batches) > len(self.steps) + _SPARE_BATCHES:
+                self._batches.clear()
+            batch = Batch(self.steps[start : start + count] * rounds, self._queue)
+            self._batches[start, count * rounds] = batch
+        return batch

@@ -1,0 +1,178 @@
+"""The OpenCL C for elementwise kernels and reductions, made from pyopencl's words for them.
+
+The user's text stands once, in a function of `i`, under `#line` marks that name it in a log. Each
+kernel that calls this has a *spreading* twin, for calls in which a buffer of one element is indexed
+with `[i]`. So the usual one pays nothing for that.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+EACH, SPREADING, FINAL = "aiocl_each", "aiocl_spreading", "aiocl_final"
+MOST_ARGUMENTS = 64  # One bit for each says whether it is spread.
+
+_COMMENT = r"//[^\n]*|/\*.*?\*/"
+_NOT_CODE = rf"""{_COMMENT}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_DECLARATION = re.compile(r"\w[\w\s]*?(?:\s|(\*)[\w\s]*?)\b([A-Za-z_]\w*)")
+_SPACE = re.compile(r"\b(?:__)?(global|constant|local|private)\b")
+
+_HEAD = """
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define PYOPENCL_DEFINE_CDOUBLE
+#endif
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#endif
+#define PYOPENCL_ELWISE_CONTINUE return
+#define AIOCL_AT(bit) (aiocl_spread >> bit & 1 ? 0 : i)
+"""
+
+_ELEMENTWISE = """
+kernel void {kernel}({declared}, long aiocl_n{more}) {{
+    long i = get_global_id(0);
+    if (i < aiocl_n) aiocl_at({names}, i, aiocl_n, {spread});
+}}
+"""
+
+# Every step is in a fixed order, so equal sizes give equal bits. A GPU wants neighbouring
+# work-items to read neighbouring elements, and a CPU wants each to read its own in a row.
+_REDUCTION = """
+kernel void {kernel}({declared}, long aiocl_n{more}, global aiocl_value *aiocl_out,
+                     local aiocl_value *aiocl_sums) {{
+    long aiocl_step = get_global_size(0), i = get_global_id(0), aiocl_end = aiocl_n;
+#if defined(__x86_64__) || defined(__aarch64__)
+    long aiocl_share = (aiocl_n + aiocl_step - 1) / aiocl_step;
+    i *= aiocl_share, aiocl_end = i + aiocl_share < aiocl_n ? i + aiocl_share : aiocl_n;
+    aiocl_step = 1;
+#endif
+#define AIOCL_ONE(aiocl_k) {one}
+#define AIOCL_TWO(k) aiocl_reduce(AIOCL_ONE(k), AIOCL_ONE(k + 1))
+#define AIOCL_FOUR(k) aiocl_reduce(AIOCL_TWO(k), AIOCL_TWO(k + 2))
+    aiocl_value aiocl_sum = aiocl_neutral();
+    for (; i + 7 * aiocl_step < aiocl_end; i += 8 * aiocl_step)
+        aiocl_sum = aiocl_reduce(aiocl_sum, aiocl_reduce(AIOCL_FOUR(0), AIOCL_FOUR(4)));
+    for (; i < aiocl_end; i += aiocl_step) aiocl_sum = aiocl_reduce(aiocl_sum, AIOCL_ONE(0));
+#undef AIOCL_ONE
+    int aiocl_me = get_local_id(0);
+    aiocl_sums[aiocl_me] = aiocl_sum;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int aiocl_half = get_local_size(0) / 2; aiocl_half; aiocl_half /= 2) {{
+        if (aiocl_me < aiocl_half)
+            aiocl_sums[aiocl_me] =
+                aiocl_reduce(aiocl_sums[aiocl_me], aiocl_sums[aiocl_me + aiocl_half]);
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }}
+    if (!aiocl_me) aiocl_out[get_group_id(0)] = aiocl_sums[0];
+}}
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    name: str
+    declaration: str
+    is_pointer: bool
+
+
+def arguments_of(what: str, text: str) -> list[Argument]:
+    """A pointer is `global` unless it says otherwise."""
+    found = []
+    for part in re.sub(_COMMENT, " ", text, flags=re.DOTALL).strip().removesuffix(",").split(","):
+        part = " ".join(part.split())
+        match, space = _DECLARATION.fullmatch(part), _SPACE.search(part)
+        if match is None or (space and space[1] in ("local", "private")):
+            raise ValueError(
+                f"{what}: {part!r} in arguments is not a number or a pointer to global memory "
+                'with a name, such as "float a" or "const float *x".'
+            )
+        if match[2] == "i" or match[2].startswith("aiocl_"):
+            raise ValueError(f"{what}: the name {match[2]} in arguments is taken. Choose another.")
+        declaration = f"global {part}" if match[1] and not space else part
+        found.append(Argument(match[2], declaration, bool(match[1])))
+    if not any(argument.is_pointer for argument in found):
+        raise ValueError(f"{what}: arguments has no pointer, so nothing would give the length.")
+    if len(found) > MOST_ARGUMENTS:
+        raise ValueError(f"{what}: there are {len(found)} arguments; the most is {MOST_ARGUMENTS}.")
+    return found
+
+
+class Expression:
+    """Code that is run for each `i`, and the arguments that it may use."""
+
+    def __init__(self, arguments: list[Argument], label: str, code: str) -> None:
+        self.arguments = arguments
+        self.indexed: set[int] = set()  # The positions of the pointers that it indexes with `[i]`.
+        self._label = label
+        self._pointers = {a.name: at for at, a in enumerate(arguments) if a.is_pointer}
+        self._declared = ", ".join(argument.declaration for argument in arguments)
+        self._names = ", ".join(argument.name for argument in arguments)
+        element = r"(?:\.|->)\s*\w+|\b(\w+)\s*\[\s*i\s*\]"
+        self._code = re.sub(f"{_NOT_CODE}|{element}", self._spreadable, code, flags=re.DOTALL)
+
+    def _spreadable(self, match: re.Match[str]) -> str:
+        if (position := self._pointers.get(match[1])) is None:
+            return match[0]
+        self.indexed.add(position)
+        return f"{match[1]}[AIOCL_AT({position})]"
+
+    def function(self, result: str, before: str, after: str) -> str:
+        """As in pyopencl, `n` is the length, unless an argument has that name."""
+        n = "aiocl_n" if any(argument.name == "n" for argument in self.arguments) else "n"
+        head = f"{result} aiocl_at({self._declared}, long i, long {n}, ulong aiocl_spread) {{"
+        return (
+            _marked("arguments", head + before) + _marked(self._label, self._code) + after + "}\n"
+        )
+
+    def kernels(self, template: str) -> str:
+        text = _marked("aiocl", "")
+        for kernel, spread in (EACH, "0"), (SPREADING, "aiocl_spread"):
+            text += template.format(
+                kernel=kernel,
+                declared=self._declared,
+                names=self._names,
+                more=f", ulong {spread}" if kernel == SPREADING else "",
+                spread=spread,
+                one=f"aiocl_at({self._names}, i + (aiocl_k) * aiocl_step, aiocl_n, {spread})",
+            )
+        return text
+
+
+def elementwise(operation: Expression, preamble: str) -> str:
+    body = operation.function("void", "", ";") + operation.kernels(_ELEMENTWISE)
+    return _headed(preamble, body)
+
+
+def reduction(ctype: str, neutral: str, reduce: str, mapped: Expression, preamble: str) -> str:
+    # A kernel cannot take a pointer to bool.
+    ctype, giving = ("uchar", "return !!(") if ctype == "bool" else (ctype, "return (")
+    final = _REDUCTION.format(
+        kernel=FINAL,
+        declared="global const aiocl_value *aiocl_parts",
+        more="",
+        one="aiocl_parts[i + (aiocl_k) * aiocl_step]",
+    )
+    parts = [
+        _marked("dtype", f"typedef {ctype} aiocl_value;"),
+        "aiocl_value aiocl_neutral(void) {" + giving + _marked("neutral", neutral) + "); }\n",
+        "aiocl_value aiocl_reduce(aiocl_value a, aiocl_value b) {" + giving,
+        _marked("reduce_expr", reduce) + "); }\n",
+        mapped.function("aiocl_value", giving, ");"),
+        mapped.kernels(_REDUCTION),
+        final,
+    ]
+    return _headed(preamble, "".join(parts))
+
+
+def _headed(preamble: str, body: str) -> str:
+    is_complex = re.search(r"\bc(float|double)_\w", preamble + body)
+    header = "#include <pyopencl-complex.h>\n" if is_complex else ""
+    if "pyopencl-complex.h" in preamble:  # It has no guard.
+        header = ""
+    return _HEAD + header + _marked("preamble", preamble) + body
+
+
+def _marked(label: str, text: str) -> str:
+    return f'\n#line 1 "<{label}>"\n{text}\n'

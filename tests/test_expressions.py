@@ -1,0 +1,214 @@
+"""Elementwise kernels and reductions."""
+
+import numpy as np
+import pyopencl.tools
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import aiocl
+from tests.support import ints
+
+pytestmark = pytest.mark.anyio
+
+AXPY = "const int *a, const int *x, int *y", "y[i] += a[0] * x[i]"
+DOT = "int64", "0", "a + b", "(long)x[i] * y[i]", "const int *x, const int *y"
+NUMBERS = {
+    "int8": "char", "uint8": "uchar", "int16": "short", "uint16": "ushort", "int32": "int",
+    "uint32": "unsigned int", "int64": "long", "uint64": "ulong", "float16": "half",
+    "float32": "float", "float64": "double",
+}  # fmt: skip
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+def having(rt, dtype):
+    needed = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64", "complex128": "cl_khr_fp64"}
+    devices = [d for d in rt.devices if needed.get(dtype, "") in d.cl.extensions]
+    return devices or pytest.skip(f"no device has {dtype}")
+
+
+async def test_every_length_on_every_device(rt):
+    axpy, dot = await rt.elementwise(*AXPY), await rt.reduction(*DOT)
+    for device in (*rt.devices, rt.auto):
+        for n in (0, 1, 2, 255, 257, 16_384, 16_385, 100_003, (1 << 22) + 4097):
+            host = ints(n) % 1000
+            x, y = rt.array(host), rt.array(host + 1)
+            axpy(device, rt.array(ints(1, 3)), x, y)
+            total = await dot(device, x, y)
+            assert_array_equal(await y.read(), 4 * host + 1)
+            assert type(total) is np.int64 and total == host.astype("int64") @ (4 * host + 1)
+
+
+@pytest.mark.parametrize("dtype", NUMBERS)
+async def test_each_real_type(rt, dtype):
+    devices, ctype = having(rt, dtype), NUMBERS[dtype]
+    add = await rt.elementwise(f"{ctype} k, {ctype} *x", "x[i] += k", devices=devices)
+    largest = await rt.reduction(dtype, "0", "a > b ? a : b", devices=devices)
+    x = rt.array((ints(20_000) % 100).astype(dtype))
+    add(devices[0], 3, x)
+    result = await largest(devices[-1], x)
+    assert result == 102 and result.dtype == dtype
+
+
+@pytest.mark.parametrize(("dtype", "c"), [("complex64", "cfloat"), ("complex128", "cdouble")])
+async def test_complex_numbers(rt, dtype, c):
+    devices, host = having(rt, dtype), (ints(20_000) % 7 + 1j).astype(dtype)
+    scale = await rt.elementwise(f"{c}_t k, {c}_t *x", f"x[i] = {c}_mul(k, x[i])", devices=devices)
+    total = await rt.reduction(dtype, f"{c}_new(0, 0)", f"{c}_add(a, b)", devices=devices)
+    for device in devices:
+        x = rt.array(host)
+        scale(device, 2 - 1j, x)
+        assert await total(device, x) == (host * (2 - 1j)).sum()
+
+
+async def test_truth_values_vectors_and_structs(rt):
+    device, x = rt.devices[0], rt.array(ints(20_000))
+    has = await rt.reduction(bool, "false", "a || b", "x[i] == k", "const int *x, int k")
+    assert [await has(device, x, 19_999), await has(device, x, -1)] == [np.True_, np.False_]
+    await (await rt.elementwise("int4 *v", "v[i] = v[i].wzyx"))(device, x.reshape(-1, 4))
+    assert_array_equal(await x.read(), ints(20_000).reshape(-1, 4)[:, ::-1].ravel())
+    span = pyopencl.tools.get_or_register_dtype("span_t", np.dtype([("lo", "i4"), ("hi", "i4")]))
+    extremes = await rt.reduction(
+        span,
+        neutral="(span_t){INT_MAX, INT_MIN}",
+        reduce_expr="(span_t){min(a.lo, b.lo), max(a.hi, b.hi)}",
+        map_expr="(span_t){x[i], x[i]}",
+        arguments="const int *x",
+        preamble="typedef struct { int lo, hi; } span_t;",
+    )
+    assert (await extremes(device, x)).item() == (0, 19_999)
+
+
+async def test_a_sum_of_floats_is_accurate_and_has_the_same_bits_each_time(rt):
+    total = await rt.reduction("float32", "0", "a + b")
+    host = np.random.default_rng(0).random(3_000_001, "float32")
+    x = rt.array(np.concatenate([host[:1], host]))
+    for device in rt.devices:
+        sums = [await total(device, view) for view in (x[1:], x[1:], rt.array(host))]
+        assert len({each.tobytes() for each in sums}) == 1
+        assert_allclose(sums[0], host.sum(dtype="float64"), rtol=1e-6)
+
+
+async def test_an_empty_reduction_gives_the_neutral_value(rt):
+    least = await rt.reduction("float32", "INFINITY", "fmin(a, b)")
+    out = rt.zeros((), "float32")
+    assert await least(rt.auto, rt.empty(0, "float32")) == np.inf
+    assert await least(rt.devices[1], rt.empty((3, 0), "float32"), out=out) is None
+    assert await out.read() == np.inf
+
+
+async def test_out_may_be_a_view_or_an_input(rt):
+    dot, x, sums = await rt.reduction(*DOT), rt.array(ints(20_000) % 3), rt.zeros(3, "int64")
+    op = dot(rt.devices[0], x, x, out=sums[1])
+    await op
+    assert op.device is rt.devices[0] and op.event is not None
+    await (await rt.reduction("int64", "0", "a + b"))(rt.devices[1], sums, out=sums[2])
+    assert list(await sums.read()) == [0, 33_331, 33_331]
+
+
+async def test_one_element_stands_for_all_however_it_is_indexed(rt):
+    code = 'y[i] = x[ i ] + s.x * n + sizeof("x[i]") /* x[i] */'
+    add = await rt.elementwise("const int *x, int2 s, int *y,", code)
+    one, y = rt.array(ints(1, 7)), rt.empty(300, "int32")
+    add(rt.devices[0], one, (1, 0), aiocl.Out(y))
+    assert_array_equal(await y.read(), np.full(300, 7 + 300 + 5))
+    assert await (await rt.reduction(*DOT))(rt.auto, one, y) == 7 * 312 * 300
+    with pytest.raises(ValueError, match=r"argument 3 \(y\) has one element.*written"):
+        add(rt.devices[0], y, (1, 0), one)
+
+
+async def test_an_argument_may_have_any_name(rt):
+    names = "k", "a", "b", "min", "n", "out", "bit"
+    arguments = "const int *x, " + ", ".join(f"int {name}" for name in names)
+    total = await rt.reduction("int32", "0", "a + b", f"x[i] * ({'+'.join(names)})", arguments)
+    assert await total(rt.devices[0], rt.array(ints(5000)), *[1] * 7) == 7 * ints(5000).sum()
+
+
+async def test_pyopencls_other_words(rt):
+    code = "if (i % 2) PYOPENCL_ELWISE_CONTINUE; x[i] = twice(n) // An argument may be called n."
+    kernel = await rt.elementwise(
+        "__global int *restrict x, int n",
+        code,
+        name="every other */",
+        preamble="int twice(int k) { return FACTOR * k; }",
+        options="-DFACTOR=2",
+    )
+    op = kernel(rt.devices[0], x := rt.zeros(4, "int32"), 5)
+    assert list(await x.read()) == [10, 0, 10, 0] and "every other */ on" in repr(op)
+
+
+async def test_they_are_ordered_and_fail_as_any_op(rt, gates):
+    axpy, dot = await rt.elementwise(*AXPY), await rt.reduction(*DOT, name="dot")
+    one, x, y = rt.array(ints(1, 1)), rt.array(ints(20_000)), rt.zeros(20_000, "int32")
+    first = dot(rt.devices[0], x, x, wait_for=gates.new())
+    held = axpy(rt.devices[1], one, x, y, wait_for=gates.new())
+    second = dot(rt.devices[0], x, y)
+    rt.devices[1].fill(x, 0)
+    assert held.withdraw() and not first.done()
+    gates.open()
+    results = await aiocl.gather(first, second, return_exceptions=True)
+    assert results[0] == sum(k * k for k in range(20_000))
+    assert isinstance(results[1], aiocl.WithdrawnError) and "dot on" in str(results[1])
+
+
+async def test_a_mistake_shows_the_expression_and_its_place(rt):
+    with pytest.raises(aiocl.BuildError, match=r"operation: int k;\ny\[i\] = z\[i\]") as caught:
+        await rt.elementwise("float *y", "int k;\ny[i] = z[i]")
+    assert "<operation>:2:" in caught.value.log
+    with pytest.raises(aiocl.BuildError, match=r"reduce_expr: a \+ c") as caught:
+        await rt.reduction("float32", "0", "a + c")
+    assert "<reduce_expr>:1:" in caught.value.log
+    with pytest.raises(aiocl.BuildError, match="cfloat_add"):
+        await rt.reduction("complex64", "0", "a + b")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ("", ValueError, "'' in arguments"),
+        ("float, float *x", ValueError, "'float' in arguments"),
+        ("local float *x", ValueError, "global memory"),
+        ("float a", ValueError, "no pointer"),
+        ("int i, float *x", ValueError, "name i"),
+        (", ".join(f"int *x{k}" for k in range(65)), ValueError, "the most is 64"),
+        (["float *x"], TypeError, "arguments must be a str"),
+    ],
+    ids=range(7),
+)
+async def test_bad_arguments_are_named(rt, arguments, error, words):
+    with pytest.raises(error, match=words):
+        await rt.elementwise(arguments, "")
+
+
+async def test_bad_calls_are_named_and_enqueue_nothing(rt):
+    axpy, dot = await rt.elementwise(*AXPY, name="axpy"), await rt.reduction(*DOT)
+    d, x, one = rt.devices[0], rt.zeros(20_000, "int32"), rt.zeros(1, "int32")
+    for call, error, words in [
+        (lambda: axpy(d, one, x, x[:5]), ValueError, r"argument 3 \(y\) has 5 .* x has 20,000"),
+        (lambda: axpy(d, one, x), TypeError, r"axpy takes 3 .*\(a, x, y\), but got 2"),
+        (lambda: axpy(d, 2, x, x), TypeError, r"argument 1 \(a\) must be a Buffer"),
+        (lambda: axpy(d, one, x.view("float32"), x), TypeError, r"axpy: argument 2 \(x\)"),
+        (lambda: axpy(d, one, x.view("int64"), x), TypeError, "elements of 4 byte"),
+        (lambda: axpy(one, x, x), TypeError, "axpy: the first argument must be a device"),
+        (lambda: dot(d, x, x, out=one), TypeError, "out holds int32, but the result is int64"),
+        (lambda: dot(d, x, x, out=x.view("int64")), ValueError, "one element"),
+        (lambda: dot(d, x, x, out=np.zeros(1)), TypeError, "out must be a Buffer"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    with pytest.raises(TypeError, match="no type for"):
+        await rt.reduction("datetime64[s]", "0", "a + b")
+    await rt.finish()
+    assert not any(device.kernels for device in rt.stats().devices)
+
+
+async def test_buffers_like_others(rt):
+    x = rt.array(np.ones((2, 3), "int16"))
+    assert_array_equal(await rt.zeros_like(x[1]).read(), np.zeros(3, "int16"), strict=True)
+    like = rt.empty_like(np.ones((4, 1)), "float32")
+    assert (like.shape, like.dtype) == ((4, 1), "float32")
+    with pytest.raises(TypeError, match="empty_like takes a Buffer"):
+        rt.empty_like((2, 3))
