@@ -15,10 +15,9 @@ import anyio.lowlevel
 
 from aiocl._api.op import Op
 from aiocl._driver import api
-from aiocl._driver.threads import Poller, Watch
+from aiocl._driver.threads import SPIN_SECONDS, Poller, Watch, yield_core
 from aiocl._engine.recorders import is_recorded, no_run
 from aiocl._exec.foreign import event_error
-from aiocl._exec.waiting import SPIN_SECONDS, yield_core
 from aiocl._loop import Waiters, current_loop, wake_all
 from aiocl._plan.node import FAILED
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,21 @@ __all__ = ["Array", "as_array", "ctype_of", "detach", "memory_of", "pending_even
 
 
 def as_array(
-    queue: api.Queue, mem: api.Memory, shape: tuple[int, ...], dtype: np.dtype[Any]
+    context: api.Context,
+    queue: api.Queue,
+    mem: api.Memory,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
 ) -> Array:
-    return Array(queue, shape, dtype, data=mem)
+    """Through pyopencl's private constructor: its checks of a shape take as long as a launch."""
+    known: Any = {"_fast": True, "_size": math.prod(shape), "_context": context, "_queue": queue}
+    return Array(None, shape, dtype, data=mem, strides=_strides(shape, dtype.itemsize), **known)
+
+
+@functools.lru_cache(maxsize=256)
+def _strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    lengths = [max(length, 1) for length in shape]
+    return tuple(itemsize * math.prod(lengths[axis + 1 :]) for axis in range(len(shape)))
 
 
 def ctype_of(dtype: np.dtype[Any]) -> str | None:

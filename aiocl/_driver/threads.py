@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import sys
 import threading
 import time
@@ -17,6 +18,10 @@ _log = logging.getLogger("aiocl")
 
 SHORTEST_NAP = 20e-6
 LONGEST_NAP = 4e-3
+SPIN_SECONDS = 60e-6  # About what a thread's wake-up would cost instead.
+
+# Between polls, or a CPU device's threads starve.
+yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def nap_after(elapsed: float, longest: float = LONGEST_NAP) -> float:
@@ -41,7 +46,10 @@ def wait_quietly(event: api.Event, wait_after: float) -> int:
             return status
         if refusal and refusal not in api.OUT_OF_MEMORY:
             return api.DEVICE_NOT_AVAILABLE  # A hang: the event will never end.
-        time.sleep(nap_after(elapsed))
+        if elapsed < SPIN_SECONDS:
+            yield_core()
+        else:
+            time.sleep(nap_after(elapsed))
 
 
 def still_works(queue: api.Queue, wait_after: float) -> bool:

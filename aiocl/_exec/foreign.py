@@ -185,11 +185,11 @@ class _Run:
         return call
 
     def _prepare(self) -> None:
-        queue = self._device.call_queue
+        context, queue = self._device.context.raw, self._device.call_queue
         for arg in self._call().args:
             if isinstance(arg, ArrayArgument):
                 memory = None if arg.use is None else self._memories[arg.use]
-                arg = arrays.as_array(queue, memory, arg.shape, arg.dtype)
+                arg = arrays.as_array(context, queue, memory, arg.shape, arg.dtype)
                 self._own_arrays.append(arg)
             elif isinstance(arg, RawArgument):
                 arg = self._memories[arg.use]
@@ -205,15 +205,18 @@ class _Run:
         anyone else's. The arrays' events cover what it did in other queues."""
         queue, after, status = self._device.call_queue, self._device.quirks.wait_after, 0
         try:
-            for arg in (*self._args, *self._kwargs.values()):
-                for event in arg.events if isinstance(arg, arrays.Array) else ():
-                    api.flush_queue_of(event)
-                    status = min(status, wait_quietly(event, after))
-            if self._raised is None:
+            given = (*self._args, *self._kwargs.values())
+            theirs = [e for arg in given if isinstance(arg, arrays.Array) for e in arg.events]
+            for event in theirs:
+                api.flush_queue_of(event)
+            if self._raised is None and self._binding.has_copies():
+                status = min((wait_quietly(event, after) for event in theirs), default=0)
                 self._binding.copy_out(queue, self._events)
             self._events.append(api.marker(queue))
             api.flush(queue)
-            status = min(status, *(wait_quietly(event, after) for event in self._events))
+            # The marker first, so that the thread usually sleeps only once.
+            for event in reversed(theirs + self._events):
+                status = min(status, wait_quietly(event, after))
         except api.Error as error:
             status = api.code_of(error)
         if api.is_vague(status):

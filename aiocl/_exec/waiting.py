@@ -8,12 +8,11 @@ loop's thread.
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any
 
+from aiocl._driver.threads import SPIN_SECONDS, yield_core
 from aiocl._exec.forecast import Forecast
 from aiocl._exec.progress import Progress
 from aiocl._exec.stream import command_of
@@ -21,13 +20,9 @@ from aiocl._loop import Lock, Loop, Steps, Waiters, current_loop, sleep_until
 from aiocl._loop.signals import deferred, guard
 from aiocl._plan.graph import Graph
 
-SPIN_SECONDS = 60e-6  # About what a thread's wake-up would cost instead.
 _HOPELESS = 1e-3  # Polling is in vain for a command that should take this much longer.
 _SHORT_COPY = 1.5e-3
 _SLOW_YIELD = 0.5e-3
-
-# Between polls, or a CPU device's threads starve.
-yield_core: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class Waiting:
