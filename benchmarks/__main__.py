@@ -19,6 +19,7 @@ NAMES = [
     "programs",
     "crowded",
     "latency",
+    "everyday",
     "streaming",
     "spilling",
     "stalls",

@@ -104,6 +104,9 @@ class Raw:
         cl.enqueue_fill_buffer(self.queue, buffer, np.float32(0), 0, nbytes).wait()
         return buffer
 
+    def copy_of(self, host: np.ndarray) -> cl.Buffer:
+        return cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
+
     def spins_for(self, seconds: float) -> int:
         """The argument that makes one work-item of `spin` take this long."""
         x, n, best = self.buffer(4), 2_000_000, float("inf")

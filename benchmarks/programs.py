@@ -263,12 +263,7 @@ class Bench:
     async def solver(self, turns: int = 300) -> None:
         raw = self.raw
         our_turns = conjugate_gradients(self.program, self.device, self.rt.array, turns)
-        their_turns = conjugate_gradients(
-            raw,
-            raw.queue,
-            lambda host: cl.Buffer(raw.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host),
-            turns,
-        )
+        their_turns = conjugate_gradients(raw, raw.queue, raw.copy_of, turns)
 
         async def ours() -> None:
             our_turns()

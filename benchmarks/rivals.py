@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -37,6 +37,29 @@ class Cupy:
     async def launches(self, count: int) -> None:
         for i in range(count):
             self._saxpy((1,), (1,), (np.float32(i * 0.5), self._x, self._y))
+        self._stream.synchronize()
+
+    def graph_of(self, count: int) -> Callable[[], Awaitable[None]]:
+        """The same number of launches, as CUDA graphs of a hundred."""
+        with self._streams[0] as stream:
+            stream.begin_capture()
+            for _ in range(100):
+                self._saxpy((1,), (1,), (np.float32(2), self._x, self._y))
+            graph = stream.end_capture()
+
+        async def launches() -> None:
+            for _ in range(count // 100):
+                graph.launch(stream)
+            stream.synchronize()
+
+        return launches
+
+    def over(self, size: int) -> dict[str, Callable[[], object]]:
+        x, y = (self._cupy.zeros(size, "float32") for _ in range(2))
+        axpy = self._cupy.ElementwiseKernel("float32 a, float32 x", "float32 y", "y += a * x")
+        return {"sum": x.sum, "axpy": lambda: axpy(2.0, x, y)}
+
+    def finish(self) -> None:
         self._stream.synchronize()
 
     def pinned(self, shape: tuple[int, ...]) -> np.ndarray:

@@ -157,7 +157,6 @@ def make_app(
     app = FastAPI(title=title, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.add_middleware(Guard, limits, registry)
 
-    # Handlers are all `async def`: FastAPI would run a plain one in another thread.
     @app.exception_handler(aiocl.Error)
     async def runtime_error(request: Request, error: aiocl.Error) -> Response:
         passing = aiocl.OverloadedError | aiocl.OutOfMemoryError | aiocl.DeviceLostError

@@ -72,6 +72,17 @@ async def settle():
     await anyio.sleep(0.02)
 
 
+@contextlib.contextmanager
+def quick_switches():
+    """Threads take turns as often as they can."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
 def run_python(code, *, env=None, timeout=120):
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
@@ -385,10 +396,13 @@ class Faults:
             event = real(*args)
             if times and when(*args):
                 times -= 1
-                self._statuses[event] = code
+                self.end_with(event, code)
             return event
 
         wrap_driver(self._monkeypatch, call, failing)
+
+    def end_with(self, event, code):
+        self._statuses[event] = code
 
     def lose(self, device):
         """From now on the device refuses every command, as NVIDIA's do after a fault."""

@@ -1,4 +1,4 @@
-"""Random programs against NumPy, with placement, cancellation, withdrawal and injected failures.
+"""Random programs against NumPy, with placing, replays, threads, withdrawal and injected failures.
 
 The model runs the enqueues one at a time in call order. Whether an Op was withdrawn is known
 only later, so each step is logged, and the log is replayed whenever the runtime is drained.
@@ -8,9 +8,11 @@ import contextlib
 import contextvars
 import logging
 import os
+import sys
 import time
 import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -22,14 +24,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 import aiocl
-from aiocl._driver import api
+from aiocl._driver import api, bare
 from aiocl._plan import node
 from tests.support import (
     SOURCE,
     Gates,
     all_kernels_are_brief,
+    driver_error,
     ints,
     pretend_times,
+    quick_switches,
     small_buffers_take_large_routes,
     two_devices,
 )
@@ -68,7 +72,9 @@ class Program(RuleBasedStateMachine):
         self.cramped = cramped
         self.gates = Gates()
         self.log = []
+        self.unordered = 0  # The log is in call order from here on.
         self.queued = []
+        self.recordings = []
         self.scope_of_calls = contextvars.Context()
         zeros = np.zeros(ROWS, np.int32)
         self.buffers = self.call(
@@ -238,6 +244,77 @@ class Program(RuleBasedStateMachine):
             fails=k >= REFUSED and size > 0,
         )
 
+    @rule(
+        steps=st.lists(
+            st.tuples(
+                st.sampled_from(["add", "fill", "mix", "copy"]), devices, buffers, spans, starts
+            ),
+            min_size=1,
+            max_size=4,
+        ),
+        one_device=st.booleans(),
+        k=st.sampled_from([1, 2, 3, 4, REFUSED, FAILS]),
+    )
+    def record(self, steps, one_device, k):
+        """Each step is modelled as what it reads, what it writes, and how."""
+        self.flush()
+        modelled = []
+        with self.rt.record() as recording:
+            for how, d, b, span, at in steps:
+                device, size = self.rt.devices[steps[0][1] if one_device else d], span[1] - span[0]
+                at = min(at, ROWS - size)
+                (x, source), (y, target) = (
+                    self.view((b + 1) % BUFFERS, (at, at + size)),
+                    self.view(b, span),
+                )
+                if how == "add":
+                    self.kernels.add(device, y.shape, None, y, k)
+                    modelled.append(([target], target, lambda v: v + k))
+                elif how == "fill":
+                    device.fill(y, 5)
+                    modelled.append(([], target, lambda: 5))
+                elif how == "mix":
+                    self.kernels.mix_in(device, y.shape, None, x, y)
+                    modelled.append(([source, target], target, lambda u, v: v * 3 + u))
+                else:
+                    device.copy(y, x)
+                    modelled.append(([source], target, lambda u: u))
+        fails = k >= REFUSED and any(how == "add" and hi > lo for how, _, _, (lo, hi), _ in steps)
+        self.recordings.append((recording, modelled, fails))
+        self.replay(0, 2, False)
+
+    @rule(back=st.integers(0, 2), repeat=st.sampled_from([1, 1, 3, 40]), gate=gated)
+    def replay(self, back, repeat, gate):
+        if back < len(self.recordings):
+            recording, modelled, fails = self.recordings[-1 - back]
+            self.enqueue(
+                lambda w: recording.replay(repeat, wait_for=w),
+                modelled,
+                "replay",
+                repeat,
+                gate,
+                fails,
+            )
+
+    @rule(d=devices | st.just(AUTO), b=buffers, span=spans, own=st.booleans())
+    def add_from_threads(self, d, b, span, own):
+        """Additions commute, so their order among the threads does not matter. The loop's thread
+        is one of them."""
+        x, place = self.view(b, span)
+
+        def work(k):
+            device = self.device(k % 2 if own else d)
+            ops = [self.kernels.add(device, x.shape, None, x, k) for _ in range(6)]
+            if k > 1:  # Not for those: seeing a failure would free the host arrays of its spoils.
+                self.rt.wait(self.rt.zeros(1, "int32").read())
+            return [[op, [place], place, lambda v: v + k, False] for op in ops]
+
+        self.flush()
+        with ThreadPoolExecutor(3) as pool, quick_switches():
+            made = list(pool.map(lambda k: self.call(work, k) if k == 1 else work(k), (1, 2, 3)))
+        self.log += [entry for entries in made for entry in entries]
+        self.unordered = len(self.log)
+
     @rule(priority=st.integers(-2, 2))
     def set_priority(self, priority):
         self.scope_of_calls = self.call(open_scope, self.rt, priority)
@@ -262,6 +339,7 @@ class Program(RuleBasedStateMachine):
     def renew(self, d, b, span, k, release):
         """Drop or release a buffer that is in use, and write rows of a new one through `Out`."""
         self.flush()
+        self.recordings.clear()
         if release:
             self.call(self.buffers[b].release)
         self.buffers[b] = self.call(self.rt.zeros, ROWS, "int32")
@@ -319,7 +397,7 @@ class Program(RuleBasedStateMachine):
     @rule(back=st.integers(1, 4))
     def withdraw(self, back):
         def step():
-            if len(self.log) >= back and self.log[-back][0].withdraw():
+            if len(self.log) - back >= self.unordered and self.log[-back][0].withdraw():
                 self.log[-back][4] = True
 
         self.queued.append(step)
@@ -349,12 +427,15 @@ class Program(RuleBasedStateMachine):
             self.read(index, (0, ROWS))
         self.flush()
         self.gates.open()
-        log, self.log = self.log, []
+        log, self.log, self.unordered = self.log, [], 0
         outcomes = self.call(
             lambda: aiocl.gather(*(entry[0] for entry in log), return_exceptions=True)
         )
         for (op, reads, target, compute, by_itself), outcome in zip(log, outcomes, strict=True):
             fails = isinstance(outcome, aiocl.Error)
+            if target == "replay":
+                check_replay(reads, compute, by_itself, fails)
+                continue
             must = by_itself or any(model.spoiled[rows].any() for model, rows in reads)
             may = must or any(model.doubtful[rows].any() for model, rows in reads)
             assert must <= fails <= may, (op, outcome)
@@ -385,6 +466,22 @@ class Program(RuleBasedStateMachine):
         assert self.call(self.rt.stats).pending == 0
 
 
+def check_replay(steps, repeat, by_itself, fails):
+    """It needs the rows that it reads before it writes them, and fails as a whole."""
+    written, must, may = {}, by_itself, by_itself
+    for reads, (target, rows), _ in steps:
+        for model, at in reads:
+            needed = ~written.get(model, np.zeros(ROWS, bool))[at]
+            must |= model.spoiled[at][needed].any()
+            may |= (model.spoiled | model.doubtful)[at][needed].any()
+        written.setdefault(target, np.zeros(ROWS, bool))[rows] = True
+    assert must <= fails <= may
+    for reads, (target, rows), compute in [] if fails else steps * repeat:
+        target.values[rows] = compute(*(model.values[at].copy() for model, at in reads))
+    for model, rows in written.items():
+        model.spoiled[rows], model.doubtful[rows] = fails, False
+
+
 async def open_scope(rt, priority):
     """The context of a task in a scope that is never left, and so takes nothing back."""
     await rt.scope(priority=priority).__aenter__()
@@ -410,6 +507,33 @@ def sabotage(faults, monkeypatch):
             values[kernel.int_ptr] = np.frombuffer(value, np.int32)[0]
         set_bytes(kernel, index, value)
 
+    def binding(kernel, arguments):
+        values[kernel.pointer] = int.from_bytes(
+            arguments[1] if type(arguments[1]) is bytes else b"", sys.byteorder
+        )
+        bind(kernel, arguments)
+
+    def launching(queue, arguments):
+        value = values[arguments[1].value]
+        if value == REFUSED:
+            raise driver_error(-5)
+        event = launch(queue, arguments)
+        if value == FAILS:
+            faults.end_with(event, -5)
+        return event
+
+    def launching_quietly(queue, stand_in, launches):
+        for index, arguments in enumerate(launches):
+            if values[arguments[1].value] in (REFUSED, FAILS):
+                quietly(queue, stand_in, launches[:index])
+                raise driver_error(-5)
+        quietly(queue, stand_in, launches)
+
+    quietly = bare.launch
+    monkeypatch.setattr(bare, "launch", launching_quietly)
+    bind, launch = bare.Kernel.bind, bare.launch_with_event
+    monkeypatch.setattr(bare.Kernel, "bind", binding)
+    monkeypatch.setattr(bare, "launch_with_event", launching)
     monkeypatch.setattr(api, "set_bytes", noting)
     faults.refuse("launch", -5, times=-1, when=lambda _, k, *__: values.get(k.int_ptr) == REFUSED)
     faults.fail("launch", -5, times=-1, when=lambda _, k, *__: values.get(k.int_ptr) == FAILS)

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import signal
-import sys
 import threading
 
 import anyio
@@ -13,7 +12,7 @@ from anyio.to_thread import run_sync
 from numpy.testing import assert_array_equal
 
 import aiocl
-from tests.support import SOURCE, ints, run_python, two_devices
+from tests.support import SOURCE, ints, quick_switches, run_python, two_devices
 
 anyio_test = pytest.mark.anyio
 
@@ -23,14 +22,6 @@ def plain(gates):
     with aiocl.Runtime(two_devices()) as rt:
         yield rt
         gates.open()
-
-
-@pytest.fixture
-def quick_switches():
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    yield
-    sys.setswitchinterval(before)
 
 
 async def forever(ended):
@@ -175,7 +166,7 @@ def test_a_scope_in_a_thread_waits_raises_and_takes_back(plain, gates):
     assert "done" in repr(op)
 
 
-def test_threads_that_share_a_kernel_keep_their_own_sizes_and_arguments(plain, quick_switches):
+def test_threads_that_share_a_kernel_keep_their_own_sizes_and_arguments(plain):
     source = """
     kernel void note(global int *a, global int *b, local int *s) {
         if (!get_global_id(0)) s[0] = get_local_size(0), a[0] += s[0], b[1] += get_global_size(0);
@@ -192,7 +183,7 @@ def test_threads_that_share_a_kernel_keep_their_own_sizes_and_arguments(plain, q
                 plain.wait(op)
         return list(plain.wait(x.read()))
 
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    with concurrent.futures.ThreadPoolExecutor(4) as pool, quick_switches():
         assert list(pool.map(work, range(4))) == [[300 << k, 300 * 64] for k in range(4)]
     assert list(plain.wait(shared.read())) == [300 * 15, 1200 * 64]
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -70,6 +71,31 @@ async def test_each_step_is_in_its_lane_on_one_clock(rt, program, events):
     assert spans["write"]["ts"] >= 0 and end(spans["read"]) <= elapsed + SLACK
     for earlier, later in itertools.pairwise(spans[name] for name in expected):
         assert end(earlier) <= later["ts"] + SLACK
+
+
+@anyio_test
+async def test_a_summary_has_each_kind_of_work_and_keeps_names_as_text(rt, program, events):
+    add = await rt.elementwise("int *x", "x[i] += 1", name="<b>&")
+    a, x = rt.devices[0], rt.empty(1024, "int32")
+    with rt.trace() as trace:
+        assert "0%" in str(trace.summary()) and not trace.summary().rows
+        a.write(x, ints(1024))
+        for _ in range(3):
+            await add(a, x)
+    summary, spans = trace.summary(), events(trace)
+    rows = {row.name: row for row in summary.rows}
+    assert {name: (row.kind, row.count) for name, row in rows.items()} == {
+        "write": ("write", 1),
+        "<b>&": ("kernel", 3),
+    }
+    times = sorted(span["dur"] * 1e-6 for span in spans if span["name"] == "<b>&")
+    assert (rows["<b>&"].total, rows["<b>&"].median) == pytest.approx(
+        (sum(times), times[1]), abs=1e-8
+    )
+    busy, idle = summary.busy.values()
+    assert sum(times) <= busy * summary.seconds + 1e-8 and busy <= 1 and idle == 0
+    assert re.search(r"(?m)^0: .* <b>& +kernel +3 +[\d.,]+ +[\d.,]+$", str(summary))
+    assert "<b>&" in texts(f"<p>{summary._repr_html_()}</p>", "td")
 
 
 @anyio_test

@@ -12,7 +12,7 @@ from aiocl._api.buffer import Data, Image
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import DataConverter
-from aiocl._checks import count_of
+from aiocl._checks import Integer, count_of
 from aiocl._driver import bands
 from aiocl._exec.bands import RowsUsed, Split
 from aiocl._exec.compute import Launch, Size
@@ -34,8 +34,8 @@ class Rows:
 
     halo: int = 0
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "halo", count_of("Rows: halo", self.halo, least=0))
+    def __init__(self, halo: Integer = 0) -> None:
+        object.__setattr__(self, "halo", count_of("Rows: halo", halo, least=0))
 
 
 class SplitKernel:
