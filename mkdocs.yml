@@ -32,9 +32,13 @@ nav:
   - guarantees.md
   - data.md
   - kernels.md
+  - solvers.md
   - many-devices.md
   - services.md
+  - scripts.md
   - pyopencl.md
+  - debugging.md
+  - testing.md
   - tracing.md
   - dask.md
   - command-line.md

@@ -30,6 +30,17 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     assert "nothing awaited it" not in result.stderr
 
 
+def test_the_set_up_for_pytest_asyncio_blames_the_right_test(tmp_path):
+    page = (ROOT / "docs" / "testing.md").read_text("utf-8")
+    for name, text in re.findall(r'(?ms)^```\w+ title="(.*?)"\n(.*?)^```', page):
+        (tmp_path / name).write_text(text)
+    careless = "async def test_careless(rt): rt.devices[0].call(lambda queue: 1 / 0)"
+    (tmp_path / "test_careless.py").write_text(careless)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:anyio"]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "ERROR test_careless.py::test_careless" in output and "2 passed, 1 error" in output
+
+
 def run_page(page):
     namespace = {"__name__": "__main__"}
     with asyncio.Runner() as runner:

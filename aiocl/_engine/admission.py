@@ -24,11 +24,13 @@ class Admission:
         # the planner takes a second look at each command.
         self.watchful = False
         self._home = home
+        self._guest: int | None = None  # The last other thread that was let in. None likewise.
         self._pid = os.getpid()
         self._lock = lock
 
     def check(self) -> None:
-        if get_ident() != self.thread or self._lock.is_held():
+        caller = get_ident()
+        if (caller != self.thread and caller != self._guest) or self._lock.is_held():
             if self.thread is None:
                 self.refuse()
             self.check_caller()
@@ -53,6 +55,7 @@ class Admission:
                     "a device.call should take Buffers as arguments, and return its result."
                 )
             self.watchful = True
+            self._guest = get_ident() if self.thread is not None else None
         if self._lock.is_held():
             raise Error(
                 "The garbage collector ran a finaliser inside another call to this runtime. A "
@@ -68,8 +71,10 @@ class Admission:
             )
 
     def check_blocking(self, what: str, instead: str) -> None:
-        self.check_caller()
-        if get_ident() == self._home and is_in_a_loop():
+        caller = get_ident()
+        if caller != self._guest or self._lock.is_held():
+            self.check_caller()
+        if caller == self._home and is_in_a_loop():
             raise WrongLoopError(f"{what} would block the runtime's own event loop. Use {instead}.")
 
     def refuse(self) -> NoReturn:
@@ -78,7 +83,7 @@ class Admission:
         raise ClosedError("The runtime is closed. Open a new one.")
 
     def close(self) -> None:
-        self.closing, self.thread = True, None
+        self.closing, self.thread, self._guest = True, None, None
 
     def note_fork(self) -> None:
-        self.thread = None
+        self.thread = self._guest = None

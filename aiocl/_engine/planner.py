@@ -97,7 +97,7 @@ class Planner:
         try:
             if self._admission.watchful:
                 command = self._look_again(command)
-                if (take := self.recorders.callers()) is not None:
+                if self.recorders.takes and (take := self.recorders.callers()) is not None:
                     return take.add([command], wait_for)
             self._countdown -= 1
             if self._countdown < 0 or perf_counter() > self._progress.poll_by:
