@@ -92,7 +92,7 @@ class Everyday(Bench):
 
         return turn
 
-    async def large_arrays(self, count: int = 20) -> None:
+    async def large_arrays(self, count: int) -> None:
         rt, device, queue, cupy = self.rt, self.device, self.raw.queue, cupy_for(self.device.cl)
         total, axpy = await rt.reduction("float32", "0", "a + b"), await rt.elementwise(*AXPY)
         x, y, out = rt.zeros(LARGE, "float32"), rt.zeros(LARGE, "float32"), rt.empty(1, "float32")
@@ -108,7 +108,7 @@ class Everyday(Bench):
             }
             if cupy is not None:
                 ways["CuPy"] = repeated(cupy.over(LARGE)[name], count, cupy.finish)
-            await self.against(f"{name} over 256 MiB", ways, count, {"CuPy": 1.2})
+            await self.against(f"{name} over 256 MiB, {count} in a row", ways, count, {"CuPy": 1.2})
 
     async def calls(self, count: int = 300) -> None:
         def add(queue: cl.CommandQueue, x: Any, y: Any) -> None:
@@ -152,6 +152,7 @@ async def run(report: Report) -> None:
         await bench.replayed_launches(1)
         await bench.replayed_launches(1000)
         await bench.replayed_solver()
-        await bench.large_arrays(20 if bench.gpu else 3)
+        for count in (200, 20, 1) if bench.gpu else (3,):
+            await bench.large_arrays(count)
         await bench.calls()
         await bench.blocking()

@@ -22,6 +22,8 @@ kernel void smear(global const int *x, global int *y) {
 }
 kernel void flip(global int *y) { y[63 - get_global_id(0)] = get_global_id(0); }
 kernel void race(global int *count, global int *y) { y[atomic_inc(count)] = get_global_id(0); }
+kernel void lane(global int2 *x) { x[get_global_id(0)].x = 1; }
+kernel void three(global int3 *x) { x[0].x = 1, x[0].y = 2, x[0].z = 3; }
 typedef struct { char a; int b; } pair;
 kernel void pairs(global pair *p) { p[get_global_id(0)].a = 1, p[get_global_id(0)].b = 2; }
 kernel void look(read_only image2d_t m, constant int *c, local int *s, global int *x) {
@@ -56,6 +58,7 @@ async def test_right_programs_give_the_same_results(either_driver, rt, program):
         program.add(device, 32, None, x[:32], x[32:])
         program.smear.split(x=Rows(2), y=Rows())(rt.devices, 64, 4, y, Out(z := rt.empty_like(y)))
         program.pairs(device, 4, None, Out(rt.empty(4, np.dtype("i1, i4", align=True))))
+        program.three(device, 1, None, Out(rt.empty(4, "int32")))
         program.race(device, 4096, 1, rt.zeros(1, "int32"), Out(rt.empty(4096, "int32")))
         assert_array_equal(await x.read(), [*range(32), *range(32, 96, 2)])
         assert_array_equal(await z.read(), [8] + [6] * 4 + [4] * 59)
@@ -91,11 +94,12 @@ async def test_reductions_and_replays_work_and_are_checked(rt, program):
     [
         (lambda p, d, x: p.put(d, 8, None, In(x), 2, -1), "only read, .* changed element 2"),
         (lambda p, d, x: p.put(d, 60, None, Out(x), 0, 1), "4 of its 64 .* from element 60"),
+        (lambda p, d, x: p.lane(d, 32, None, Out(x)), "32 of its 32 .* not written in full"),
         (lambda p, d, x: p.put(d, 64, None, x, 1, 1), "64 elements, .* outside it, at element 64"),
         (lambda p, d, x: p.put(d, 8, None, Out(x[3:11]), -1, 1), "outside it, at element -1"),
         (lambda p, d, x: p.add(d, 32, None, x[32:], Out(x[:32])), "element 0 depends on what"),
     ],
-    ids=["read", "unwritten", "beyond", "before", "an Out that is read"],
+    ids=["read", "unwritten", "a lane", "beyond", "before", "an Out that is read"],
 )
 async def test_a_wrong_access_names_the_argument_and_changes_nothing(rt, program, call, words):
     for device in rt.devices:

@@ -109,7 +109,7 @@ async def test_out_may_be_a_view_or_an_input(rt):
     assert list(await sums.read()) == [0, 33_331, 33_331]
 
 
-async def test_one_element_stands_for_all_however_it_is_indexed(rt):
+async def test_one_element_stands_for_all(rt):
     code = 'y[i] = x[ i ] + s.x * n + sizeof("x[i]") /* x[i] */'
     add = await rt.elementwise("const int *x, int2 s, int *y,", code)
     one, y = rt.array(ints(1, 7)), rt.empty(300, "int32")
@@ -118,6 +118,47 @@ async def test_one_element_stands_for_all_however_it_is_indexed(rt):
     assert await (await rt.reduction(*DOT))(rt.auto, one, y) == 7 * 312 * 300
     with pytest.raises(ValueError, match=r"argument 3 \(y\) has one element.*written"):
         add(rt.devices[0], y, (1, 0), one)
+
+
+@pytest.mark.parametrize(
+    ("code", "total"),
+    [
+        ("y[i] = *x + y[i] * x[0] + y[i] * *x", 42),
+        ("int n = atomic_add(x, 0); y[i] = n", 42),
+        ("y[i] = *(x + i)", None),
+        ("y[i] = 2 * x[n - 1 - i]", None),
+        ("y[i] = AT(x)", None),
+        ("atomic_inc(x + i)", None),
+        ("y[i] = vload2(i, x).x", None),
+    ],
+)
+async def test_code_that_may_reach_past_one_element_is_refused(rt, code, total):
+    kernel = await rt.elementwise("int *x, int *y", code, preamble="#define AT(v) v[i]")
+    x, y = rt.array(ints(1, 7)), rt.zeros(6, "int32")
+    if total is None:
+        with pytest.raises(ValueError, match=r"argument 1 \(x\) has one element.*reach past"):
+            kernel(rt.devices[0], x, y)
+    else:
+        kernel(rt.devices[0], x, y)
+        assert (await y.read()).sum() == total
+
+
+@pytest.mark.parametrize("n", [5, 20_000])
+@pytest.mark.parametrize("with_out", [False, True])
+async def test_withdrawing_a_reduction_takes_back_all_its_launches(rt, gates, n, with_out):
+    total, x = await rt.reduction("int32", "0", "a + b"), rt.zeros(n, "int32")
+
+    def start():
+        out = rt.empty(1, "int32") if with_out else None
+        return total(rt.devices[0], x, out=out, wait_for=gates.new())
+
+    assert start().withdraw()
+    with pytest.raises(LookupError):
+        async with rt.scope():
+            start()
+            raise LookupError
+    await rt.finish()
+    assert not rt.stats().devices[0].kernels
 
 
 async def test_an_argument_may_have_any_name(rt):

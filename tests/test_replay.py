@@ -123,7 +123,7 @@ async def test_a_long_replay_has_few_events_and_little_python(rt, program, quiet
     with rt.record() as step:
         program.add(rt.devices[0], (N,), (64,), x, 1)
         program.add(rt.devices[0], (128,), (64,), x[128:], 1)
-    while 119 not in quiet_launches:  # It learns that the kernels are brief.
+    while 118 not in quiet_launches:  # It learns that the kernels are brief.
         await step.replay(500)
     with counting_steps() as steps:
         op = step.replay(10**12)
@@ -163,14 +163,15 @@ async def test_leaving_early_stops_it(rt, program, devices, how):
         await op
 
 
-@pytest.mark.parametrize("repeat", [2, 1000], ids=["one batch", "many"])
+@pytest.mark.parametrize("markers", [True, False], ids=["", "and of a marker"])
+@pytest.mark.parametrize("repeat", [4, 1000], ids=["one batch", "many"])
 async def test_a_refusal_within_a_batch_spoils_only_what_is_written(
-    rt, program, monkeypatch, quiet_launches, repeat
+    rt, program, monkeypatch, quiet_launches, faults, repeat, markers
 ):
     device, x, y = rt.devices[0], rt.array(ints(N)), rt.zeros(N, "int32")
     with rt.record() as step:
         program.mix_in(device, (N,), (64,), x, y)
-    while 119 not in quiet_launches:
+    while 118 not in quiet_launches:
         await step.replay(500)
     real = bare.launch
 
@@ -179,12 +180,43 @@ async def test_a_refusal_within_a_batch_spoils_only_what_is_written(
         raise driver_error(-54)
 
     monkeypatch.setattr(bare, "launch", refusing)
+    faults.refuse("marker", -4, times=0 if markers else -1)
     op, later = step.replay(repeat), y.read()
     with pytest.raises(aiocl.DeviceError, match="^replay failed .*INVALID_WORK_GROUP_SIZE"):
         await op
     with pytest.raises(aiocl.DeviceError, match="depends on replay"):
         await later
     assert_array_equal(await x.read(), ints(N))
+
+
+@pytest.mark.limits(profile=True)
+async def test_the_time_of_a_batch_is_that_of_all_its_steps(rt, program, quiet_launches):
+    x = rt.zeros(1, "int32")
+    with rt.record() as step:
+        program.add(rt.devices[0], ONE, ONE, x, 1)
+    while 118 not in quiet_launches:
+        await step.replay(500)
+    with rt.trace() as trace:
+        while (op := step.replay(20)).event is None:  # Until it is one batch.
+            await op
+        await op
+    assert op.profile.end == op.event.profile.end and op.profile.start < op.event.profile.start
+    assert sum(row.total for row in trace.summary().rows) >= 0.999 * op.profile.duration
+    assert "replay" in trace._repr_svg_()
+
+
+async def test_a_long_recording_costs_the_same_for_each_step(rt, program):
+    async def cost(count):
+        x, y = rt.zeros(64 * count, "int32"), rt.zeros(64 * count, "int32")
+        with counting_steps() as steps, rt.record():
+            for at in range(0, len(x), 64):
+                rt.devices[0].fill(x[at : at + 32], 1)
+            for _ in range(count):
+                program.mix_in(rt.devices[0], ONE, ONE, x, y)
+                program.add(rt.devices[0], ONE, ONE, x, 1)
+        return steps[0] / count
+
+    assert await cost(400) < 1.2 * await cost(40)
 
 
 async def test_a_launch_that_cannot_run_says_why_once(rt, program):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import signal
 import threading
 
@@ -98,6 +99,38 @@ async def test_a_thread_may_use_a_runtime_of_any_loop(rt, program, gates):
         return rt.wait(x.read())
 
     assert await run_sync(work) == 1
+
+
+def test_a_child_task_that_exits_leaves_the_loop_running(plain):
+    async def leave():
+        raise SystemExit(3)
+
+    async def parent():
+        await asyncio.gather(leave())
+
+    with pytest.raises(SystemExit, match="3"):
+        plain.wait(parent())
+    assert plain.wait(plain.finish()) is None
+
+
+def test_a_failure_that_no_future_was_asked_for_is_logged(plain, caplog):
+    assert plain.submit(plain.devices[0].call(lambda queue: [][0])).exception()
+    plain.submit(plain.devices[0].call(lambda queue: 1 / 0))
+    while not caplog.records:
+        gc.collect()
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
+
+
+def test_a_coroutine_that_a_recording_thread_waits_for_is_recorded(plain):
+    x = plain.zeros(1, "int32")
+
+    async def bump():
+        (await plain.build(SOURCE)).add(plain.devices[0], 1, 1, x, 1)
+
+    with plain.record() as step:
+        plain.wait(bump())
+    step.replay(5)
+    assert plain.wait(x.read()) == 5
 
 
 def test_a_timeout_cancels_a_coroutine(plain):

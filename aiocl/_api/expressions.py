@@ -71,7 +71,7 @@ class _Generated:
                 f"{self._name} takes {len(arguments)} argument(s) after the device "
                 f"({', '.join(argument.name for argument in arguments)}), but got {len(args)}."
             )
-        length, longest, spread = 1, 0, 0
+        length, longest, spread, stray = 1, 0, 0, None
         for at in self._pointers:
             data = args[at]
             if type(data) is not Buffer:
@@ -90,6 +90,7 @@ class _Generated:
             count = nbytes // size
             if count == 1:
                 spread |= (at in self._code.indexed) << at
+                stray = at if at in self._code.roaming else stray
             elif length == 1:
                 length, longest = count, at
             elif count != length:
@@ -97,6 +98,12 @@ class _Generated:
                     f"{self._label(at)} has {count:,} elements, but {arguments[longest].name} has "
                     f"{length:,}. Each buffer must have the same number, or one."
                 )
+        if stray is not None and length > 1:
+            name = arguments[stray].name
+            raise ValueError(
+                f"{self._label(stray)} has one element where others have {length:,}, and the "
+                f"code may reach past it. Write only {name}[0] or {name}[i], or pass a longer one."
+            )
         return length, spread if length > 1 else 0
 
     def _describe(
@@ -206,16 +213,21 @@ class ReductionKernel(_Generated, Generic[S]):
         parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
         local = _local(group * self._dtype.itemsize)
         last = self._describe(device, groups, group, (*args, length), spread, (Out(parts), local))
+        stages = []
         if parts is not result:
             final = self._kernels[FINAL]._launcher_for(runtime._devices[last.device.index])
+            stages.append(planner.enqueue_stage(last, after))
             values = parts, groups, Out(result), local
-            planner.enqueue_helper(last, after)
             last, after = final.place(_size(group), _size(group), None, values), []
-        if out is not None:
-            return Op(runtime, planner.enqueue(last, after))
-        planner.enqueue_helper(last, after)
-        op = result.read()
-        op._node.name, op._result = self._name, _Scalar(op._result or ())
+        op: Op[Any]
+        if out is None:
+            stages.append(planner.enqueue_stage(last, after))
+            op = result.read()
+            op._node.name, op._result = self._name, _Scalar(op._result or ())
+        else:
+            op = Op(runtime, planner.enqueue(last, after))
+        for stage in stages:
+            stage.op = op._node
         return op
 
     def _scratch(self, count: int) -> Buffer[Any]:

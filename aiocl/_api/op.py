@@ -75,11 +75,10 @@ class Op(Generic[T_co]):
     def _error(self) -> BaseException:
         node, failure = self._node, self._node.failure
         assert failure is not None
-        engine = self._runtime._engine
-        engine.see(failure)
+        self._runtime._engine.see(failure)
         if failure.first() is node:
             return failure.error_for()
-        site = engine.graph.sites.get(node)
+        site = self._runtime._engine.graph.sites.get(node)
         return failure.error_for(node.describe() + (f", enqueued at {site}," if site else ""))
 
     def __bool__(self) -> bool:
@@ -118,7 +117,8 @@ class Op(Generic[T_co]):
 
     @property
     def device(self) -> Device | None:
-        """Where it runs. `None` for a read of data that is on no device, or a launch in bands."""
+        """Where it runs. `None` for a read of data that is on no device, a launch in bands, or a
+        replay on several."""
         state = self._node.device
         return None if state is None else self._runtime._devices[state.index]
 
@@ -132,7 +132,8 @@ class Op(Generic[T_co]):
             start, end = node.times
             return Profile(start, start, start, end)
         times = node.event and api.times_of(node.event)
-        return Profile(*times) if times else None
+        first = api.times_of(node.earlier_events[0]) if node.earlier_events else times
+        return Profile(*first[:3], times[3]) if times and first else None
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(self, "Await it, or read its buffer first, and pass the array.")

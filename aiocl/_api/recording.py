@@ -10,6 +10,7 @@ from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._checks import Integer, count_of
 from aiocl._engine.recorders import Take
 from aiocl._exec.batches import NAME, Script
+from aiocl._exec.checking import Checked
 from aiocl._exec.compute import Launch
 from aiocl._loop import current_task
 from aiocl._memory.storage import Storage
@@ -92,5 +93,5 @@ class Recording:
 def _name_of(storage: Storage, script: Script) -> str:
     commands = (step.command for step in script.steps)
     command = next(each for each in commands if any(use[0] is storage for use in each.uses))
-    what = command.label_of(storage) if isinstance(command, Launch) else "a buffer"
+    what = command.label_of(storage) if isinstance(command, Launch | Checked) else "a buffer"
     return f"{what} of the recorded {command.name}, of {storage.nbytes:,} bytes,"

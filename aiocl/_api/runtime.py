@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn, Self, TypeAlias, TypeVar
+from typing import NoReturn, Self, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -34,9 +34,6 @@ from aiocl._jobs.progress import Progress
 from aiocl._jobs.running import run_job
 from aiocl._loop import Loop, OwnLoop, current_loop, signals
 from aiocl._trace.recorder import Trace, recording
-
-if TYPE_CHECKING:
-    pass
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import logging
 import math
 import numbers
 from collections.abc import Awaitable, Callable
@@ -22,6 +23,8 @@ from aiocl._loop import Loop, Waiters, sleep_until, wake_all
 
 T = TypeVar("T")
 
+_log = logging.getLogger("aiocl")
+
 _TIME_TO_CANCEL = 0.25  # How long a wait that is given up lets its coroutine clean up.
 
 
@@ -37,6 +40,7 @@ class Errand(Future[T], Generic[T]):
         self.waiters: Waiters = {}
         self._unstarted = [awaitable]
         self._check_blocking = check_blocking
+        self._owed = False  # It has an exception that nobody has asked for.
         self._cancel_task: Callable[[], object] = lambda: None
 
     def start(self, loop: Loop) -> None:
@@ -53,6 +57,7 @@ class Errand(Future[T], Generic[T]):
             self._end(self.set_exception, _cut_short())
             raise
         except BaseException as error:  # Also SystemExit, which is the caller's to raise.
+            self._owed = True
             self._end(self.set_exception, error)
             del self, awaitable  # The error's traceback has this frame.
 
@@ -78,19 +83,22 @@ class Errand(Future[T], Generic[T]):
         return True
 
     def result(self, timeout: float | None = None) -> T:
-        self._before_blocking(timeout)
         try:
-            return super().result(timeout)
+            self.exception(timeout)
+            return super().result(0)
         finally:
             self = None  # type: ignore[assignment]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._before_blocking(timeout)
-        return super().exception(timeout)
-
-    def _before_blocking(self, timeout: float | None) -> None:
         if not self.done() and timeout != 0:
             self._check_blocking("Waiting for this future", "`await asyncio.wrap_future(future)`")
+        error = super().exception(timeout)
+        self._owed = False
+        return error
+
+    def __del__(self) -> None:
+        if self._owed and not self.cancelled():
+            _log.error("Work from rt.submit failed, and nothing asked.", exc_info=self.exception(0))
 
     def outcome(self, deadline: float) -> T:
         """Block for it. A timeout or an interrupt cancels it."""
@@ -139,6 +147,9 @@ class Errands:
             discard(awaitable)
             raise
         if not isinstance(awaitable, Op) or awaitable._runtime._engine is not engine:
+            recorders = engine.planner.recorders
+            if (take := recorders.callers()) is not None and inspect.isawaitable(awaitable):
+                awaitable = recorders.on_behalf(take, awaitable)
             return self.submit("wait", awaitable).outcome(deadline)
         node = awaitable._node
         if not engine.waiting.block(node.is_done, node.waiting_list, deadline):
@@ -149,6 +160,8 @@ class Errands:
     def submit(self, what: str, awaitable: Awaitable[T]) -> Errand[T]:
         engine = self._engine
         if not inspect.isawaitable(awaitable):
+            if isinstance(awaitable, Future):
+                raise TypeError(f"{what} takes an Op or a coroutine. For a Future, use .result().")
             hint = " Call it, and pass the result." if callable(awaitable) else ""
             raise TypeError(
                 f"{what} takes an Op or a coroutine, not {type(awaitable).__name__}.{hint}"

@@ -91,7 +91,8 @@ class Binary:
         if self._program is not None:
             with last_release("Program", self._program.int_ptr):
                 for kernels in self.kernels:
-                    kernels.clear()
+                    while kernels:  # Newest first, or PoCL takes quadratic time.
+                        kernels.popitem()
                 self._program = None
 
     def log(self) -> str:

@@ -67,7 +67,8 @@ class Admission:
         if get_ident() != self._home:
             raise WrongLoopError(
                 "This runtime's event loop is in another thread, and only that may await it. Use "
-                "`rt.wait(x)` here, or `await asyncio.wrap_future(rt.submit(x))`."
+                "`rt.wait(x)` here, or `await asyncio.wrap_future(rt.submit(x))`. For an "
+                "`async with` block, x is a coroutine that has it."
             )
 
     def check_blocking(self, what: str, instead: str) -> None:

@@ -143,19 +143,20 @@ class Planner:
                     self._hold(node)
             return op
 
-    def enqueue_helper(self, command: Command, wait_for: Prerequisites) -> None:
-        """Plan a command that has no Op, and whose output the caller's next command needs."""
+    def enqueue_stage(self, command: Command, wait_for: Prerequisites) -> Node:
+        """Plan a command whose output only the caller's next one needs. The caller then sets the
+        node's `op`, so that it is withdrawn with that."""
         self._admission.check()
         with self._lock:
             command = self._look_again(command)
             if (take := self.recorders.callers()) is not None:
-                take.add([command], wait_for)
-                return
+                return take.add([command], wait_for)
             if self._countdown <= 0:
                 self._keep_up()
             node = self._add_helper(command, self._nodes(wait_for), None)
             if node.state == HELD:
                 self._hold(node)
+            return node
 
     def _add_helper(self, command: Command, awaited: list[Node], op: Node | None) -> Node:
         node = self._graph.helper(command)

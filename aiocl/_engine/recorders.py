@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
 
 from aiocl._loop import current_task
 from aiocl._plan.node import RETIRED, Command, Node
+
+T = TypeVar("T")
 
 _RECORDED = Command("recorded")
 
@@ -45,6 +48,14 @@ class Recorders:
 
     def callers(self) -> Take | None:
         return self.takes.get(current_task()) if self.takes else None
+
+    async def on_behalf(self, take: Take, awaitable: Awaitable[T]) -> T:
+        """For a thread that records, and blocks until this is over."""
+        self.takes[task := current_task()] = take
+        try:
+            return await awaitable
+        finally:
+            del self.takes[task]
 
     def refuse(self, what: str, remedy: str = "Do it before or after the block.") -> None:
         """Raise if the caller is recording."""

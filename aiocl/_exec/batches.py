@@ -1,16 +1,18 @@
 """Recorded commands, and cutting their rounds into batches that cost only what the driver does.
 
 A *batch* is one node for many steps of one device. Each launch in it has a kernel object of its
-own, whose arguments are set once, and only the last has an event.
+own, whose arguments are set once, and only the first and the last have an event.
 
-- A batch should take no more than `_LONGEST`, so that other work gets its turn. Each step learns
-  its own time. Until it has, it goes alone.
+- A batch should take no more than `_LONGEST`, so that other work gets its turn. The steps of one
+  kernel and size share a learnt time. Until that is known, each goes alone.
 - A launch that needs copies made for it, of an image or of an unaligned view, always goes alone,
   as the ordinary command that it is. So does every step while memory is short.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -20,7 +22,7 @@ from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
 from aiocl._exec.pace import UNKNOWN, Pace, share
 from aiocl._exec.stream import Stream
-from aiocl._plan.node import Command, Node, Use
+from aiocl._plan.node import Command, Node
 from aiocl._plan.usage import Usage
 
 NAME = "replay"
@@ -32,11 +34,11 @@ _HEAVIEST = 120
 _SPARE_BATCHES = 32
 
 
-class Step(Pace):
-    __slots__ = ("_bound_in", "_entry", "_key", "arguments", "command", "halves")
+class Step:
+    __slots__ = ("_bound_in", "_entry", "_key", "arguments", "command", "halves", "pace")
 
-    def __init__(self, command: Command) -> None:
-        super().__init__(UNKNOWN, depth=1)
+    def __init__(self, command: Command, pace: Pace) -> None:
+        self.pace = pace
         self.command = command
         self.halves = 1 if isinstance(command, Launch) else 2
         self.arguments: bare.Arguments = ()  # Of a launch that has been bound.
@@ -75,6 +77,13 @@ class Step(Pace):
         self.arguments = queue.prepare(kernel, *launch.sizes)
         self._bound_in = memory.generation
 
+    def submit(self, node: Node, stream: Stream) -> api.Event:
+        if self.arguments:
+            return bare.launch_with_event(stream.queue, self.arguments)
+        fill_or_copy: Any = self.command
+        event: api.Event = fill_or_copy.submit(node, stream)
+        return event
+
     def __del__(self) -> None:
         """Any thread."""
         if self._entry is not None:
@@ -88,7 +97,7 @@ class _Together(Pace):
 
     def __init__(self, steps: list[Step]) -> None:
         super().__init__(UNKNOWN)
-        self._paces: list[Pace] = list(steps)
+        self._paces = [step.pace for step in steps]
 
     def learn(self, seconds: float, watched: bool = True) -> None:
         share(self._paces, seconds, at_most=False)
@@ -98,23 +107,21 @@ class _Together(Pace):
 class Batch(Computed):
     __slots__ = ("_bare_queue", "_bound_in", "_launches", "_runs", "_steps")
 
-    kind: ClassVar[str] = "kernel"
+    kind: ClassVar[str] = NAME
     is_series: ClassVar[bool] = True
 
     def __init__(self, steps: list[Step], queue: bare.Queue) -> None:
         device: DeviceState = steps[0].command.device
-        distinct: dict[Use, None] = {}
-        for step in dict.fromkeys(steps):
-            distinct.update(dict.fromkeys(step.command.uses))
+        usage = Usage((device, step.command.uses) for step in dict.fromkeys(steps))
         name = steps[0].command.name if len(steps) == 1 else NAME
-        super().__init__(name, device, Usage([(device, list(distinct))]).uses)
+        super().__init__(name, device, usage.uses)
         self.queue = device.compute
-        self.pace = steps[0] if len(steps) == 1 else _Together(steps)
+        self.pace = steps[0].pace if len(steps) == 1 else _Together(steps)
         self._steps = steps
         self._launches = sum(isinstance(step.command, Launch) for step in steps)
         self._bare_queue = queue
         self._bound_in = -1
-        # All the steps but the last: launches in a row, and the fills and copies between them.
+        # The steps between the first and the last: launches in a row, and fills and copies.
         self._runs: list[Any] = []
 
     def weight(self) -> int:
@@ -131,27 +138,25 @@ class Batch(Computed):
         device: DeviceState = self.device
         if self._bound_in != device.memory.generation:
             self._bind(node)
-        last: Any = self._steps[-1]
-        try:
-            for run in self._runs:
-                if type(run) is list:
-                    bare.launch(stream.queue, self._bare_queue, run)
-                else:
-                    run.submit(node, stream)
-            if last.arguments:
-                event = bare.launch_with_event(stream.queue, last.arguments)
-            else:
-                event = last.command.submit(node, stream)
-        except api.Error as error:
-            if not self._runs:
-                raise
-            # Some steps are on their way, so the node can be neither tried again nor failed yet.
-            event = api.marker(stream.queue)
-            device.graph.doom_with(node, device.error(NAME, api.code_of(error)))
-            node.earlier_events = [event]  # With earlier events, the stream takes a closer look.
-            return event
+        event = self._steps[0].submit(node, stream)
+        if len(self._steps) > 1:
+            node.earlier_events = [event]
+            try:
+                event = self._submit_the_rest(node, stream)
+            except api.Error as error:
+                # Some steps are on their way, so the node can be neither retried nor failed yet.
+                device.graph.doom_with(node, device.error(NAME, api.code_of(error)))
+                return _end_of(stream.queue) or event
         device.counters.kernels += self._launches
         return event
+
+    def _submit_the_rest(self, node: Node, stream: Stream) -> api.Event:
+        for run in self._runs:
+            if type(run) is list:
+                bare.launch(stream.queue, self._bare_queue, run)
+            else:
+                run.submit(node, stream)
+        return self._steps[-1].submit(node, stream)
 
     def circumstances(self) -> str:
         return self._steps[0].command.circumstances()
@@ -160,7 +165,7 @@ class Batch(Computed):
         for step in dict.fromkeys(self._steps):
             step.bind(node, self._bare_queue)
         runs: list[Any] = []
-        for step in self._steps[:-1]:
+        for step in self._steps[1:-1]:
             if not step.arguments:
                 runs.append(step.command)
             elif runs and type(runs[-1]) is list:
@@ -170,11 +175,27 @@ class Batch(Computed):
         self._runs, self._bound_in = runs, self.device.memory.generation
 
 
+def _end_of(queue: api.Queue) -> api.Event | None:
+    """If the driver refuses even a marker, the one way left is to wait for the queue."""
+    with contextlib.suppress(api.Error):
+        return api.marker(queue)
+    with contextlib.suppress(api.Error):
+        queue.finish()
+    return None
+
+
+def _kind_of(command: Command) -> object:
+    if isinstance(command, Launch):
+        return command.entry, command.sizes
+    return type(command), command.device, sum(hi - lo for _, lo, hi, _ in command.uses)
+
+
 class Script:
     """The steps of a recording. Its methods run under the lock."""
 
     def __init__(self, commands: Sequence[Command]) -> None:
-        self.steps = [Step(command) for command in commands]
+        paces: defaultdict[object, Pace] = defaultdict(lambda: Pace(UNKNOWN, depth=1))
+        self.steps = [Step(command, paces[_kind_of(command)]) for command in commands]
         self.usage = Usage((command.device, command.uses) for command in commands)
         self.devices = list(dict.fromkeys(command.device for command in commands))
         # Each device and buffer that a step brings together.
@@ -190,12 +211,12 @@ class Script:
         device: DeviceState = steps[start].command.device
         count, halves, seconds = 0, 0, 0.0
         for step in steps[start : start + _HEAVIEST] if device.graph.gate is None else ():
-            fits = halves + step.halves <= _HEAVIEST and seconds + step.seconds <= _LONGEST
+            fits = halves + step.halves <= _HEAVIEST and seconds + step.pace.seconds <= _LONGEST
             if (count and not fits) or step.command.device is not device:
                 break
             if not (step.arguments or step.joins_batches()):
                 break
-            count, halves, seconds = count + 1, halves + step.halves, seconds + step.seconds
+            count, halves, seconds = count + 1, halves + step.halves, seconds + step.pace.seconds
         if not count:
             return steps[start].command, 1
         rounds = 1

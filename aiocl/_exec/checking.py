@@ -19,6 +19,7 @@ import numpy as np
 from aiocl._driver import api, bands, bare, guarded
 from aiocl._driver.blocks import Bytes
 from aiocl._driver.guarded import GUARD
+from aiocl._driver.signatures import BUILT_IN
 from aiocl._errors import AccessError
 from aiocl._exec.bands import Split
 from aiocl._exec.compute import Launch, Sizes
@@ -58,6 +59,9 @@ class Checked(Call):
         self._prelude = ""
         if split is not None and launch.build.needs_prelude:
             self._prelude = bands.prelude(split.dim, len(launch.sizes[0]))
+
+    def label_of(self, storage: Storage) -> str:
+        return self._launch.label_of(storage)
 
     def start(self, node: Node) -> None:
         if self._prelude and (build := self._launch.build.variant(self.device, self._prelude)):
@@ -112,19 +116,19 @@ class _Trial:
                 self._given[index] = guarded.read(self._queue, self._memories[use[:3]], _size(use))
         results = self._run_whole(_FILLERS[0])
         outs = [index for index in self._uses if index not in self._given]
-        if not outs:
-            return results
+        if not outs or any(use[3] & WRITE and use[0].image for use in self._launch.uses):
+            return results  # An image is no copy, and a second run might change it again.
         others = self._run_whole(_FILLERS[1])
         for index in outs:
             kept = (results[index] == _FILLERS[0]) & (others[index] == _FILLERS[1])
             size = self._element_size(index)
-            unwritten = kept[: kept.size - kept.size % size].reshape(-1, size).all(axis=1)
+            unwritten = self._unwritten(index, kept)
             if unwritten.any():
                 self._refuse(
                     index,
                     f"is an Out, but {unwritten.sum():,} of its {unwritten.size:,} elements were "
-                    f"not written, from element {unwritten.argmax():,} on. Pass it as InOut, or "
-                    "pass a view of what is written",
+                    f"not written in full, from element {unwritten.argmax():,} on. Pass it as "
+                    "InOut, or pass a view of what is written",
                 )
             differs = (results[index] != others[index]) & ~kept
             if differs.any() and self._repeats(results, 0) and self._repeats(others, 1):
@@ -134,6 +138,16 @@ class _Trial:
                     "held before. Pass each that the kernel reads as InOut",
                 )
         return results
+
+    def _unwritten(self, index: int, kept: Any) -> Any:
+        """For each element, whether all the bytes of some number in it were `kept`. A struct may
+        have padding, so it counts as one number."""
+        parameter, size = self._launch.signature()[self._position(index)], self._element_size(index)
+        match = BUILT_IN.fullmatch(parameter.plain or parameter.element)
+        lanes = int(match[2] or 1) if match else 1
+        room = 4 if lanes == 3 else lanes
+        numbers = kept[: kept.size - kept.size % size].reshape(-1, room, size // room)
+        return numbers[:, :lanes].all(axis=2).any(axis=1)
 
     def keep(self, results: Contents) -> None:
         for index, use in self._uses.items():

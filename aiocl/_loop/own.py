@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 from concurrent.futures import Future
 
@@ -19,10 +20,16 @@ class OwnLoop:
             made.set_result((AsyncioLoop(asyncio.get_running_loop()), over))
             await over.wait()
 
+        def run() -> None:
+            with asyncio.Runner() as runner:
+                task = runner.get_loop().create_task(serve())
+                while not task.done():
+                    # Either of these leaves the loop from any task, whose waiters get it too.
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                        runner.get_loop().run_until_complete(task)
+
         # A daemon, so that a runtime that is left open does not keep the process alive.
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(serve()), name="aiocl loop", daemon=True
-        )
+        self._thread = threading.Thread(target=run, name="aiocl loop", daemon=True)
         self._thread.start()
         self.loop, self._over = made.result()
 

@@ -310,7 +310,7 @@ class Graph:
         if node.state != HELD or not node.command.can_be_withdrawn():
             return False
         failure = self.fail_with(node, WithdrawnError(f"{node.describe()} was withdrawn{why}."))
-        for member in members:
+        for member in (*members, *_stages_before(node, node)):
             if member.state == HELD:
                 self.fail(member, failure)
         return True
@@ -378,6 +378,12 @@ class Graph:
             barrier = self._barriers.popleft()
             barrier.passed = True
             self._wake(barrier.waiters)
+
+
+def _stages_before(node: Node, op: Node) -> list[Node]:
+    """The nodes that do the first part of an Op's work, as for a reduction."""
+    stages = [source for source in node.sources if source.op is op]
+    return stages + [earlier for stage in stages for earlier in _stages_before(stage, op)]
 
 
 class Barrier:

@@ -149,7 +149,7 @@ class Node:
         self.internal = internal  # Made by the runtime, so no Op stands for it.
         self.waiters: Waiters | None = None  # Made by the first task that waits.
         self.loan: Any = None  # Its use of a host array, set by the planner.
-        self.op: Node | None = None  # Of a member of a group, set likewise: the group's node.
+        self.op: Node | None = None  # Of a group's member or an Op's stage: the Op's node.
 
         # Only the graph writes these.
         self.command = command

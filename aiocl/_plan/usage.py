@@ -21,8 +21,17 @@ class Usage:
         self.inputs: dict[Any, list[Use]] = {}  # What each place needs beforehand.
         self.outputs: dict[Any, list[Use]] = {}  # What it alone has afterwards.
         fates: dict[Any, Labels[_Fate]] = {}
+        seen: set[tuple[Any, Use]] = set()
+        writers: dict[Any, Any] = {}
         for place, uses in series:
-            for storage, lo, hi, mode in uses:
+            for use in uses:
+                storage, lo, hi, mode = use
+                if mode & WRITE and writers.setdefault(storage, place) is not place:
+                    writers[storage] = None
+                # A second time changes nothing, unless several places write.
+                if (place, use) in seen and (mode == READ or writers[storage] is place):
+                    continue
+                seen.add((place, use))
                 if storage not in fates:
                     fates[storage] = Labels(storage.nbytes)
                 _note(fates[storage], lo, hi, place, mode)

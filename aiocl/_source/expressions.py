@@ -15,6 +15,12 @@ MOST_ARGUMENTS = 64  # One bit for each says whether it is spread.
 
 _COMMENT = r"//[^\n]*|/\*.*?\*/"
 _NOT_CODE = rf"""{_COMMENT}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+# A name that is no member, with what may show that only one element is meant.
+_NAME = re.compile(
+    rf"{_NOT_CODE}|(?:\.|->)\s*\w+|(\*\s*|\batom(?:ic)?_\w+\s*\(\s*)?\b([A-Za-z_]\w*)\b"
+    r"(?!\s*\()(?:\s*\[\s*([i0])\s*\]|(?=\s*(\[|->|\+\+?)))?",
+    re.DOTALL,
+)
 _DECLARATION = re.compile(r"\w[\w\s]*?(?:\s|(\*)[\w\s]*?)\b([A-Za-z_]\w*)")
 _SPACE = re.compile(r"\b(?:__)?(global|constant|local|private)\b")
 
@@ -105,18 +111,24 @@ class Expression:
     def __init__(self, arguments: list[Argument], label: str, code: str) -> None:
         self.arguments = arguments
         self.indexed: set[int] = set()  # The positions of the pointers that it indexes with `[i]`.
+        self.roaming: set[int] = set()  # And of those that it may index in any other way.
         self._label = label
         self._pointers = {a.name: at for at, a in enumerate(arguments) if a.is_pointer}
         self._declared = ", ".join(argument.declaration for argument in arguments)
         self._names = ", ".join(argument.name for argument in arguments)
-        element = r"(?:\.|->)\s*\w+|\b(\w+)\s*\[\s*i\s*\]"
-        self._code = re.sub(f"{_NOT_CODE}|{element}", self._spreadable, code, flags=re.DOTALL)
+        self._code = _NAME.sub(self._spreadable, code)
 
     def _spreadable(self, match: re.Match[str]) -> str:
-        if (position := self._pointers.get(match[1])) is None:
+        before, name, index, after = match.groups("")
+        if (position := self._pointers.get(name)) is None:
             return match[0]
-        self.indexed.add(position)
-        return f"{match[1]}[AIOCL_AT({position})]"
+        if index == "i":
+            self.indexed.add(position)
+            return f"{before}{name}[AIOCL_AT({position})]"
+        moves = ("[", "++") if before.startswith("*") else ("[", "++", "+")
+        if not (index or after == "->" or (before and after not in moves)):
+            self.roaming.add(position)
+        return match[0]
 
     def function(self, result: str, before: str, after: str) -> str:
         """As in pyopencl, `n` is the length, unless an argument has that name."""
@@ -141,7 +153,7 @@ class Expression:
 
 
 def elementwise(operation: Expression, preamble: str) -> str:
-    body = operation.function("void", "", ";") + operation.kernels(_ELEMENTWISE)
+    body = operation.function("void", "{", ";}") + operation.kernels(_ELEMENTWISE)
     return _headed(preamble, body)
 
 

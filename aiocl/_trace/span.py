@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Span:
     id: int
     name: str
-    kind: str  # "kernel", "write", "read", "migration", "fill", "copy" or "call".
+    kind: str  # "kernel", "replay", "write", "read", "migration", "fill", "copy" or "call".
     device: int  # An index into the device names; the host comes last.
     queue: str
     start: float  # Microseconds since the trace began.
