@@ -8,8 +8,9 @@ import sys
 import traceback
 
 from aiocl._exec.bands import Split
-from aiocl._exec.checking import Checked, Site
+from aiocl._exec.checking import Checked
 from aiocl._exec.compute import Launch
+from aiocl._exec.inspection import Site
 from aiocl._exec.progress import Progress
 from aiocl._loop import Lock
 from aiocl._plan.graph import Graph
