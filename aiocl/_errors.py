@@ -6,7 +6,9 @@ import contextlib
 import sys
 import traceback
 import warnings
-from typing import Any
+from typing import Any, TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 
 class Error(Exception):
@@ -94,6 +96,12 @@ def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
 
 def warn_of_performance(message: str) -> None:
     warn(message, PerformanceWarning)
+
+
+def without_frames(error: E) -> E:
+    """Its frames, and those of the errors before it, hold OpenCL objects."""
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 def copy_error(error: BaseException) -> BaseException:

@@ -1,5 +1,6 @@
 """Debug mode."""
 
+import gc
 import inspect
 import re
 
@@ -9,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from aiocl import In, Out, Rows
-from tests.support import ints, run_python
+from tests.support import ints, run_python, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.limits(debug=True)]
 
@@ -128,6 +129,17 @@ async def test_a_split_launch_that_fits_no_device_still_runs(rt, program):
     x = rt.array(ints(1 << 13))
     program.add.split(a=Rows(), x=Rows())(rt.devices, x.shape, 64, x, x)
     assert_array_equal(await x.read(), 2 * ints(1 << 13))
+
+
+async def test_an_error_that_is_kept_holds_no_memory(rt, program):
+    gc.disable()
+    try:
+        op = program.put(rt.devices[0], 1, None, Out(rt.empty(64, "int32")), 0, 1)
+        [error] = await aiocl.gather(op, return_exceptions=True)
+        await until(lambda: not rt.stats().devices[0].memory_used)
+    finally:
+        gc.enable()
+    assert isinstance(error, aiocl.AccessError)
 
 
 async def test_each_failure_names_the_line_of_its_enqueue(rt, program, gates, faults):

@@ -16,7 +16,7 @@ from aiocl._driver.limits import limits_of
 from aiocl._driver.quirks import has_doubles
 from aiocl._driver.signatures import Signatures, set_padding
 from aiocl._driver.threads import Workers
-from aiocl._errors import BuildError, ClosedError, DeviceLostError, NoDeviceError
+from aiocl._errors import BuildError, ClosedError, DeviceLostError, NoDeviceError, without_frames
 from aiocl._exec.context import Context
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
@@ -66,7 +66,7 @@ class Compiler:
             except api.Error as error:
                 self.progress.deliver(end, group[0].error("build", api.code_of(error)))
             except Exception as error:
-                self.progress.deliver(end, _without_frames(error))
+                self.progress.deliver(end, without_frames(error))
 
         def compile_in(where: api.Context) -> tuple[Binary, Signatures]:
             binary = recipe.compile(where, appendix)
@@ -103,12 +103,6 @@ class Compiler:
 
         step = compile_here if context.scratch is None else compile_aside
         self._builders.submit(functools.partial(attempt, step))
-
-
-def _without_frames(error: Exception) -> Exception:
-    """Its frames, and those of the errors before it, hold OpenCL objects."""
-    error.__context__ = None
-    return error.with_traceback(None)
 
 
 class Build:

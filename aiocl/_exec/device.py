@@ -121,7 +121,7 @@ class DeviceState:
 
         self.caller = Workers("call")
         for stream in self.streams:
-            progress.add_stream(stream, quirks.wait_after)
+            progress.add_stream(stream, quirks.wait_after, self.kind == "cpu")
         progress.limiters += self.limiters
         progress.memories.append(self.memory)
         if quirks.needs_idle:

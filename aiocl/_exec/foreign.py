@@ -12,7 +12,7 @@ import numpy as np
 
 from aiocl._driver import api, arrays
 from aiocl._driver.threads import Poller, Watch, wait_quietly
-from aiocl._errors import DeviceError, DeviceLostError
+from aiocl._errors import DeviceError, DeviceLostError, without_frames
 from aiocl._exec.binding import Binding
 from aiocl._exec.device import DeviceState
 from aiocl._exec.progress import Progress
@@ -237,6 +237,8 @@ class _Run:
         node.cleanup = binding.release
         self._events.clear()
         self._node = GIVEN
+        if raised is not None and node.command.kind != "call":  # The function is aiocl's own.
+            raised = without_frames(raised)
         if isinstance(raised, StopIteration):  # It cannot pass through an await.
             cause, raised = raised, RuntimeError(f"{node.name} raised StopIteration.")
             raised.__cause__ = cause

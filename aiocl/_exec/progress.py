@@ -19,6 +19,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from time import perf_counter
 from typing import Protocol
 
@@ -38,6 +39,7 @@ _LONGEST_TURN = 2e-3
 _SHORTEST_SLEEP = 70e-6  # With less, the thread would hardly leave its core.
 _LONGEST_SLEEP = 0.016  # While a driver has work.
 
+_inflight = attrgetter("inflight")
 _log = logging.getLogger("aiocl")
 
 
@@ -57,6 +59,7 @@ class Progress:
         self._lock = lock
         self._graph = graph
         self._waiters: dict[Stream, Workers] = {}
+        self._on_cpus: list[Stream] = []
         self._wait_after: dict[Stream, float] = {}
         self._awaited: dict[Stream, api.Event] = {}
         self._posted: deque[Callable[[], None]] = deque()
@@ -68,10 +71,12 @@ class Progress:
         self._last_act: Callable[[], None] | None = None
         self.thread = threading.Thread(target=self._serve, name="aiocl-progress", daemon=True)
 
-    def add_stream(self, stream: Stream, wait_after: float) -> None:
+    def add_stream(self, stream: Stream, wait_after: float, on_a_cpu: bool) -> None:
         """Set-up thread. A thread waits for each command that has run for that many seconds."""
         self.streams.append(stream)
         self._wait_after[stream] = wait_after
+        if on_a_cpu:
+            self._on_cpus.append(stream)
         if not wait_after:
             self.waiter_of(stream)
 
@@ -111,6 +116,10 @@ class Progress:
             or any(stream.inflight for stream in self.streams)
             or any(limiter.running for limiter in self.limiters)
         )
+
+    def needs_cores(self) -> bool:
+        """Whether a CPU device has work."""
+        return any(map(_inflight, self._on_cpus))
 
     def attend(self, demand: bool = False) -> bool:
         """`advance`, in the loop's thread. The progress thread takes over if it is not back."""

@@ -125,7 +125,8 @@ class Waiting:
             lock.release()
             if lock.afterwards or deferred:
                 lock.released()
-        if not finished:
+        # A GPU needs no core, and a yield takes as long as its briefest kernel.
+        if not finished and (now > self._spin_until - SPIN_SECONDS / 2 or progress.needs_cores()):
             self._give_way(now)
         return True
 
