@@ -11,7 +11,10 @@ import pytest
 
 import aiocl
 from aiocl._exec import device as device_state
-from tests.support import SOURCE, Faults, Gates, imitate_gpu, two_devices
+from tests.support import SOURCE, Faults, Gates, imitate_gpu, reuse_nvidia_contexts, two_devices
+
+if os.environ.get("AIOCL_TEST_REUSE_CONTEXTS") == "1":
+    reuse_nvidia_contexts()
 
 LOOPS = [pytest.param("asyncio", id="asyncio"), pytest.param("trio", id="trio")]
 if find_spec("uvloop"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 import os
@@ -410,6 +411,21 @@ class Faults:
         queues += device._state.staging_queues.values()
         for call in ("launch", "write", "read", "copy", "fill"):
             self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))
+
+
+def reuse_nvidia_contexts():
+    """Each process takes turns with four. NVIDIA's driver makes only a few a second in all."""
+    make, made, turns = api.make_context, {}, itertools.cycle(range(4))
+
+    def reusing(devices):
+        if "NVIDIA" not in devices[0].platform.name:
+            return make(devices)
+        key = next(turns), *(device.int_ptr for device in devices)
+        if key not in made:
+            made[key] = make(devices)
+        return cl.Context.from_int_ptr(made[key].int_ptr)
+
+    api.make_context = reusing
 
 
 def imitate_gpu(monkeypatch, **more):

@@ -204,6 +204,9 @@ async def test_a_mistake_shows_the_expression_and_its_place(rt):
     assert "<reduce_expr>:1:" in caught.value.log
     with pytest.raises(aiocl.BuildError, match="cfloat_add"):
         await rt.reduction("complex64", "0", "a + b")
+    if "cl_khr_fp16" not in rt.devices[-1].cl.extensions:
+        with pytest.raises(aiocl.BuildError, match="the extension cl_khr_fp16"):
+            await rt.reduction("float16", "0", "a + b", devices=rt.devices[-1])
 
 
 @pytest.mark.parametrize(

@@ -320,4 +320,6 @@ async def _built(build: Build, source: str, name: str, words: dict[str, str]) ->
         shown = "".join(f"\n    {label}: {word}" for label, word in words.items() if word)
         if "cfloat_t" in error.log or "cdouble_t" in error.log:
             shown += "\nComplex numbers take functions, such as cfloat_add and cfloat_new(0, 0)."
+        if "'half'" in error.log:
+            shown += "\nComputing with half takes a device that has the extension cl_khr_fp16."
         raise BuildError(f"{name} has a mistake.{shown}\n{error}", error.log) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import anyio
 import anyio.lowlevel
@@ -28,10 +28,13 @@ if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
 
 
+_WITHOUT_ZEROS = "Use rt.empty and device.fill."
+
+
 class Factory:
     @property
     def _runtime(self) -> Runtime:
-        return cast("Runtime", self)
+        return self  # type: ignore[return-value]
 
     @overload
     def empty(self, shape: checks.Shape, dtype: type[S] | np.dtype[S]) -> Buffer[S]: ...
@@ -52,9 +55,7 @@ class Factory:
 
     def zeros(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
         """A buffer of zeros, filled in on whichever device needs it."""
-        self._runtime._open_engine().planner.recorders.refuse(
-            "rt.zeros", "Use rt.empty and device.fill."
-        )
+        self._runtime._open_engine().planner.recorders.refuse("rt.zeros", _WITHOUT_ZEROS)
         return making.blank(self._runtime, "zeros", shape, dtype, ZEROS)
 
     @overload
@@ -81,6 +82,7 @@ class Factory:
 
     def zeros_like(self, like: Data | NDArray[Any], dtype: DTypeLike | None = None) -> Buffer:
         """`zeros`, with the shape of a buffer or an array, and by default its dtype."""
+        self._runtime._open_engine().planner.recorders.refuse("rt.zeros_like", _WITHOUT_ZEROS)
         return self.zeros(*making.layout_of("zeros_like", like, dtype))
 
     @overload

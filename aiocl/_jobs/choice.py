@@ -62,23 +62,22 @@ def choose(
 ) -> Seat | None:
     cost, homes = ticket.cost, ticket.homes
     # No data is moved for the sake of a first trial while the device that has it is free.
-    stays = any(seat.device in homes for seat in free)
+    stays = bool(homes) and any(seat.device in homes for seat in free)
     if trials := [
         seat for seat in free if _needs_timing(line, seat, cost, stays and seat.device not in homes)
     ]:
         return min(
             trials, key=lambda seat: (len(seat.slots), line.hall.speeds[seat.device].samples)
         )
-    each = {seat: _seconds_each(line, seat, now) for seat in seats}
-    backlog = {seat: seat.backlog(now) for seat in seats}
-    finish = {seat: backlog[seat] + cost * each[seat] for seat in seats}
-    if homes and ticket.distances:
-        for seat in seats:
-            if seat.device not in homes:
-                finish[seat] += ticket.distances[seat.device] + _TIE * cost * each[seat]
+    each, backlog, finish = {}, {}, {}
+    for seat in seats:
+        each[seat], backlog[seat] = _seconds_each(line, seat, now), seat.backlog(now)
+        finish[seat] = backlog[seat] + cost * each[seat]
+        if homes and ticket.distances and seat.device not in homes:
+            finish[seat] += ticket.distances[seat.device] + _TIE * cost * each[seat]
     urgent = line.priority > line.hall.waiting.priorities[0]  # It does not wait for the others.
     work = (len(line.tickets) * cost if urgent else line.hall.cost) + line.to_come()
-    for seat in sorted(free, key=finish.__getitem__):
+    for seat in sorted(free, key=finish.__getitem__) if len(free) > 1 else free:
         jobs, rate, soonest = work, 0.0, math.inf
         for other in seats:
             if other is not seat:
