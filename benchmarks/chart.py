@@ -18,6 +18,7 @@ ROWS = [
     ("the job at 4 KiB, through rt.map", "4 KiB jobs, through rt.map", True),
     ("the job at 4 KiB, in a loop", "4 KiB jobs, in a loop", True),
     ("conjugate gradients, 7 launches a turn", "conjugate gradients, 4,096 unknowns", True),
+    ("replayed conjugate gradients / pyopencl", "the same, replayed", True),
     ("a launch: bare", "tiny launches", True),
     ("a launch: an aligned view", "tiny launches on aligned views", True),
     ("a launch: an unaligned view", "tiny launches on unaligned views", True),
