@@ -171,7 +171,7 @@ async def test_an_argument_may_have_any_name(rt):
 async def test_pyopencls_other_words(rt):
     code = "if (i % 2) PYOPENCL_ELWISE_CONTINUE; x[i] = twice(n) // An argument may be called n."
     kernel = await rt.elementwise(
-        "__global int *restrict x, int n",
+        "__global int *restrict x, /* a,\n b */ int n // c, d",
         code,
         name="every other */",
         preamble="int twice(int k) { return FACTOR * k; }",

@@ -12,6 +12,7 @@ from aiocl._api import checks
 from aiocl._driver import api
 from aiocl._engine.recorders import is_recorded, no_run
 from aiocl._errors import WithdrawnError, warn
+from aiocl._exec.pace import times_of
 from aiocl._plan.node import FAILED, HELD, RETIRED, Node
 
 if TYPE_CHECKING:
@@ -131,9 +132,8 @@ class Op(Generic[T_co]):
         if node.times is not None and node.times[0] != node.times[1]:
             start, end = node.times
             return Profile(start, start, start, end)
-        times = node.event and api.times_of(node.event)
-        first = api.times_of(node.earlier_events[0]) if node.earlier_events else times
-        return Profile(*first[:3], times[3]) if times and first else None
+        times = times_of(node)
+        return Profile(*times) if times else None
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(self, "Await it, or read its buffer first, and pass the array.")

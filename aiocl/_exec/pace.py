@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from aiocl._driver import api
+from aiocl._plan.node import Node
+
 _LEAST = 1e-6
 _STEEPEST_FALL = 4
 _BYTES_PER_SECOND = 5e9  # A first guess for copies and fills.
@@ -28,6 +31,13 @@ class Pace:
         if self.depth > 1 and seconds * _STEEPEST_FALL < self.seconds:
             seconds = self.seconds / _STEEPEST_FALL
         self.seconds, self.depth = seconds, 2
+
+
+def times_of(node: Node) -> tuple[int, int, int, int] | None:
+    """As `api.times_of`, from the first of a node's driver commands to the end of the last."""
+    last = node.event and api.times_of(node.event)
+    first = api.times_of(node.earlier_events[0]) if node.earlier_events else last
+    return (first[0], first[1], first[2], last[3]) if first and last else None
 
 
 def paces_by_size() -> list[Pace]:

@@ -18,12 +18,11 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-from aiocl._driver import api
 from aiocl._exec.bands import Band
 from aiocl._exec.compute import Launch
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
-from aiocl._exec.pace import UNKNOWN
+from aiocl._exec.pace import UNKNOWN, times_of
 from aiocl._exec.transfers import Transfer
 from aiocl._memory.storage import Storage
 from aiocl._plan.graph import Graph
@@ -226,6 +225,5 @@ def _time_of(node: Node, speed: Speed, units: int) -> float | None:
             return None
     if node.times is not None and node.times[0] != node.times[1]:
         return (node.times[1] - node.times[0]) * 1e-9
-    last = node.event and api.times_of(node.event)
-    first = api.times_of(node.earlier_events[0]) if node.earlier_events else last
-    return (last[3] - first[2]) * 1e-9 if first and last else None
+    times = times_of(node)
+    return (times[3] - times[2]) * 1e-9 if times else None

@@ -7,19 +7,19 @@ with `[i]`. So the usual one pays nothing for that.
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
+
+from aiocl._source.text import clean, with_code_edited, without_comments
 
 EACH, SPREADING, FINAL = "aiocl_each", "aiocl_spreading", "aiocl_final"
 MOST_ARGUMENTS = 64  # One bit for each says whether it is spread.
 
-_COMMENT = r"//[^\n]*|/\*.*?\*/"
-_NOT_CODE = rf"""{_COMMENT}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 # A name that is no member, with what may show that only one element is meant.
 _NAME = re.compile(
-    rf"{_NOT_CODE}|(?:\.|->)\s*\w+|(\*\s*|\batom(?:ic)?_\w+\s*\(\s*)?\b([A-Za-z_]\w*)\b"
-    r"(?!\s*\()(?:\s*\[\s*([i0])\s*\]|(?=\s*(\[|->|\+\+?)))?",
-    re.DOTALL,
+    r"(?:\.|->)\s*\w+|(\*\s*|\batom(?:ic)?_\w+\s*\(\s*)?\b([A-Za-z_]\w*)\b"
+    r"(?!\s*\()(?:\s*\[\s*([i0])\s*\]|(?=\s*(\[|->|\+\+?)))?"
 )
 _DECLARATION = re.compile(r"\w[\w\s]*?(?:\s|(\*)[\w\s]*?)\b([A-Za-z_]\w*)")
 _SPACE = re.compile(r"\b(?:__)?(global|constant|local|private)\b")
@@ -86,7 +86,8 @@ class Argument:
 def arguments_of(what: str, text: str) -> list[Argument]:
     """A pointer is `global` unless it says otherwise."""
     found = []
-    for part in re.sub(_COMMENT, " ", text, flags=re.DOTALL).strip().removesuffix(",").split(","):
+    code = without_comments(clean(text)).replace("\\\n", " ")
+    for part in code.strip().removesuffix(",").split(","):
         part = " ".join(part.split())
         match, space = _DECLARATION.fullmatch(part), _SPACE.search(part)
         if match is None or (space and space[1] in ("local", "private")):
@@ -116,7 +117,7 @@ class Expression:
         self._pointers = {a.name: at for at, a in enumerate(arguments) if a.is_pointer}
         self._declared = ", ".join(argument.declaration for argument in arguments)
         self._names = ", ".join(argument.name for argument in arguments)
-        self._code = _NAME.sub(self._spreadable, code)
+        self._code = with_code_edited(clean(code), functools.partial(_NAME.sub, self._spreadable))
 
     def _spreadable(self, match: re.Match[str]) -> str:
         before, name, index, after = match.groups("")

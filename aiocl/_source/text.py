@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -71,3 +72,13 @@ def without_comments(text: str) -> str:
         return match[1] or "\\\n".join(" " * len(line) for line in match[0].split("\n"))
 
     return _COMMENT_OR_LITERAL.sub(blank, text)
+
+
+def with_code_edited(text: str, edit: Callable[[str], str]) -> str:
+    """`edit` gets each stretch between the comments and literals, which stay as they are."""
+    parts: list[str] = []
+    end = 0
+    for match in _COMMENT_OR_LITERAL.finditer(text):
+        parts += edit(text[end : match.start()]), match[0]
+        end = match.end()
+    return "".join([*parts, edit(text[end:])])

@@ -14,9 +14,8 @@ _CHARACTER = 6.6  # A safe width for one character of a label.
 _MAX_ARROWS = 400  # More would hide the bars.
 _INK, _FAINT, _FAILED = "#1f2328", "#d8dee4", "#cf222e"
 _COLOURS = {
-    "write": "#8ec3f5", "kernel": "#8fd6a0",
-    "replay": "#8fd6a0", "read": "#f6c177", "migration": "#d9a7ee",
-    "fill": "#c8cfd6", "copy": "#c8cfd6", "call": "#84d6d6",
+    "write": "#8ec3f5", "kernel": "#8fd6a0", "replay": "#8fd6a0", "read": "#f6c177",
+    "migration": "#d9a7ee", "fill": "#c8cfd6", "copy": "#c8cfd6", "call": "#84d6d6",
 }  # fmt: skip
 
 
