@@ -82,6 +82,24 @@ async def test_truth_values_vectors_and_structs(rt):
     assert (await extremes(device, x)).item() == (0, 19_999)
 
 
+async def test_a_large_struct_is_reduced_in_smaller_groups(rt):
+    bins = pyopencl.tools.get_or_register_dtype("bins_t", np.dtype([("count", "i4", 200)]))
+    preamble = """
+        typedef struct { int count[200]; } bins_t;
+        bins_t just(int k) { bins_t r = {{0}}; if (k >= 0) r.count[k] = 1; return r; }
+        bins_t both(bins_t a, bins_t b) {
+            for (int k = 0; k < 200; k++) a.count[k] += b.count[k];
+            return a;
+        }
+    """
+    histogram = await rt.reduction(
+        bins, "just(-1)", "both(a, b)", "just(x[i])", "const int *x", preamble=preamble
+    )
+    host = np.random.default_rng(0).integers(0, 200, 5000, "int32")
+    for device in rt.devices:
+        assert_array_equal((await histogram(device, rt.array(host)))["count"], np.bincount(host))
+
+
 async def test_a_sum_of_floats_is_accurate_and_has_the_same_bits_each_time(rt):
     total = await rt.reduction("float32", "0", "a + b")
     host = np.random.default_rng(0).random(3_000_001, "float32")

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from aiocl._api import checks, making
-from aiocl._api.access import Access, Out, check_usable
+from aiocl._api import checks
+from aiocl._api.access import Access, check_usable
 from aiocl._api.auto import Auto
 from aiocl._api.buffer import Buffer, S
 from aiocl._api.device import Device
 from aiocl._api.op import Op, WaitFor, prerequisites
-from aiocl._api.program import Program
-from aiocl._driver import api, arrays
+from aiocl._api.program import Kernel, Program
+from aiocl._driver import arrays
 from aiocl._errors import BuildError
+from aiocl._memory.storage import Storage
 from aiocl._plan.node import WRITE, Command
 from aiocl._source import expressions as text
 from aiocl._source.expressions import EACH, FINAL, SPREADING, Expression
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 Build = Callable[[str], Awaitable[Program]]
 
 _GROUP = 256  # One local size for all lengths, since PoCL compiles anew for each.
+_LOCAL_MEMORY = 16 << 10  # For a group's values. Every device has this much to spare.
 _MOST_GROUPS = 1024  # About what a large GPU runs at once.
 _FOR_ONE_GROUP = 64  # Elements for each work-item, up to which a second launch would not pay.
 _FOR_EACH_ITEM = 16
@@ -36,11 +38,14 @@ _FOR_EACH_ITEM = 16
 class _Generated:
     """What the two have in common: finding a call's length, and describing its launch."""
 
-    def __init__(self, runtime: Runtime, name: str, program: Program, code: Expression) -> None:
+    def __init__(
+        self, runtime: Runtime, name: str, kernels: dict[str, Kernel], code: Expression, group: int
+    ) -> None:
         self._runtime = runtime
         self._name = name
         self._code = code
-        self._kernels = {each: program[each]._called(name) for each in program}
+        self._kernels = {each: kernel._called(name) for each, kernel in kernels.items()}
+        self._group = group
         self._pointers = [at for at, argument in enumerate(code.arguments) if argument.is_pointer]
         self._facts: dict[object, tuple[int, list[int | None]]] = {}
 
@@ -55,11 +60,8 @@ class _Generated:
             return self._facts[device]
         except (KeyError, TypeError):
             pass
-        kernels = [
-            self._kernels[name] for name in (EACH, SPREADING, FINAL) if name in self._kernels
-        ]
-        most = min(_GROUP, *(kernel.work_group_size(device) for kernel in kernels))
-        sizes = [parameter.element_size for parameter in kernels[0]._signature(device)]
+        most = min(self._group, *(each.work_group_size(device) for each in self._kernels.values()))
+        sizes = [parameter.element_size for parameter in self._kernels[EACH]._signature(device)]
         self._facts[device] = 1 << (most.bit_length() - 1), sizes
         return self._facts[device]
 
@@ -175,7 +177,8 @@ class ReductionKernel(_Generated, Generic[S]):
     def __init__(
         self, runtime: Runtime, name: str, program: Program, code: Expression, dtype: np.dtype[Any]
     ) -> None:
-        super().__init__(runtime, name, program, code)
+        kernels = {k: program[k].declare(aiocl_out="out") for k in (EACH, SPREADING, FINAL)}
+        super().__init__(runtime, name, kernels, code, _group_for(dtype))
         self._dtype = dtype
 
     @overload
@@ -211,17 +214,15 @@ class ReductionKernel(_Generated, Generic[S]):
         if length > _FOR_ONE_GROUP * group:
             groups = min(-(-length // (_FOR_EACH_ITEM * group)), _MOST_GROUPS)
         parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
-        local = _local(group * self._dtype.itemsize)
-        last = self._describe(device, groups, group, (*args, length), spread, (Out(parts), local))
+        last = self._describe(device, groups, group, (*args, length), spread, (parts,))
         stages = []
         if parts is not result:
             final = self._kernels[FINAL]._launcher_for(runtime._devices[last.device.index])
-            stages.append(planner.enqueue_stage(last, after))
-            values = parts, groups, Out(result), local
-            last, after = final.place(_size(group), _size(group), None, values), []
+            stages.append(planner.enqueue(last, after, is_stage=True))
+            last, after = final.place(_size(group), _size(group), None, (parts, groups, result)), []
         op: Op[Any]
         if out is None:
-            stages.append(planner.enqueue_stage(last, after))
+            stages.append(planner.enqueue(last, after, is_stage=True))
             op = result.read()
             op._node.name, op._result = self._name, _Scalar(op._result or ())
         else:
@@ -231,7 +232,8 @@ class ReductionKernel(_Generated, Generic[S]):
         return op
 
     def _scratch(self, count: int) -> Buffer[Any]:
-        return making.blank(self._runtime, self._name, count, self._dtype, None)
+        storage = Storage(self._runtime._engine.planner, count * self._dtype.itemsize)
+        return Buffer(self._runtime, storage, (count,), self._dtype, 0, storage.nbytes)
 
     def _checked_out(self, out: object) -> Buffer[Any]:
         if not isinstance(out, Buffer):
@@ -247,6 +249,10 @@ class ReductionKernel(_Generated, Generic[S]):
         return out
 
 
+def _group_for(dtype: np.dtype[Any]) -> int:
+    return max(min(_GROUP, _LOCAL_MEMORY // dtype.itemsize), 1)
+
+
 def _overlaps(out: Buffer, args: tuple[Any, ...]) -> bool:
     for arg in args:
         data = arg._data if isinstance(arg, Access) else arg
@@ -254,9 +260,6 @@ def _overlaps(out: Buffer, args: tuple[Any, ...]) -> bool:
         if same and data._lo < out._hi and out._lo < data._hi:
             return True
     return False
-
-
-_local = functools.cache(api.LocalMemory)
 
 
 class _Scalar(list[Any]):
@@ -273,7 +276,8 @@ async def elementwise(
     _check_words("elementwise", words | {"name": name})
     code = Expression(text.arguments_of("elementwise", arguments), "operation", operation)
     program = await _built(build, text.elementwise(code, preamble), name, words)
-    return ElementwiseKernel(runtime, name, program, code)
+    kernels = {each: program[each] for each in (EACH, SPREADING)}
+    return ElementwiseKernel(runtime, name, kernels, code, _GROUP)
 
 
 async def reduction(
@@ -303,7 +307,7 @@ async def reduction(
     words |= {"map_expr": map_expr, "preamble": preamble}
     _check_words("reduction", words)
     code = Expression(parsed, "map_expr", map_expr)
-    source = text.reduction(ctype, neutral, reduce_expr, code, preamble)
+    source = text.reduction(ctype, neutral, reduce_expr, code, preamble, _group_for(element))
     return ReductionKernel(runtime, name, await _built(build, source, name, words), code, element)
 
 

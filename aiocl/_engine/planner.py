@@ -87,9 +87,17 @@ class Planner:
         self._adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
     def enqueue(
-        self, command: Command, wait_for: Prerequisites, array: NDArray[Any] | None = None
+        self,
+        command: Command,
+        wait_for: Prerequisites,
+        array: NDArray[Any] | None = None,
+        is_stage: bool = False,
     ) -> Node:
-        """Plan a command whose uses are all on its own device. It reads the host's `array`."""
+        """Plan a command whose uses are all on its own device. It reads the host's `array`.
+
+        Only the caller's next command needs the output of a *stage*, so that is no Op. The caller
+        then sets the node's `op`, so that the two are withdrawn together.
+        """
         lock, graph = self._lock, self._graph
         if get_ident() != self._admission.thread or lock.is_held():
             self._admission.check()
@@ -102,7 +110,9 @@ class Planner:
             self._countdown -= 1
             if self._countdown < 0 or perf_counter() > self._progress.poll_by:
                 self._keep_up()
-            node = Node(command)
+            node = Node(command, is_stage)
+            if is_stage:
+                node.priority = graph.callers_priority()
             after: list[Node] = []
             sources = self._nodes(wait_for) if wait_for else []
             record(node, command.uses, after, sources, self._migrate, self._join)
@@ -143,22 +153,7 @@ class Planner:
                     self._hold(node)
             return op
 
-    def enqueue_stage(self, command: Command, wait_for: Prerequisites) -> Node:
-        """Plan a command whose output only the caller's next one needs. The caller then sets the
-        node's `op`, so that it is withdrawn with that."""
-        self._admission.check()
-        with self._lock:
-            command = self._look_again(command)
-            if (take := self.recorders.callers()) is not None:
-                return take.add([command], wait_for)
-            if self._countdown <= 0:
-                self._keep_up()
-            node = self._add_helper(command, self._nodes(wait_for), None)
-            if node.state == HELD:
-                self._hold(node)
-            return node
-
-    def _add_helper(self, command: Command, awaited: list[Node], op: Node | None) -> Node:
+    def _add_helper(self, command: Command, awaited: list[Node], op: Node) -> Node:
         node = self._graph.helper(command)
         node.op, node.priority = op, self._graph.callers_priority()
         after: list[Node] = []

@@ -92,12 +92,11 @@ class Waiting:
     ) -> bool:
         """`until`, for a thread that runs no loop. Returns False at the deadline."""
         self._spin_until = 0.0
-        while not done() and self._poll(done) and perf_counter() < deadline:
-            pass
-        if done():
-            return True
-        guard()
-        return sleep_until(waiters(), done, deadline)
+        while not done():
+            if not self._poll(done) or perf_counter() >= deadline:
+                guard()
+                return sleep_until(waiters(), done, deadline)
+        return True
 
     def _tick(self) -> None:
         self._ticking = False

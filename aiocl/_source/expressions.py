@@ -46,8 +46,8 @@ kernel void {kernel}({declared}, long aiocl_n{more}) {{
 # Every step is in a fixed order, so equal sizes give equal bits. A GPU wants neighbouring
 # work-items to read neighbouring elements, and a CPU wants each to read its own in a row.
 _REDUCTION = """
-kernel void {kernel}({declared}, long aiocl_n{more}, global aiocl_value *aiocl_out,
-                     local aiocl_value *aiocl_sums) {{
+kernel void {kernel}({declared}, long aiocl_n{more}, global aiocl_value *aiocl_out) {{
+    local aiocl_value aiocl_sums[AIOCL_GROUP];
     long aiocl_step = get_global_size(0), i = get_global_id(0), aiocl_end = aiocl_n;
 #if defined(__x86_64__) || defined(__aarch64__)
     long aiocl_share = (aiocl_n + aiocl_step - 1) / aiocl_step;
@@ -158,7 +158,10 @@ def elementwise(operation: Expression, preamble: str) -> str:
     return _headed(preamble, body)
 
 
-def reduction(ctype: str, neutral: str, reduce: str, mapped: Expression, preamble: str) -> str:
+def reduction(
+    ctype: str, neutral: str, reduce: str, mapped: Expression, preamble: str, group: int
+) -> str:
+    """The local size must be a power of two, and no more than `group`."""
     # A kernel cannot take a pointer to bool.
     ctype, giving = ("uchar", "return !!(") if ctype == "bool" else (ctype, "return (")
     final = _REDUCTION.format(
@@ -168,6 +171,7 @@ def reduction(ctype: str, neutral: str, reduce: str, mapped: Expression, preambl
         one="aiocl_parts[i + (aiocl_k) * aiocl_step]",
     )
     parts = [
+        f"#define AIOCL_GROUP {group}",
         _marked("dtype", f"typedef {ctype} aiocl_value;"),
         "aiocl_value aiocl_neutral(void) {" + giving + _marked("neutral", neutral) + "); }\n",
         "aiocl_value aiocl_reduce(aiocl_value a, aiocl_value b) {" + giving,
