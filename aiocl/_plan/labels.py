@@ -35,6 +35,10 @@ class Labels(Generic[T]):
     def within(self, lo: int, hi: int) -> list[tuple[int, int, T | None]]:
         return [(max(s.lo, lo), min(s.hi, hi), s.value) for s in self._map.overlapping(lo, hi)]
 
+    def pieces(self) -> list[tuple[int, int, T]]:
+        """The ranges that have a value."""
+        return [(s.lo, s.hi, s.value) for s in self._map.segments if s.value is not None]
+
     def set(self, lo: int, hi: int, value: T | None) -> None:
         self._map.fuse(self._map.cut(lo, hi)).value = value
         if self._map.whole is None:

@@ -1,15 +1,18 @@
-"""What a series of commands does to its buffers, seen from outside."""
+"""What a series of commands does to its buffers, seen from outside.
+
+Each pass over a buffer's uses joins the pieces that it visits, so none is visited twice.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aiocl._plan.labels import Labels
 from aiocl._plan.node import READ, WRITE, Use
 
-# The places that read some bytes before anything writes them, and the last place that writes them.
-_Fate = tuple[tuple[Any, ...], Any]
+_Visit = tuple[Any, int, int, int]  # A place, a range of bytes, and the mode.
 
 
 class Usage:
@@ -20,39 +23,42 @@ class Usage:
         self.uses: list[Use] = []
         self.inputs: dict[Any, list[Use]] = {}  # What each place needs beforehand.
         self.outputs: dict[Any, list[Use]] = {}  # What it alone has afterwards.
-        fates: dict[Any, Labels[_Fate]] = {}
-        seen: set[tuple[Any, Use]] = set()
-        writers: dict[Any, Any] = {}
+        visits: defaultdict[Any, list[_Visit]] = defaultdict(list)
         for place, uses in series:
-            for use in uses:
-                storage, lo, hi, mode = use
-                if mode & WRITE and writers.setdefault(storage, place) is not place:
-                    writers[storage] = None
-                # A second time changes nothing, unless several places write.
-                if (place, use) in seen and (mode == READ or writers[storage] is place):
-                    continue
-                seen.add((place, use))
-                if storage not in fates:
-                    fates[storage] = Labels(storage.nbytes)
-                _note(fates[storage], lo, hi, place, mode)
-        for storage, labels in fates.items():
-            for lo, hi, fate in labels.within(0, storage.nbytes):
-                if fate is not None:
-                    self._add(storage, lo, hi, fate[0], fate[1])
+            for storage, lo, hi, mode in uses:
+                visits[storage].append((place, lo, hi, mode))
+        for storage, its_visits in visits.items():
+            self._add(storage, its_visits)
 
-    def _add(self, storage: Any, lo: int, hi: int, readers: tuple[Any, ...], writer: Any) -> None:
-        self.uses.append((storage, lo, hi, (READ if readers else 0) | (WRITE if writer else 0)))
-        for reader in readers:
-            self.inputs.setdefault(reader, []).append((storage, lo, hi, READ))
-        if writer is not None:
-            self.outputs.setdefault(writer, []).append((storage, lo, hi, WRITE))
+    def _add(self, storage: Any, visits: list[_Visit]) -> None:
+        nbytes = storage.nbytes
+        modes: Labels[int] = Labels(nbytes)
+        firsts = list(dict.fromkeys(visits))
+        for place in dict.fromkeys(place for place, _, _, mode in firsts if mode & READ):
+            for lo, hi in _needed_by(place, firsts, nbytes):
+                self.inputs.setdefault(place, []).append((storage, lo, hi, READ))
+                modes.set(lo, hi, READ)
+        writers: Labels[Any] = Labels(nbytes)
+        for place, lo, hi, mode in reversed(dict.fromkeys(reversed(visits))):
+            if mode & WRITE:
+                writers.set(lo, hi, place)
+        for start, end, place in writers.pieces():
+            self.outputs.setdefault(place, []).append((storage, start, end, WRITE))
+            for lo, hi, read in modes.within(start, end):
+                modes.set(lo, hi, (read or 0) | WRITE)
+        self.uses += [(storage, lo, hi, mode) for lo, hi, mode in modes.pieces()]
 
 
-def _note(labels: Labels[_Fate], start: int, end: int, place: Any, mode: int) -> None:
-    for lo, hi, before in labels.within(start, end):
-        readers, writer = before or ((), None)
-        if mode & READ and writer is None and place not in readers:
-            readers = *readers, place
-        fate = readers, place if mode & WRITE else writer
-        if fate != before:
-            labels.set(lo, hi, fate)
+def _needed_by(place: Any, visits: list[_Visit], nbytes: int) -> list[tuple[int, int]]:
+    """The ranges that `place` reads before anything has written them."""
+    needed: Labels[bool] = Labels(nbytes)
+    decided: Labels[bool] = Labels(nbytes)
+    for visitor, start, end, mode in visits:
+        if visitor is place and mode & READ:
+            for lo, hi, known in decided.within(start, end):
+                if not known:
+                    needed.set(lo, hi, True)
+        elif not mode & WRITE:
+            continue
+        decided.set(start, end, True)
+    return [(lo, hi) for lo, hi, _ in needed.pieces()]
