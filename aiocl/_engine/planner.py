@@ -243,7 +243,8 @@ class Planner:
             )
 
     def _hold(self, node: Node) -> None:
-        self._countdown -= 3
+        # A burst begins with a short queue, which would run dry before the usual poll.
+        self._countdown = min(self._countdown, self._graph.pending) - 3
         if node.command.kind != "join":
             memory = node.device.memory
             for storage, _, _, _ in node.command.uses:

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
+from aiocl._exec import progress
 from tests.guarantees.sizes import SIZES
 from tests.support import (
     SOURCE,
@@ -33,6 +34,18 @@ def block_until(condition, host="sleeping"):
     """Keep the loop from running, and call nothing of aiocl's that could move work on."""
     while not condition():
         HOST_WORK[host]()
+
+
+async def test_the_start_of_a_burst_does_not_leave_the_device_idle(rt, program, monkeypatch):
+    device, x = rt.devices[0], rt.zeros(1, "int32")
+    await program.add(device, (1,), None, x, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(progress, "_ATTENTION", 1.0)  # Only the enqueues themselves poll.
+        burst = [program.add(device, (1,), None, x, 1) for _ in range(3)]
+        burst[1].event.wait()
+        program.add(device, (1,), None, x, 1)
+        assert burst[2].event is not None
+    assert await x.read() == 5
 
 
 @pytest.mark.parametrize("host", HOST_WORK)
