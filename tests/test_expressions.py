@@ -1,5 +1,7 @@
 """Elementwise kernels and reductions."""
 
+import contextvars
+
 import numpy as np
 import pyopencl.tools
 import pytest
@@ -177,6 +179,32 @@ async def test_withdrawing_a_reduction_takes_back_all_its_launches(rt, gates, n,
             raise LookupError
     await rt.finish()
     assert not rt.stats().devices[0].kernels
+
+
+@pytest.mark.parametrize("n", [5, 20_000])
+@pytest.mark.parametrize("shared", [True, False], ids=["a shared buffer", "a needed one"])
+async def test_a_scope_leaves_a_reduction_whose_input_counts_as_written(rt, gates, n, shared):
+    total, x = await rt.reduction("int32", "0", "a + b", "x[i]", "int *x"), rt.array(ints(n))
+    outside = contextvars.copy_context()
+    with pytest.raises(LookupError):
+        async with rt.scope():
+            x = x if shared else rt.array(ints(n))
+            total(rt.devices[0], x, wait_for=gates.new())
+            other = None if shared else outside.run(total, rt.devices[0], x)
+            raise LookupError
+    gates.open()
+    assert await (other or total(rt.devices[0], x)) == ints(n).sum()
+
+
+@pytest.mark.parametrize("held", [False, True])
+async def test_the_failure_of_a_first_launch_is_the_reductions_own(rt, gates, faults, held):
+    total, x = await rt.reduction("int32", "0", "a + b"), rt.zeros(20_000, "int32")
+    await total(rt.devices[0], x)
+    faults.refuse("launch", -54)
+    op = total(rt.devices[0], x, wait_for=gates.new() if held else None)
+    gates.open()
+    with pytest.raises(aiocl.DeviceError, match="^reduction failed"):
+        await op
 
 
 async def test_an_argument_may_have_any_name(rt):

@@ -228,7 +228,7 @@ class ReductionKernel(_Generated, Generic[S]):
         else:
             op = Op(runtime, planner.enqueue(last, after))
         for stage in stages:
-            stage.op = op._node
+            stage.serve(op._node)
         return op
 
     def _scratch(self, count: int) -> Buffer[Any]:

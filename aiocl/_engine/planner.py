@@ -96,7 +96,7 @@ class Planner:
         """Plan a command whose uses are all on its own device. It reads the host's `array`.
 
         Only the caller's next command needs the output of a *stage*, so that is no Op. The caller
-        then sets the node's `op`, so that the two are withdrawn together.
+        then has the node `serve` that one, so that the two are withdrawn together.
         """
         lock, graph = self._lock, self._graph
         if get_ident() != self._admission.thread or lock.is_held():

@@ -48,6 +48,7 @@ from aiocl._plan.node import (
     Node,
     Use,
     Waiters,
+    held_stages,
 )
 from aiocl._plan.scopes import Scope, current_scope
 
@@ -283,7 +284,7 @@ class Graph:
     def _failure_of(self, node: Node, error: BaseException) -> Failure:
         site = self.sites.get(node)
         if node.op is None or not isinstance(group := node.op.command, Group):
-            return Failure(error, node, node.describe(), self.ledger, site)
+            return Failure(error, node.op or node, node.describe(), self.ledger, site)
         if type(error) not in group.failures:
             group.failures[type(error)] = Failure(
                 error, node.op, node.describe(), self.ledger, site
@@ -310,7 +311,7 @@ class Graph:
         if node.state != HELD or not node.command.can_be_withdrawn():
             return False
         failure = self.fail_with(node, WithdrawnError(f"{node.describe()} was withdrawn{why}."))
-        for member in (*members, *_stages_before(node, node)):
+        for member in (*members, *held_stages(node)):
             if member.state == HELD:
                 self.fail(member, failure)
         return True
@@ -378,12 +379,6 @@ class Graph:
             barrier = self._barriers.popleft()
             barrier.passed = True
             self._wake(barrier.waiters)
-
-
-def _stages_before(node: Node, op: Node) -> list[Node]:
-    """The nodes that do the first part of an Op's work, as for a reduction."""
-    stages = [source for source in node.sources if source.op is op]
-    return stages + [earlier for stage in stages for earlier in _stages_before(stage, op)]
 
 
 class Barrier:

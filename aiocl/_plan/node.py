@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Final
 
@@ -184,6 +185,12 @@ class Node:
             self.waiters = {}
         return self.waiters
 
+    def serve(self, op: Node) -> None:
+        """It is a stage of that Op, whose own failure its failure is."""
+        self.op = op
+        if self.failure is not None and self.failure.first() is self:
+            self.failure.first = weakref.ref(op)
+
     def describe(self) -> str:
         return self.name if self.device is None else f"{self.name} on {self.device.name}"
 
@@ -194,6 +201,12 @@ Join = Callable[[list[Node], list[Node]], Node]
 
 def is_sound(node: Node) -> bool:
     return node.state == RETIRED and node.failure is None
+
+
+def held_stages(op: Node, before: Node | None = None) -> list[Node]:
+    """The nodes that are yet to do the first part of an Op's work, as for a reduction."""
+    stages = [each for each in (before or op).sources if each.op is op and each.state == HELD]
+    return stages + [earlier for stage in stages for earlier in held_stages(op, stage)]
 
 
 def _given() -> Node:

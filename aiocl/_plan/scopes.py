@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from aiocl._plan.failures import Failure
-from aiocl._plan.node import FAILED, HELD, WRITE, Node, Waiters
+from aiocl._plan.node import FAILED, HELD, WRITE, Node, Waiters, held_stages
 
 current_scope: ContextVar[Scope | None] = ContextVar("aiocl.scope", default=None)
 
@@ -90,7 +90,7 @@ class Scope:
                 members = () if node.command.uses else node.command.members()
                 if node.state != HELD or not all(
                     self._owns_outputs(each) and not _is_needed(each, wanted)
-                    for each in (node, *members)
+                    for each in (node, *members, *held_stages(node))
                 ):
                     continue
                 for each in (node, *members):  # Some members may have started.
@@ -134,7 +134,8 @@ def _is_needed(node: Node, wanted: dict[Node, set[Node]]) -> bool:
     `wanted` has the sources that each node met so far is keeping alive.
     """
     for successor in node.successors or ():
-        if successor.state < FAILED and (node.op is None or successor.op is not node.op):
+        same_op = node.op is not None and node.op in (successor, successor.op)
+        if successor.state < FAILED and not same_op:
             if successor not in wanted:
                 is_op = not successor.internal or successor.op is not None
                 live = is_op or _is_needed(successor, wanted)
