@@ -111,6 +111,15 @@ async def test_a_wrong_access_names_the_argument_and_changes_nothing(rt, program
             assert_array_equal(await x.read(), ints(64))
 
 
+@pytest.mark.parametrize("code", ["y[i] = a[i]", "y[i] += a[i] * b[i]", "y[i] = min(a[i], b[i])"])
+@pytest.mark.parametrize(("dtype", "c"), [("uint8", "uchar"), ("int32", "int"), ("f4", "float")])
+async def test_an_overrun_shows_though_the_inputs_are_overrun_too(rt, code, dtype, c):
+    arguments = f"global const {c} *a, global const {c} *b, global {c} *y"
+    program = await rt.build(f"kernel void k({arguments}) {{ int i = get_global_id(0); {code}; }}")
+    with pytest.raises(aiocl.AccessError, match=r"\(y\) has 60 .* outside it, at element 6"):
+        await program.k(rt.devices[0], 64, None, *(rt.zeros(60, dtype) for _ in range(3)))
+
+
 @pytest.mark.parametrize("count", [1, 2])
 async def test_a_split_launch_that_differs_from_one_fails(rt, program, count):
     x, y = rt.array(ints(64)), rt.empty(64, "int32")

@@ -137,16 +137,14 @@ class Inspection:
         return self._run(self._launch.entry, self._launch.sizes, self._filled(filler))
 
     def _run(self, entry: Entry, sizes: Sizes, contents: Contents) -> Contents:
-        padded = {
-            index: np.pad(data, GUARD, constant_values=_FILLERS[0])
-            for index, data in contents.items()
-        }
+        guards = {index: _guard(index) for index in contents}
+        padded = {at: np.concatenate([guards[at], contents[at], guards[at]]) for at in contents}
         with guarded.copies(self._queue, padded) as copies:
             self._launch_on(entry, sizes, copies)
         for index, data in padded.items():
             inside, size = data[GUARD:-GUARD], self._element_size(index)
-            strays = np.flatnonzero(data[:GUARD] != _FILLERS[0]) - GUARD
-            beyond = np.flatnonzero(data[-GUARD:] != _FILLERS[0]) + inside.size
+            strays = np.flatnonzero(data[:GUARD] != guards[index]) - GUARD
+            beyond = np.flatnonzero(data[-GUARD:] != guards[index]) + inside.size
             if strays.size or beyond.size:
                 at = (beyond[0] if beyond.size else strays[-1]) // size
                 self._refuse(
@@ -187,6 +185,12 @@ class Inspection:
     def _refuse(self, index: int, problem: str) -> NoReturn:
         launch = self._launch
         raise AccessError(f"{launch.name}: {launch.label_at(self._position(index))} {problem}.")
+
+
+def _guard(index: int) -> Bytes:
+    """Each argument has its own, so that a copy from one to another shows. As floats of any
+    width, they are all of about one size, so that a sum or a product of them shows too."""
+    return np.full(GUARD // 2, 0x4010 + index, "<u2").view(np.uint8)
 
 
 def _size(use: Use) -> int:
