@@ -150,6 +150,20 @@ async def test_slow_kernels_are_not_batched_and_other_work_gets_its_turn(
     assert not quiet_launches and rt.stats().devices[0].kernels < 100
 
 
+async def test_slow_steps_of_a_kernel_that_is_mostly_quick_stop_being_batched(rt, program):
+    device, x = rt.devices[0], rt.zeros(1, "int32")
+    spins = await spins_for(program, device, 0.01)
+    with rt.record() as step:
+        for count in [1] * 300 + [spins] * 10:
+            program.spin(device, ONE, None, x, count)
+    await step.replay()
+    await step.replay()
+    with rt.trace() as trace:
+        await step.replay()
+    steps = [span.details.get("steps", 1) for span in trace._recorder.spans()]
+    assert sum(steps) == 310 and steps[-5:] == [1] * 5
+
+
 @pytest.mark.parametrize("how", ["scope", "exit"])
 @pytest.mark.parametrize("devices", [(0, 0), (0, 1)], ids=["one device", "two"])
 async def test_leaving_early_stops_it(rt, program, devices, how):

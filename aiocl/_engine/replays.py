@@ -6,6 +6,8 @@
 3. The members on one device follow each other. Between devices they are planned as any commands
    are, but on coherence maps of the replay's own, since the real ones already show its end.
 4. At the first failure it makes no more members.
+5. A recording's second round is cut into batches only when its first has ended, and has shown
+   what they take.
 """
 
 from __future__ import annotations
@@ -81,8 +83,12 @@ class Replay(Group):
             if member.state == RETIRED:
                 settle(member, self._uses.pop(member, ()))
         self.nodes = [member for member in self.nodes if member.state != RETIRED]
-        while self._next < self._end and len(self.nodes) < _AHEAD:
-            command, count = self._script.cut(self._next, self._end)
+        script = self._script
+        if self._next and not self.nodes:
+            script.is_timed = True
+        end = self._end if script.is_timed else len(script.steps)
+        while self._next < end and len(self.nodes) < _AHEAD:
+            command, count = script.cut(self._next, end)
             self._next += count
             self._add(node, command)
         if not self.nodes:

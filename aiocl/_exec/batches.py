@@ -4,7 +4,8 @@ A *batch* is one node for many steps of one device. Each launch in it has a kern
 own, whose arguments are set once, and only the first and the last have an event.
 
 - A batch should take no more than `_LONGEST`, so that other work gets its turn. The steps of one
-  kernel and size share a learnt time. Until that is known, each goes alone.
+  kernel and size share a learnt time. Until that is known, each goes alone. Their numbers or
+  their data may make them differ, so those of a batch that takes far too long get a time each.
 - A launch that needs copies made for it, of an image or of an unaligned view, always goes alone,
   as the ordinary command that it is. So does every step while memory is short.
 """
@@ -28,6 +29,7 @@ from aiocl._plan.usage import Usage
 NAME = "replay"
 
 _LONGEST = 2e-3
+_FAR_TOO_LONG = 8 * _LONGEST  # More than a late poll explains.
 # In halves of a command, as the window counts. A launch without an event is one half, though it
 # takes only a third of the room in NVIDIA's queue. Two batches fit the usual window.
 _HEAVIEST = 120
@@ -93,14 +95,16 @@ class Step:
 class _Together(Pace):
     """What a batch takes is shared among its steps."""
 
-    __slots__ = ("_paces",)
+    __slots__ = ("_steps",)
 
     def __init__(self, steps: list[Step]) -> None:
         super().__init__(UNKNOWN)
-        self._paces = [step.pace for step in steps]
+        self._steps = steps
 
     def learn(self, seconds: float, watched: bool = True) -> None:
-        share(self._paces, seconds, at_most=False)
+        for step in set(self._steps) if seconds > _FAR_TOO_LONG else ():
+            step.pace = Pace(step.pace.seconds)
+        share([step.pace for step in self._steps], seconds, at_most=False)
         super().learn(seconds, watched)
 
 
@@ -200,6 +204,7 @@ class Script:
         self.devices = list(dict.fromkeys(command.device for command in commands))
         # Each device and buffer that a step brings together.
         self.kept = list({(c.device, use[0]): None for c in commands for use in c.uses})
+        self.is_timed = False  # A round has ended.
         self._batches: dict[tuple[int, int], Batch] = {}
         self._queue = bare.Queue()
 
@@ -227,6 +232,8 @@ class Script:
         batch = self._batch(start, count, rounds)
         if count * rounds > 1:
             batch.pace.seconds = seconds * rounds
+        else:
+            batch.pace = steps[start].pace
         return batch, count * rounds
 
     def _batch(self, start: int, count: int, rounds: int) -> Batch:
