@@ -121,6 +121,28 @@ def test_a_failure_that_no_future_was_asked_for_is_logged(plain, caplog):
     assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
 
 
+def test_an_exit_waits_for_what_submitted_work_submits_in_turn():
+    async def relay(left):
+        await anyio.sleep(0.02)
+        return rt.submit(relay(left - 1)) if left else "end"
+
+    with aiocl.Runtime(two_devices()) as rt:
+        future = rt.submit(relay(2))
+    assert future.result(0).result(0).result(0) == "end"
+    assert {name for name in dir(future) if name[0] != "_"} <= set(dir(concurrent.futures.Future))
+
+
+def test_futures_that_an_exception_cuts_short_are_not_logged(gates, caplog):
+    with pytest.raises(LookupError), aiocl.Runtime(two_devices()) as rt:
+        future = rt.submit(rt.devices[0].fill(rt.empty(1, "int32"), 0, wait_for=gates.new()))
+        rt.wait(anyio.sleep(0.01))
+        raise LookupError
+    assert future.done()
+    del future
+    gc.collect()
+    assert not caplog.records
+
+
 def test_a_coroutine_that_a_recording_thread_waits_for_is_recorded(plain):
     x = plain.zeros(1, "int32")
 

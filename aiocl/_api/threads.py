@@ -18,10 +18,11 @@ import anyio
 
 from aiocl._api.op import Op
 from aiocl._engine.engine import Engine
-from aiocl._errors import ClosedError, WrongLoopError
+from aiocl._errors import ClosedError, WithdrawnError, WrongLoopError
 from aiocl._loop import Loop, Waiters, sleep_until, wake_all
 
 T = TypeVar("T")
+Within = Callable[[], contextlib.AbstractContextManager[object]]
 
 _log = logging.getLogger("aiocl")
 
@@ -31,37 +32,41 @@ _TIME_TO_CANCEL = 0.25  # How long a wait that is given up lets its coroutine cl
 class Errand(Future[T], Generic[T]):
     """An awaitable that a loop runs for another thread. Cancelling this cancels its task.
 
-    The frames in an error's traceback let go of it, or that cycle would keep the task's buffers.
+    Users get it as a Future, so all that it adds is private. The frames in an error's traceback
+    let go of it, or that cycle would keep the task's buffers.
     """
 
     def __init__(self, awaitable: Awaitable[T], check_blocking: Callable[[str, str], None]) -> None:
         super().__init__()
-        self.over = False  # Its task has ended, or will never begin.
-        self.waiters: Waiters = {}
+        self._over = False  # Its task has ended, or will never begin.
+        self._sleepers: Waiters = {}
         self._unstarted = [awaitable]
         self._check_blocking = check_blocking
         self._owed = False  # It has an exception that nobody has asked for.
         self._cancel_task: Callable[[], object] = lambda: None
 
-    def start(self, loop: Loop) -> None:
-        self._cancel_task = loop.spawn(self._run, contextvars.copy_context(), self.give_up)
+    def _start(self, loop: Loop, within: Within = contextlib.nullcontext) -> None:
+        run = functools.partial(self._run, within)
+        self._cancel_task = loop.spawn(run, contextvars.copy_context(), self._give_up)
 
-    async def _run(self) -> None:
+    async def _run(self, within: Within) -> None:
         try:
             awaitable = self._unstarted.pop()
         except IndexError:  # Another thread has given it up.
             return
         try:
-            self._end(self.set_result, await awaitable)
+            with within():
+                result = await awaitable
+            self._end(self.set_result, result)
         except anyio.get_cancelled_exc_class():
             self._end(self.set_exception, _cut_short())
             raise
         except BaseException as error:  # Also SystemExit, which is the caller's to raise.
-            self._owed = True
+            self._owed = not isinstance(error, WithdrawnError | ClosedError)  # As the user asked.
             self._end(self.set_exception, error)
             del self, awaitable  # The error's traceback has this frame.
 
-    def give_up(self) -> None:
+    def _give_up(self) -> None:
         """Any thread. If its task has not begun, it never will."""
         with contextlib.suppress(IndexError):
             discard(self._unstarted.pop())
@@ -72,13 +77,13 @@ class Errand(Future[T], Generic[T]):
             report(outcome)
         except InvalidStateError:  # It was cancelled. This tells `concurrent.futures.wait`.
             self.set_running_or_notify_cancel()
-        self.over = True
-        wake_all(self.waiters)
+        self._over = True
+        wake_all(self._sleepers)
 
     def cancel(self) -> bool:
         if not super().cancel():
             return False
-        self.give_up()
+        self._give_up()
         self._cancel_task()
         return True
 
@@ -100,14 +105,14 @@ class Errand(Future[T], Generic[T]):
         if self._owed and not self.cancelled():
             _log.error("Work from rt.submit failed, and nothing asked.", exc_info=self.exception(0))
 
-    def outcome(self, deadline: float) -> T:
+    def _outcome(self, deadline: float) -> T:
         """Block for it. A timeout or an interrupt cancels it."""
         try:
-            if not sleep_until(self.waiters, lambda: self.over, deadline):
+            if not sleep_until(self._sleepers, lambda: self._over, deadline):
                 raise TimeoutError("wait: the time is up, and the coroutine has been cancelled.")
         except BaseException:
             self.cancel()
-            sleep_until(self.waiters, lambda: self.over, perf_counter() + _TIME_TO_CANCEL)
+            sleep_until(self._sleepers, lambda: self._over, perf_counter() + _TIME_TO_CANCEL)
             raise
         try:
             return self.result()
@@ -118,8 +123,8 @@ class Errand(Future[T], Generic[T]):
 def run_on(loop: Loop, awaitable: Awaitable[T]) -> T:
     """Block for it, on a loop that no runtime has yet, or has any more."""
     errand = Errand(awaitable, lambda *_: None)
-    errand.start(loop)
-    return errand.outcome(math.inf)
+    errand._start(loop)
+    return errand._outcome(math.inf)
 
 
 def _cut_short() -> ClosedError:
@@ -136,7 +141,7 @@ class Errands:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._open: dict[Errand[Any], None] = {}
+        self._open: dict[Errand[Any], bool] = {}  # True for those that the loop itself began.
 
     def wait(self, awaitable: Awaitable[T], timeout: float | None) -> T:
         engine = self._engine
@@ -148,16 +153,17 @@ class Errands:
             raise
         if not isinstance(awaitable, Op) or awaitable._runtime._engine is not engine:
             recorders = engine.planner.recorders
-            if (take := recorders.callers()) is not None and inspect.isawaitable(awaitable):
-                awaitable = recorders.on_behalf(take, awaitable)
-            return self.submit("wait", awaitable).outcome(deadline)
+            within = functools.partial(recorders.on_behalf, recorders.callers())
+            return self.submit("wait", awaitable, within)._outcome(deadline)
         node = awaitable._node
         if not engine.waiting.block(node.is_done, node.waiting_list, deadline):
             raise TimeoutError(f"wait: the time is up, but {node.describe()} goes on.")
         result: T = awaitable._outcome()
         return result
 
-    def submit(self, what: str, awaitable: Awaitable[T]) -> Errand[T]:
+    def submit(
+        self, what: str, awaitable: Awaitable[T], within: Within = contextlib.nullcontext
+    ) -> Errand[T]:
         engine = self._engine
         if not inspect.isawaitable(awaitable):
             if isinstance(awaitable, Future):
@@ -177,22 +183,26 @@ class Errands:
             discard(awaitable)
             raise
         errand = Errand(awaitable, engine.admission.check_blocking)
-        self._open[errand] = None
-        errand.waiters[errand] = self._open.pop
-        errand.start(loop)
+        self._open[errand] = loop.is_current()
+        errand._sleepers[errand] = self._open.__delitem__
+        errand._start(loop, within)
         if engine.admission.closing:  # `close` may have missed it.
-            errand.give_up()
+            errand._give_up()
         return errand
 
     def finish(self) -> None:
-        """Block until those that have been submitted so far are over."""
-        for errand in list(self._open):
-            sleep_until(errand.waiters, functools.partial(getattr, errand, "over"), math.inf)
+        """Block until those that have been submitted so far are over, and those that they submit
+        in turn. Other threads might never stop adding theirs."""
+        errands = list(self._open)
+        while errands:
+            for errand in errands:
+                sleep_until(errand._sleepers, functools.partial(getattr, errand, "_over"), math.inf)
+            errands = [errand for errand, nested in self._open.copy().items() if nested]
 
     def close(self) -> None:
         """The loop may end without another turn."""
         for errand in list(self._open):
-            errand.give_up()
+            errand._give_up()
 
 
 def _seconds(timeout: object) -> float:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
-from typing import TypeVar
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from aiocl._loop import current_task
 from aiocl._plan.node import RETIRED, Command, Node
-
-T = TypeVar("T")
 
 _RECORDED = Command("recorded")
 
@@ -49,13 +47,16 @@ class Recorders:
     def callers(self) -> Take | None:
         return self.takes.get(current_task()) if self.takes else None
 
-    async def on_behalf(self, take: Take, awaitable: Awaitable[T]) -> T:
-        """For a thread that records, and blocks until this is over."""
-        self.takes[task := current_task()] = take
+    @contextlib.contextmanager
+    def on_behalf(self, take: Take | None) -> Iterator[None]:
+        """This task works for a thread that blocks meanwhile, and that may be recording."""
+        task = current_task()
+        if take is not None:
+            self.takes[task] = take
         try:
-            return await awaitable
+            yield
         finally:
-            del self.takes[task]
+            self.takes.pop(task, None)
 
     def refuse(self, what: str, remedy: str = "Do it before or after the block.") -> None:
         """Raise if the caller is recording."""
