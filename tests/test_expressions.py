@@ -63,7 +63,11 @@ async def test_complex_numbers(rt, dtype, c):
     for device in devices:
         x = rt.array(host)
         scale(device, 2 - 1j, x)
-        assert await total(device, x) == (host * (2 - 1j)).sum()
+        scale(device, 2.0, x)
+        assert await total(device, x) == (host * (4 - 2j)).sum()
+    for other in {"float32", "float64", "complex64", "complex128"} - {dtype}:
+        with pytest.raises(TypeError, match=f'holds {other}. Make it with dtype="{dtype}"'):
+            total(devices[0], rt.zeros(4, other))
 
 
 async def test_truth_values_vectors_and_structs(rt):
@@ -145,6 +149,8 @@ async def test_one_element_stands_for_all(rt):
     [
         ("y[i] = *x + y[i] * x[0] + y[i] * *x", 42),
         ("int n = atomic_add(x, 0); y[i] = n", 42),
+        ("int n = atomic_add(&x[0], 0); y[i] = n & x[0]", 42),
+        ("y[i] = vload2(i, &x[0]).x", None),
         ("y[i] = *(x + i)", None),
         ("y[i] = 2 * x[n - 1 - i]", None),
         ("y[i] = AT(x)", None),

@@ -17,6 +17,7 @@ from aiocl._api.device import Device
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.program import Kernel, Program
 from aiocl._driver import arrays
+from aiocl._driver.signatures import COMPLEX
 from aiocl._errors import BuildError
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import WRITE, Command
@@ -47,6 +48,13 @@ class _Generated:
         self._kernels = {each: kernel._called(name) for each, kernel in kernels.items()}
         self._group = group
         self._pointers = [at for at, argument in enumerate(code.arguments) if argument.is_pointer]
+        signature = kernels[EACH]._signature()
+        # Any other vector may be made of plain numbers, but here that would be a wrong sum.
+        self._complex = {
+            at: np.dtype(COMPLEX[signature[at].element])
+            for at in self._pointers
+            if signature[at].element in COMPLEX
+        }
         self._facts: dict[object, tuple[int, list[int | None]]] = {}
 
     @property
@@ -83,6 +91,11 @@ class _Generated:
                         f"{self._label(at)} must be a Buffer, not {type(data).__name__}. Make "
                         "one with rt.array() or rt.empty()."
                     )
+            if at in self._complex and data._dtype != self._complex[at]:
+                raise TypeError(
+                    f'{self._label(at)} is "{arguments[at].declaration}", but the buffer holds '
+                    f'{data.dtype}. Make it with dtype="{self._complex[at]}", or use .view().'
+                )
             size, nbytes = sizes[at] or data._dtype.itemsize, data._hi - data._lo
             if data._dtype.itemsize > size or nbytes % size:
                 raise TypeError(

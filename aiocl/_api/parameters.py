@@ -16,7 +16,7 @@ from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._api.sampler import Sampler
 from aiocl._driver import api, images
 from aiocl._driver.layout import native
-from aiocl._driver.signatures import BUILT_IN, FORMATS, Parameter
+from aiocl._driver.signatures import BUILT_IN, COMPLEX, FORMATS, Parameter
 from aiocl._errors import warn
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import LocalBytes, SamplerValue
@@ -149,6 +149,8 @@ class TypedefConverter(Converter):
         self._element = np.dtype(FORMATS[plain.rstrip("123468")])
 
     def convert(self, arg: Any) -> Any:
+        if self.parameter.type in COMPLEX and isinstance(arg, int | float | np.floating):
+            arg = arg, 0
         if not (
             isinstance(arg, np.generic | np.ndarray)
             and arg.size == 1
@@ -269,7 +271,8 @@ class PointerConverter(DataConverter):
                 return
         elif not _fits(dtype, element):
             but = f"the buffer holds {dtype}"
-            remedy = f'Make it with dtype="{element}", or reinterpret it with .view().'
+            meant = COMPLEX.get(self.parameter.element, element)
+            remedy = f'Make it with dtype="{meant}", or reinterpret it with .view().'
             if self.parameter.plain is None:
                 self.complain(but, remedy)
             warn(self.message(but, remedy))  # A typedef may be meant to hide what it stands for.

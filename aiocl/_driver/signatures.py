@@ -27,6 +27,7 @@ _QUALIFIERS = {"const", "volatile", "restrict", "signed", "read_only", "write_on
 _TYPE_NAME = re.compile(r"((?:struct|union|enum) )?(\w+)")
 _PLAIN_TYPES = [base + width for base in FORMATS for width in ("", "2", "3", "4", "8", "16")]
 _EXTENSIONS = {"half": "cl_khr_fp16", "double": "cl_khr_fp64"}
+COMPLEX = {"cfloat_t": "complex64", "cdouble_t": "complex128"}  # pyopencl's names, and NumPy's.
 _PYOPENCL_STRUCTS = {("cfloat_t", 8): "float2", ("cdouble_t", 16): "double2"}
 _PROBE = "aiocl_type_"
 

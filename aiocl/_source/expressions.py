@@ -18,7 +18,7 @@ MOST_ARGUMENTS = 64  # One bit for each says whether it is spread.
 
 # A name that is no member, with what may show that only one element is meant.
 _NAME = re.compile(
-    r"(?:\.|->)\s*\w+|(\*\s*|\batom(?:ic)?_\w+\s*\(\s*)?\b([A-Za-z_]\w*)\b"
+    r"(?:\.|->)\s*\w+|(\*\s*|\batom(?:ic)?_\w+\s*\(\s*&?\s*|[(,=]\s*&\s*)?\b([A-Za-z_]\w*)\b"
     r"(?!\s*\()(?:\s*\[\s*([i0])\s*\]|(?=\s*(\[|->|\+\+?)))?"
 )
 _DECLARATION = re.compile(r"\w[\w\s]*?(?:\s|(\*)[\w\s]*?)\b([A-Za-z_]\w*)")
@@ -127,7 +127,8 @@ class Expression:
             self.indexed.add(position)
             return f"{before}{name}[AIOCL_AT({position})]"
         moves = ("[", "++") if before.startswith("*") else ("[", "++", "+")
-        if not (index or after == "->" or (before and after not in moves)):
+        is_address = before.startswith(("(", ",", "="))
+        if is_address or not (index or after == "->" or (before and after not in moves)):
             self.roaming.add(position)
         return match[0]
 
