@@ -6,6 +6,7 @@ only later, so each step is logged, and the log is replayed whenever the runtime
 
 import contextlib
 import contextvars
+import ctypes
 import logging
 import os
 import sys
@@ -513,8 +514,11 @@ def sabotage(faults, monkeypatch):
         )
         bind(kernel, arguments)
 
+    def value_of(arguments):
+        return values[ctypes.cast(arguments[1], ctypes.c_void_p).value]
+
     def launching(queue, arguments):
-        value = values[arguments[1].value]
+        value = value_of(arguments)
         if value == REFUSED:
             raise driver_error(-5)
         event = launch(queue, arguments)
@@ -524,7 +528,7 @@ def sabotage(faults, monkeypatch):
 
     def launching_quietly(queue, stand_in, launches):
         for index, arguments in enumerate(launches):
-            if values[arguments[1].value] in (REFUSED, FAILS):
+            if value_of(arguments) in (REFUSED, FAILS):
                 quietly(queue, stand_in, launches[:index])
                 raise driver_error(-5)
         quietly(queue, stand_in, launches)

@@ -62,8 +62,9 @@ class Queue:
     def prepare(
         self, kernel: Kernel, work: Size, group: Size | None, offset: Size | None
     ) -> Arguments:
-        sizes = (each and (_Size * len(each))(*each) for each in (offset, work, group))
-        return self.handle, _Pointer(kernel.pointer), len(work), *sizes, 0, None, None
+        """In forms that ctypes need not convert again at each call."""
+        sizes = (at and ctypes.byref((_Size * len(at))(*at)) for at in (offset, work, group))
+        return self.handle, _Pointer.from_param(kernel.pointer), len(work), *sizes, 0, None, None
 
 
 def launch(queue: api.Queue, stand_in: Queue, launches: Sequence[Arguments]) -> None:
