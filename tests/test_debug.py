@@ -111,13 +111,16 @@ async def test_a_wrong_access_names_the_argument_and_changes_nothing(rt, program
             assert_array_equal(await x.read(), ints(64))
 
 
-@pytest.mark.parametrize("code", ["y[i] = a[i]", "y[i] += a[i] * b[i]", "y[i] = min(a[i], b[i])"])
-@pytest.mark.parametrize(("dtype", "c"), [("uint8", "uchar"), ("int32", "int"), ("f4", "float")])
-async def test_an_overrun_shows_though_the_inputs_are_overrun_too(rt, code, dtype, c):
-    arguments = f"global const {c} *a, global const {c} *b, global {c} *y"
-    program = await rt.build(f"kernel void k({arguments}) {{ int i = get_global_id(0); {code}; }}")
-    with pytest.raises(aiocl.AccessError, match=r"\(y\) has 60 .* outside it, at element 6"):
-        await program.k(rt.devices[0], 64, None, *(rt.zeros(60, dtype) for _ in range(3)))
+@pytest.mark.parametrize(("dtype", "c"), [("int8", "char"), ("int32", "int"), ("f4", "float")])
+async def test_an_overrun_shows_whatever_an_ordinary_kernel_stores(rt, dtype, c):
+    values = "a[i]", "y[i] + a[i] * b[i]", "min(a[i], b[i])", "max(y[i], z)", "min(y[i], z)"
+    values += ("y[i] + 1e-7f",) if c == "float" else ()
+    head = f"(global const {c} *a, global const {c} *b, global {c} *y) {{ int i = get_global_id(0);"
+    source = [f"kernel void k{n}{head} {c} z = 0; y[i] = {v}; }}" for n, v in enumerate(values)]
+    program = await rt.build("\n".join(source))
+    for name in program:
+        with pytest.raises(aiocl.AccessError, match=r"\(y\) has 59 .* outside it"):
+            await program[name](rt.devices[0], 64, None, *(rt.zeros(59, dtype) for _ in range(3)))
 
 
 @pytest.mark.parametrize("count", [1, 2])

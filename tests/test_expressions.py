@@ -63,7 +63,8 @@ async def test_complex_numbers(rt, dtype, c):
     for device in devices:
         x = rt.array(host)
         scale(device, 2 - 1j, x)
-        scale(device, 2.0, x)
+        for real in 2.0, 1, np.int64(1), np.int32(1), np.array(1.0):
+            scale(device, real, x)
         assert await total(device, x) == (host * (4 - 2j)).sum()
     for other in {"float32", "float64", "complex64", "complex128"} - {dtype}:
         with pytest.raises(TypeError, match=f'holds {other}. Make it with dtype="{dtype}"'):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import signal
 import threading
@@ -113,12 +114,16 @@ def test_a_child_task_that_exits_leaves_the_loop_running(plain):
     assert plain.wait(plain.finish()) is None
 
 
-def test_a_failure_that_no_future_was_asked_for_is_logged(plain, caplog):
+@pytest.mark.parametrize("kind", [ZeroDivisionError, aiocl.WithdrawnError])
+def test_a_failure_that_no_future_was_asked_for_is_logged(plain, caplog, kind):
+    async def fail():
+        raise kind
+
     assert plain.submit(plain.devices[0].call(lambda queue: [][0])).exception()
-    plain.submit(plain.devices[0].call(lambda queue: 1 / 0))
+    plain.submit(fail())
     while not caplog.records:
         gc.collect()
-    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
+    assert [record.exc_info[0] for record in caplog.records] == [kind]
 
 
 def test_an_exit_waits_for_what_submitted_work_submits_in_turn():
@@ -130,6 +135,24 @@ def test_an_exit_waits_for_what_submitted_work_submits_in_turn():
         future = rt.submit(relay(2))
     assert future.result(0).result(0).result(0) == "end"
     assert {name for name in dir(future) if name[0] != "_"} <= set(dir(concurrent.futures.Future))
+
+
+def test_an_exit_does_not_wait_for_a_thread_that_keeps_calling():
+    async def handle():
+        rt.submit(anyio.sleep(0.05))
+        served.set()
+
+    def client():
+        with contextlib.suppress(aiocl.Error):
+            while True:
+                rt.wait(handle())
+
+    served, thread = threading.Event(), threading.Thread(target=client, daemon=True)
+    with aiocl.Runtime(two_devices()) as rt:
+        thread.start()
+        served.wait()
+    thread.join(10)
+    assert not thread.is_alive()
 
 
 def test_futures_that_an_exception_cuts_short_are_not_logged(gates, caplog):

@@ -130,7 +130,7 @@ class VectorConverter(ScalarConverter):
             arg = array[0].item() if array.size == 1 else array.tolist()
             if array.dtype.names and self.length == 3:
                 arg = arg[:3]  # pyopencl's 3-vectors carry their padding as a field.
-        if isinstance(arg, complex):
+        if isinstance(arg, int | float | complex if self.parameter.type in COMPLEX else complex):
             arg = arg.real, arg.imag
         if not isinstance(arg, tuple | list | range):
             self.refuse(arg, f"Pass a sequence of {self.length} numbers.")
@@ -149,8 +149,6 @@ class TypedefConverter(Converter):
         self._element = np.dtype(FORMATS[plain.rstrip("123468")])
 
     def convert(self, arg: Any) -> Any:
-        if self.parameter.type in COMPLEX and isinstance(arg, int | float | np.floating):
-            arg = arg, 0
         if not (
             isinstance(arg, np.generic | np.ndarray)
             and arg.size == 1

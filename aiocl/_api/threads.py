@@ -17,14 +17,18 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from aiocl._api.op import Op
+from aiocl._engine.admission import Admission
 from aiocl._engine.engine import Engine
 from aiocl._errors import ClosedError, WithdrawnError, WrongLoopError
 from aiocl._loop import Loop, Waiters, sleep_until, wake_all
 
 T = TypeVar("T")
-Within = Callable[[], contextlib.AbstractContextManager[object]]
+Through = Callable[[Awaitable[Any]], Awaitable[Any]] | None  # What its task awaits it in.
 
 _log = logging.getLogger("aiocl")
+
+# One object for an errand, and for all that it submits in turn.
+_family: contextvars.ContextVar[object] = contextvars.ContextVar("aiocl.family", default=None)
 
 _TIME_TO_CANCEL = 0.25  # How long a wait that is given up lets its coroutine clean up.
 
@@ -36,33 +40,34 @@ class Errand(Future[T], Generic[T]):
     let go of it, or that cycle would keep the task's buffers.
     """
 
-    def __init__(self, awaitable: Awaitable[T], check_blocking: Callable[[str, str], None]) -> None:
+    def __init__(self, awaitable: Awaitable[T], admission: Admission | None) -> None:
         super().__init__()
         self._over = False  # Its task has ended, or will never begin.
         self._sleepers: Waiters = {}
         self._unstarted = [awaitable]
-        self._check_blocking = check_blocking
+        self._admission = admission
+        self._family = _family.get() or object()
         self._owed = False  # It has an exception that nobody has asked for.
         self._cancel_task: Callable[[], object] = lambda: None
 
-    def _start(self, loop: Loop, within: Within = contextlib.nullcontext) -> None:
-        run = functools.partial(self._run, within)
+    def _start(self, loop: Loop, through: Through = None) -> None:
+        run = functools.partial(self._run, through)
         self._cancel_task = loop.spawn(run, contextvars.copy_context(), self._give_up)
 
-    async def _run(self, within: Within) -> None:
+    async def _run(self, through: Through) -> None:
         try:
             awaitable = self._unstarted.pop()
         except IndexError:  # Another thread has given it up.
             return
+        _family.set(self._family)
         try:
-            with within():
-                result = await awaitable
-            self._end(self.set_result, result)
+            self._end(self.set_result, await (through(awaitable) if through else awaitable))
         except anyio.get_cancelled_exc_class():
             self._end(self.set_exception, _cut_short())
             raise
         except BaseException as error:  # Also SystemExit, which is the caller's to raise.
-            self._owed = not isinstance(error, WithdrawnError | ClosedError)  # As the user asked.
+            closing = self._admission is not None and self._admission.closing
+            self._owed = not (closing and isinstance(error, WithdrawnError | ClosedError))
             self._end(self.set_exception, error)
             del self, awaitable  # The error's traceback has this frame.
 
@@ -95,8 +100,9 @@ class Errand(Future[T], Generic[T]):
             self = None  # type: ignore[assignment]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.done() and timeout != 0:
-            self._check_blocking("Waiting for this future", "`await asyncio.wrap_future(future)`")
+        if self._admission is not None and not self.done() and timeout != 0:
+            instead = "`await asyncio.wrap_future(future)`"
+            self._admission.check_blocking("Waiting for this future", instead)
         error = super().exception(timeout)
         self._owed = False
         return error
@@ -122,7 +128,7 @@ class Errand(Future[T], Generic[T]):
 
 def run_on(loop: Loop, awaitable: Awaitable[T]) -> T:
     """Block for it, on a loop that no runtime has yet, or has any more."""
-    errand = Errand(awaitable, lambda *_: None)
+    errand = Errand(awaitable, None)
     errand._start(loop)
     return errand._outcome(math.inf)
 
@@ -141,7 +147,7 @@ class Errands:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._open: dict[Errand[Any], bool] = {}  # True for those that the loop itself began.
+        self._open: dict[Errand[Any], None] = {}
 
     def wait(self, awaitable: Awaitable[T], timeout: float | None) -> T:
         engine = self._engine
@@ -153,17 +159,16 @@ class Errands:
             raise
         if not isinstance(awaitable, Op) or awaitable._runtime._engine is not engine:
             recorders = engine.planner.recorders
-            within = functools.partial(recorders.on_behalf, recorders.callers())
-            return self.submit("wait", awaitable, within)._outcome(deadline)
+            take = recorders.callers()
+            through = None if take is None else functools.partial(recorders.on_behalf, take)
+            return self.submit("wait", awaitable, through)._outcome(deadline)
         node = awaitable._node
         if not engine.waiting.block(node.is_done, node.waiting_list, deadline):
             raise TimeoutError(f"wait: the time is up, but {node.describe()} goes on.")
         result: T = awaitable._outcome()
         return result
 
-    def submit(
-        self, what: str, awaitable: Awaitable[T], within: Within = contextlib.nullcontext
-    ) -> Errand[T]:
+    def submit(self, what: str, awaitable: Awaitable[T], through: Through = None) -> Errand[T]:
         engine = self._engine
         if not inspect.isawaitable(awaitable):
             if isinstance(awaitable, Future):
@@ -182,10 +187,10 @@ class Errands:
         except BaseException:
             discard(awaitable)
             raise
-        errand = Errand(awaitable, engine.admission.check_blocking)
-        self._open[errand] = loop.is_current()
-        errand._sleepers[errand] = self._open.__delitem__
-        errand._start(loop, within)
+        errand = Errand(awaitable, engine.admission)
+        self._open[errand] = None
+        errand._sleepers[errand] = self._open.pop
+        errand._start(loop, through)
         if engine.admission.closing:  # `close` may have missed it.
             errand._give_up()
         return errand
@@ -193,11 +198,10 @@ class Errands:
     def finish(self) -> None:
         """Block until those that have been submitted so far are over, and those that they submit
         in turn. Other threads might never stop adding theirs."""
-        errands = list(self._open)
-        while errands:
+        families = {errand._family for errand in list(self._open)}
+        while errands := [errand for errand in list(self._open) if errand._family in families]:
             for errand in errands:
                 sleep_until(errand._sleepers, functools.partial(getattr, errand, "_over"), math.inf)
-            errands = [errand for errand, nested in self._open.copy().items() if nested]
 
     def close(self) -> None:
         """The loop may end without another turn."""

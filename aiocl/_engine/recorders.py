@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
 
 from aiocl._loop import current_task
 from aiocl._plan.node import RETIRED, Command, Node
+
+T = TypeVar("T")
 
 _RECORDED = Command("recorded")
 
@@ -47,16 +49,13 @@ class Recorders:
     def callers(self) -> Take | None:
         return self.takes.get(current_task()) if self.takes else None
 
-    @contextlib.contextmanager
-    def on_behalf(self, take: Take | None) -> Iterator[None]:
-        """This task works for a thread that blocks meanwhile, and that may be recording."""
-        task = current_task()
-        if take is not None:
-            self.takes[task] = take
+    async def on_behalf(self, take: Take, awaitable: Awaitable[T]) -> T:
+        """For a thread that records, and blocks until this is over."""
+        self.takes[task := current_task()] = take
         try:
-            yield
+            return await awaitable
         finally:
-            self.takes.pop(task, None)
+            del self.takes[task]
 
     def refuse(self, what: str, remedy: str = "Do it before or after the block.") -> None:
         """Raise if the caller is recording."""

@@ -102,9 +102,10 @@ class _Together(Pace):
         self._steps = steps
 
     def learn(self, seconds: float, watched: bool = True) -> None:
+        # First, so that the later steps of their kinds learn it too.
+        share([step.pace for step in self._steps], seconds, at_most=False)
         for step in set(self._steps) if seconds > _FAR_TOO_LONG else ():
             step.pace = Pace(step.pace.seconds)
-        share([step.pace for step in self._steps], seconds, at_most=False)
         super().learn(seconds, watched)
 
 

@@ -189,8 +189,9 @@ class Inspection:
 
 def _guard(index: int) -> Bytes:
     """Each argument has its own, so that a copy from one to another shows. As floats of any
-    width, they are all of about one size, so that a sum or a product of them shows too."""
-    return np.full(GUARD // 2, 0x4010 + index, "<u2").view(np.uint8)
+    width, its parts are negative, positive and tiny in turn, so few stores leave all unchanged."""
+    kinds = np.repeat(np.array([0xC010, 0x4010, 0xA510], "<u2"), 4)
+    return np.resize(kinds + index, GUARD // 2).astype("<u2").view(np.uint8)
 
 
 def _size(use: Use) -> int:
