@@ -196,12 +196,11 @@ class Holding:
         storage = self.storage()
         if self.extents or storage is None:
             return not self.extents
-        for lo, hi, home in self.homes.within(0, self.nbytes):
-            if home is not None:
-                if not all(s.can_do_without(self.place) for s in storage.overlapping(lo, hi)):
-                    return False
-                storage.drop_spare(self.place, lo, hi)
-                self.set_home(lo, hi, None)
+        for lo, hi, _ in self.homes.pieces():
+            if not all(s.can_do_without(self.place) for s in storage.overlapping(lo, hi)):
+                return False
+            storage.drop_spare(self.place, lo, hi)
+            self.set_home(lo, hi, None)
         return True
 
     # The held Ops.
