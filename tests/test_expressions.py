@@ -1,6 +1,7 @@
 """Elementwise kernels and reductions."""
 
 import contextvars
+import ctypes
 
 import numpy as np
 import pyopencl.tools
@@ -69,6 +70,21 @@ async def test_complex_numbers(rt, dtype, c):
     for other in {"float32", "float64", "complex64", "complex128"} - {dtype}:
         with pytest.raises(TypeError, match=f'holds {other}. Make it with dtype="{dtype}"'):
             total(devices[0], rt.zeros(4, other))
+
+
+@pytest.mark.parametrize(("dtype", "c"), [("complex64", "cfloat"), ("complex128", "cdouble")])
+async def test_any_number_is_a_value_for_a_complex_parameter_and_never_its_bits(rt, dtype, c):
+    devices, x = having(rt, dtype), rt.empty(1, dtype)
+    put = await rt.elementwise(f"{c}_t k, {c}_t *x", "x[i] = k", devices=devices)
+    numbers = [np.dtype(code).type(3) for code in "?" + np.typecodes["AllFloat"] + "bBhHiIlL"]
+    for number in *numbers, np.int64(-(10**7)), np.uint64(2**63), np.clongdouble(2j):
+        put(devices[0], number, x)
+        assert await x.read() == number
+    put(devices[0], ctypes.c_double(2), x)
+    assert await x.read() == 2
+    if dtype == "complex64":
+        with pytest.raises(ValueError, match="does not fit"):
+            put(devices[0], np.float64(1e300), x)
 
 
 async def test_truth_values_vectors_and_structs(rt):

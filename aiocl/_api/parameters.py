@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import numbers
 import struct
 from typing import Any, NoReturn
 
@@ -130,7 +131,9 @@ class VectorConverter(ScalarConverter):
             arg = array[0].item() if array.size == 1 else array.tolist()
             if array.dtype.names and self.length == 3:
                 arg = arg[:3]  # pyopencl's 3-vectors carry their padding as a field.
-        if isinstance(arg, int | float | complex if self.parameter.type in COMPLEX else complex):
+        if isinstance(arg, numbers.Real | ctypes._SimpleCData):
+            arg = (arg, 0) if self.parameter.type in COMPLEX else arg
+        elif isinstance(arg, complex | np.complexfloating):
             arg = arg.real, arg.imag
         if not isinstance(arg, tuple | list | range):
             self.refuse(arg, f"Pass a sequence of {self.length} numbers.")
@@ -141,7 +144,8 @@ class VectorConverter(ScalarConverter):
 
 
 class TypedefConverter(Converter):
-    """As for the plain type. But a NumPy value of the type's size may be meant as its bits."""
+    """As for the plain type. But a NumPy value of the type's size may be meant as its bits,
+    unless it is a number for a complex type."""
 
     def __init__(self, target: Target, position: int, parameter: Parameter, plain: str) -> None:
         super().__init__(target, position, parameter)
@@ -154,6 +158,7 @@ class TypedefConverter(Converter):
             and arg.size == 1
             and arg.nbytes == self.parameter.size
             and not arg.dtype.hasobject
+            and not (arg.dtype.kind in "iufc" and self.parameter.type in COMPLEX)
         ):
             return self._plain.convert(arg)
         dtype: Any = arg.dtype
