@@ -14,6 +14,7 @@ from anyio.to_thread import run_sync
 from numpy.testing import assert_array_equal
 
 import aiocl
+from aiocl._api.threads import Errands
 from tests.support import SOURCE, ints, quick_switches, run_python, two_devices
 
 anyio_test = pytest.mark.anyio
@@ -156,11 +157,74 @@ def test_an_exit_does_not_wait_for_a_thread_that_keeps_calling():
 
 
 def test_futures_that_an_exception_cuts_short_are_not_logged(gates, caplog):
+    async def in_a_group(op):
+        async with anyio.create_task_group():
+            await op
+
     with pytest.raises(LookupError), aiocl.Runtime(two_devices()) as rt:
-        future = rt.submit(rt.devices[0].fill(rt.empty(1, "int32"), 0, wait_for=gates.new()))
+        held = rt.devices[0].fill(rt.empty(1, "int32"), 0, wait_for=gates.new())
+        futures = [rt.submit(each) for each in (held, in_a_group(held), anyio.sleep_forever())]
         rt.wait(anyio.sleep(0.01))
         raise LookupError
-    assert future.done()
+    assert all(future.done() for future in futures)
+    del futures
+    gc.collect()
+    assert not caplog.records
+
+
+def test_work_that_comes_too_late_for_a_normal_exit_is_logged(caplog, monkeypatch):
+    def submit_late(errands):
+        finish(errands)
+        rt.submit(anyio.sleep_forever())
+
+    finish = Errands.finish
+    monkeypatch.setattr(Errands, "finish", submit_late)
+    with aiocl.Runtime(two_devices()) as rt:
+        pass
+    gc.collect()
+    assert [record.exc_info[0] for record in caplog.records] == [aiocl.ClosedError]
+
+
+@pytest.mark.parametrize("logged", [[], [OSError]])
+def test_a_cancelled_coroutine_is_logged_if_its_clean_up_fails(caplog, logged):
+    started = threading.Event()
+
+    async def work():
+        try:
+            started.set()
+            await anyio.sleep_forever()
+        finally:
+            for kind in logged:
+                raise kind
+
+    with aiocl.Runtime(two_devices()) as rt:
+        future = rt.submit(work())
+        assert started.wait(60) and future.cancel()
+        with pytest.raises(TimeoutError):
+            rt.wait(work(), timeout=0.5)
+    del future
+    gc.collect()
+    assert [record.exc_info[0] for record in caplog.records] == logged * 2
+
+
+@anyio_test
+async def test_cancelling_a_coroutine_with_a_task_group_logs_nothing(rt, caplog):
+    started, ended = anyio.Event(), anyio.Event()
+
+    async def work():
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(anyio.sleep_forever)
+                started.set()
+                await anyio.sleep_forever()
+        finally:
+            ended.set()
+
+    future = rt.submit(work())
+    await started.wait()
+    assert future.cancel()
+    await ended.wait()
+    await anyio.sleep(0.01)
     del future
     gc.collect()
     assert not caplog.records
@@ -176,6 +240,24 @@ def test_a_coroutine_that_a_recording_thread_waits_for_is_recorded(plain):
         plain.wait(bump())
     step.replay(5)
     assert plain.wait(x.read()) == 5
+
+
+def test_a_coroutine_that_outlives_a_recording_runs_as_usual(plain):
+    x, left, ended = plain.zeros(1, "int32"), threading.Event(), threading.Event()
+
+    async def slow_to_end():
+        try:
+            await anyio.sleep_forever()
+        finally:
+            await run_sync(left.wait)
+            plain.devices[0].fill(x, 7)
+            await x.read()
+            ended.set()
+
+    with pytest.raises(TimeoutError), plain.record():
+        plain.wait(slow_to_end(), timeout=0.5)
+    left.set()
+    assert ended.wait(20) and plain.wait(x.read()) == 7
 
 
 def test_a_timeout_cancels_a_coroutine(plain):

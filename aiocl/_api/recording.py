@@ -51,7 +51,7 @@ class Recording:
         traceback: TracebackType | None,
     ) -> None:
         take = self._runtime._engine.planner.recorders.takes.pop(self._recorder)
-        self._recorder = None
+        self._recorder, take.over = None, True
         if error is None:
             self._script = Script(take.commands)
         take.commands.clear()

@@ -47,7 +47,7 @@ class Errand(Future[T], Generic[T]):
         self._unstarted = [awaitable]
         self._admission = admission
         self._family = _family.get() or object()
-        self._owed = False  # It has an exception that nobody has asked for.
+        self._owed: BaseException | None = None  # A failure that nobody has asked for.
         self._cancel_task: Callable[[], object] = lambda: None
 
     def _start(self, loop: Loop, through: Through = None) -> None:
@@ -63,19 +63,24 @@ class Errand(Future[T], Generic[T]):
         try:
             self._end(self.set_result, await (through(awaitable) if through else awaitable))
         except anyio.get_cancelled_exc_class():
-            self._end(self.set_exception, _cut_short())
+            self._fail(_cut_short())
             raise
         except BaseException as error:  # Also SystemExit, which is the caller's to raise.
-            closing = self._admission is not None and self._admission.closing
-            self._owed = not (closing and isinstance(error, WithdrawnError | ClosedError))
-            self._end(self.set_exception, error)
+            self._fail(error)
             del self, awaitable  # The error's traceback has this frame.
 
     def _give_up(self) -> None:
         """Any thread. If its task has not begun, it never will."""
         with contextlib.suppress(IndexError):
             discard(self._unstarted.pop())
-            self._end(self.set_exception, _cut_short())
+            self._fail(_cut_short())
+
+    def _fail(self, error: BaseException) -> None:
+        """To be cut short is no news after `cancel`, or when an exception closes the runtime."""
+        expected = self.cancelled() or (self._admission is not None and self._admission.aborted)
+        if not (expected and _is_cut_short(error)):
+            self._owed = error
+        self._end(self.set_exception, error)
 
     def _end(self, report: Callable[[Any], None], outcome: object) -> None:
         try:
@@ -104,12 +109,12 @@ class Errand(Future[T], Generic[T]):
             instead = "`await asyncio.wrap_future(future)`"
             self._admission.check_blocking("Waiting for this future", instead)
         error = super().exception(timeout)
-        self._owed = False
+        self._owed = None
         return error
 
     def __del__(self) -> None:
-        if self._owed and not self.cancelled():
-            _log.error("Work from rt.submit failed, and nothing asked.", exc_info=self.exception(0))
+        if self._owed is not None:
+            _log.error("Work from rt.submit or rt.wait failed unseen.", exc_info=self._owed)
 
     def _outcome(self, deadline: float) -> T:
         """Block for it. A timeout or an interrupt cancels it."""
@@ -135,6 +140,12 @@ def run_on(loop: Loop, awaitable: Awaitable[T]) -> T:
 
 def _cut_short() -> ClosedError:
     return ClosedError("The task was cancelled, as when its runtime or its event loop ends.")
+
+
+def _is_cut_short(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(_is_cut_short(each) for each in error.exceptions)
+    return isinstance(error, WithdrawnError | ClosedError)
 
 
 def discard(awaitable: object) -> None:

@@ -20,6 +20,7 @@ class Admission:
         # The home thread. None once closing or forked, so that one test covers the usual call.
         self.thread: int | None = home
         self.closing = False
+        self.aborted = False  # It is closing because of an exception.
         # A second thread has called, or a recording has begun, or debug mode is on. From then on
         # the planner takes a second look at each command.
         self.watchful = False

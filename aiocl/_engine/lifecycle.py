@@ -68,6 +68,7 @@ class Lifecycle:
         """Finish all work, or only what the drivers have. Cancelling turns one into the other."""
         engine = self.engine
         first = not engine.admission.closing
+        engine.admission.aborted |= first and not finish
         loop = engine.waiting.loop()
         try:
             with engine.lock:

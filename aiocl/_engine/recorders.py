@@ -16,6 +16,7 @@ _RECORDED = Command("recorded")
 class Take:
     def __init__(self) -> None:
         self.commands: list[Command] = []
+        self.over = False  # A task that worked for its thread may outlive the block.
 
     def add(self, commands: Sequence[Command], wait_for: Sequence[object]) -> Node:
         """Returns a node that stands for them, and is in no graph."""
@@ -47,7 +48,8 @@ class Recorders:
         self.takes: dict[object, Take] = {}  # By task, or by thread.
 
     def callers(self) -> Take | None:
-        return self.takes.get(current_task()) if self.takes else None
+        take = self.takes.get(current_task()) if self.takes else None
+        return None if take is None or take.over else take
 
     async def on_behalf(self, take: Take, awaitable: Awaitable[T]) -> T:
         """For a thread that records, and blocks until this is over."""
@@ -59,7 +61,7 @@ class Recorders:
 
     def refuse(self, what: str, remedy: str = "Do it before or after the block.") -> None:
         """Raise if the caller is recording."""
-        if self.takes and current_task() in self.takes:
+        if self.takes and self.callers() is not None:
             raise ValueError(
                 f"{what} cannot be recorded: a replay repeats only launches, fills and copies. "
                 f"{remedy}"
