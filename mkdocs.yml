@@ -42,6 +42,7 @@ nav:
   - tracing.md
   - dask.md
   - command-line.md
+  - upgrading.md
   - api.md
   - benchmarks.md
   - architecture.md
