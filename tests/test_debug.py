@@ -123,15 +123,11 @@ async def test_an_overrun_shows_whatever_an_ordinary_kernel_stores(rt, dtype, c)
             await program[name](rt.devices[0], 64, None, *(rt.zeros(59, dtype) for _ in range(3)))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "c", "value"),
-    [("f4", "float", "clamp(y[i], -1e9f, 1e9f)"), ("u1", "uchar", "max(y[i], a[i])")],
-)
-async def test_a_long_overrun_shows_though_it_changes_few_values(rt, dtype, c, value):
-    head = f"kernel void k(global const {c} *a, global {c} *y)"
-    program = await rt.build(f"{head} {{ int i = get_global_id(0); y[i] = {value}; }}")
-    with pytest.raises(aiocl.AccessError, match=r"\(y\) has 16 .* outside it"):
-        await program.k(rt.devices[0], 64, None, rt.zeros(16, dtype), rt.zeros(16, dtype))
+async def test_one_stray_addition_shows_wherever_it_lands(rt):
+    program = await rt.build("kernel void k(global float *y, int at) { y[at] += 1; }")
+    for at in *range(-16, 0), *range(4, 20):
+        with pytest.raises(aiocl.AccessError, match=f"outside it, at element {at}"):
+            await program.k(rt.devices[0], 1, None, rt.zeros(4, "float32"), at)
 
 
 @pytest.mark.parametrize("count", [1, 2])

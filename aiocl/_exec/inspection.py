@@ -9,7 +9,6 @@ All of it happens in the device's call thread, and the kernel is awaited there.
 
 from __future__ import annotations
 
-import random
 import types
 from collections.abc import Callable
 from itertools import pairwise
@@ -189,12 +188,11 @@ class Inspection:
 
 
 def _guard(index: int) -> Bytes:
-    """Each argument has its own, so that a copy from one to another shows. Few stores leave all of
-    it unchanged: as floats of any width, its ends are negative, positive and tiny in turn, and
-    the rest is noise."""
-    end = np.repeat(np.array([0xC010, 0x4010, 0xA510], "<u2") + index, 4).astype("<u2")
-    noise = random.Random(index).randbytes(GUARD - 2 * end.nbytes)
-    return np.frombuffer(end.tobytes() + noise + end[::-1].tobytes(), np.uint8)
+    """Each argument has its own, so that a copy from one to another shows. As floats of any
+    width, its parts are negative, positive and tiny in turn, so few stores leave all unchanged.
+    None is huge, as half of random bits would be, since adding 1 would not change that."""
+    kinds = np.repeat(np.array([0xC010, 0x4010, 0xA510], "<u2"), 4)
+    return np.resize(kinds + index, GUARD // 2).astype("<u2").view(np.uint8)
 
 
 def _size(use: Use) -> int:
