@@ -10,6 +10,7 @@ import threading
 import anyio
 import numpy as np
 import pytest
+import trio
 from anyio.to_thread import run_sync
 from numpy.testing import assert_array_equal
 
@@ -172,6 +173,21 @@ def test_futures_that_an_exception_cuts_short_are_not_logged(gates, caplog):
     assert not caplog.records
 
 
+@anyio_test
+async def test_futures_that_a_cancelled_exit_cuts_short_are_not_logged(rt, gates, caplog):
+    held = rt.devices[0].fill(rt.empty(1, "int32"), 0, wait_for=gates.new())
+    future = rt.submit(held)
+    await anyio.sleep(0.05)
+    with anyio.move_on_after(0.05):
+        await rt.aclose()
+    while not future.done():
+        await anyio.sleep(0.01)
+    await anyio.sleep(0.01)
+    del future
+    gc.collect()
+    assert not caplog.records
+
+
 def test_work_that_comes_too_late_for_a_normal_exit_is_logged(caplog, monkeypatch):
     def submit_late(errands):
         finish(errands)
@@ -208,12 +224,13 @@ def test_a_cancelled_coroutine_is_logged_if_its_clean_up_fails(caplog, logged):
 
 
 @anyio_test
-async def test_cancelling_a_coroutine_with_a_task_group_logs_nothing(rt, caplog):
+async def test_cancelling_a_coroutine_with_a_task_group_logs_nothing(rt, anyio_backend, caplog):
     started, ended = anyio.Event(), anyio.Event()
+    open_group = trio.open_nursery if anyio_backend == "trio" else anyio.create_task_group
 
     async def work():
         try:
-            async with anyio.create_task_group() as group:
+            async with open_group() as group:
                 group.start_soon(anyio.sleep_forever)
                 started.set()
                 await anyio.sleep_forever()

@@ -62,10 +62,10 @@ class Errand(Future[T], Generic[T]):
         _family.set(self._family)
         try:
             self._end(self.set_result, await (through(awaitable) if through else awaitable))
-        except anyio.get_cancelled_exc_class():
-            self._fail(_cut_short())
-            raise
         except BaseException as error:  # Also SystemExit, which is the caller's to raise.
+            if _is_only(error, anyio.get_cancelled_exc_class()):
+                self._fail(_cut_short())
+                raise
             self._fail(error)
             del self, awaitable  # The error's traceback has this frame.
 
@@ -78,7 +78,7 @@ class Errand(Future[T], Generic[T]):
     def _fail(self, error: BaseException) -> None:
         """To be cut short is no news after `cancel`, or when an exception closes the runtime."""
         expected = self.cancelled() or (self._admission is not None and self._admission.aborted)
-        if not (expected and _is_cut_short(error)):
+        if not (expected and _is_only(error, WithdrawnError, ClosedError)):
             self._owed = error
         self._end(self.set_exception, error)
 
@@ -142,10 +142,9 @@ def _cut_short() -> ClosedError:
     return ClosedError("The task was cancelled, as when its runtime or its event loop ends.")
 
 
-def _is_cut_short(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(_is_cut_short(each) for each in error.exceptions)
-    return isinstance(error, WithdrawnError | ClosedError)
+def _is_only(error: BaseException, *kinds: type[BaseException]) -> bool:
+    """Whether it is of these kinds, or a group of nothing else."""
+    return BaseExceptionGroup("", [error]).split(kinds)[1] is None
 
 
 def discard(awaitable: object) -> None:

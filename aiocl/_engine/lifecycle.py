@@ -68,16 +68,19 @@ class Lifecycle:
         """Finish all work, or only what the drivers have. Cancelling turns one into the other."""
         engine = self.engine
         first = not engine.admission.closing
-        engine.admission.aborted |= first and not finish
         loop = engine.waiting.loop()
         try:
             with engine.lock:
                 self._begin()
             if first and finish and (barrier := self._barrier) is not None:
                 await loop.wait(barrier.waiters, lambda: barrier.passed)
+        except BaseException:
+            finish = False
+            raise
         finally:
             with engine.lock:
                 if first:
+                    engine.admission.aborted = not finish
                     self._begin()
                     self._withdraw()
             try:
