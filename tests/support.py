@@ -233,6 +233,11 @@ def refuse_entry_points(monkeypatch):
     monkeypatch.setattr(compiler, "_Program", refusing)
 
 
+def has_offsets(recording):
+    """Whether the second build is ready, with which its first launch takes views in a batch."""
+    return recording._script.steps[0].command.entry.with_offsets is not None
+
+
 def no_timers(monkeypatch):
     """As on any system but Linux."""
 

@@ -18,7 +18,7 @@ from aiocl._driver.release import last_release
 from aiocl._driver.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._errors import BuildError
 from aiocl._source.scan import Source
-from aiocl._source.staging import Stage
+from aiocl._source.staging import Edit, Stage
 from aiocl._source.text import without_comments
 
 _log = logging.getLogger("aiocl")
@@ -114,15 +114,15 @@ class Recipe:
         self._source = source
         self._flags = flags
         self._strict = forgets_warnings(devices[0])
-        self._padded = False
         self._from_copies = False
         self._remarks: str | None = None
         self._prelude = ""
+        self._edits: tuple[Edit, ...] = ()
 
-    def behind(self, prelude: str) -> Recipe:
+    def behind(self, prelude: str, *edits: Edit) -> Recipe:
         """A recipe of its own, for the same source with this text in front."""
         recipe = copy.copy(self)
-        recipe._prelude = prelude
+        recipe._prelude, recipe._edits = prelude, (*self._edits, *edits)
         return recipe
 
     def compile(self, context: api.Context, appendix: str = "") -> Binary:
@@ -135,9 +135,9 @@ class Recipe:
             elif self._strict and "discards qualifiers" in error.log:
                 self._strict = False
                 self._note_dropped_const(error.log)
-            elif not self._padded and "ptxas" in error.log:
+            elif _pad not in self._edits and "ptxas" in error.log:
                 # With argument info on, NVIDIA emits broken code for a kernel that has none.
-                self._padded = True
+                self._edits = _pad, *self._edits
             else:
                 raise
         else:
@@ -171,7 +171,7 @@ class Recipe:
 
     def _compile_as_found(self, context: api.Context, appendix: str) -> Binary:
         source, device = self._source, self._devices[0]
-        with Stage(source, self._from_copies, _pad if self._padded else None) as stage:
+        with Stage(source, self._from_copies, self._edits) as stage:
             stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
             stamp += _LENIENT if "-Werror" in self._flags else ""
             stamp += _STRICT if self._strict else ""

@@ -10,6 +10,7 @@ from typing import Any
 import pyopencl as cl
 
 from aiocl._driver import api
+from aiocl._driver.quirks import least_local_memory
 from aiocl._driver.signatures import required_group
 
 Size = tuple[int, ...]
@@ -23,6 +24,7 @@ class Limits:
     sides: Size  # and along each of its dimensions.
     required: Size  # Its `reqd_work_group_size`, if it has one.
     own_local_memory: int  # For the `local` variables that it declares.
+    declares_local: bool  # It has some, however small.
 
     def default_group(self, dimensions: int) -> Size | None:
         return self.required[:dimensions] or None
@@ -59,4 +61,5 @@ def limits_of(kernel: api.RawKernel, device: api.Hardware) -> Limits:
         tuple(device.max_work_item_sizes),
         required,
         local - local % _LOCAL_SLACK,
+        local > least_local_memory(device),
     )

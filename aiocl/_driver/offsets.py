@@ -1,19 +1,28 @@
-"""Entry points that add an offset to each pointer, so that a view needs no buffer of its own.
+"""Kernels that add an offset to each pointer, so that a view needs no buffer of its own.
 
-For `kernel void k(global float *x, int n)` this adds
+For `kernel void k(global float *x, int n)`, a second build has the *entry point*
 
     kernel void aiocl_at_k(global char *aiocl_0, int aiocl_1, long aiocl_offset_0)
     { k((global void *)(aiocl_0 + aiocl_offset_0), aiocl_1); }
+
+OpenCL does not define a call of a kernel that declares `local` variables, and PoCL then shares them
+among all work-groups. So such a kernel is *edited* instead: it gets the offsets as parameters of
+its own, and moves its pointers in its first statement.
 
 An offset is negative for a band, if its device has only that band's rows.
 """
 
 from __future__ import annotations
 
+import re
 import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from aiocl._driver.signatures import Parameter
+from aiocl._driver.limits import Limits
+from aiocl._driver.signatures import Parameter, Signatures
 from aiocl._source.scan import Source
+from aiocl._source.text import without_comments, without_literals
 
 PREFIX = "aiocl_at_"
 # A misaligned vector load crashes, and a cast to a vector does not show in the signature. No
@@ -21,6 +30,20 @@ PREFIX = "aiocl_at_"
 ALIGNMENT = 128
 
 pack = struct.Struct("=q").pack  # An offset as an argument.
+
+_GAP = r"[\s\\]*+"
+_BRACKETED = r"\((?:[^(){};]++|\((?:[^(){};]++|\((?:[^(){};]++|\([^(){};]*+\))*+\))*+\))*+\)"
+_ATTRIBUTES = rf"(?:__attribute__{_GAP}{_BRACKETED}{_GAP})*+"
+_NAME = rf"\w++(?:{_GAP}\#\#{_GAP}\w++)*+(?:{_GAP}{_BRACKETED}(?={_GAP}\())?"
+# Macros may make a kernel's name. So every function that may be one is edited, and the compiler
+# picks its additions by that name: AIOCL_ADD(more, k) is aiocl_more_of_k() if that is listed.
+_CHOICE = """
+#define AIOCL_NOTHING()
+#define AIOCL_SECOND(a, b, ...) b
+#define AIOCL_LISTED(...) AIOCL_SECOND(__VA_ARGS__, AIOCL_NOTHING, ~)()
+#define AIOCL_PASTED(part, name) AIOCL_LISTED(aiocl_##part##_for_##name)
+#define AIOCL_ADD(part, name) AIOCL_PASTED(part, name)
+"""
 
 
 def are_safe_for(source: Source, options: list[str]) -> bool:
@@ -47,10 +70,57 @@ def pointers_of(signature: tuple[Parameter, ...]) -> list[int]:
     return [i for i, p in enumerate(signature) if p.type.endswith("*") and p.space != "local"]
 
 
-def entry_point(name: str, signature: tuple[Parameter, ...], group: tuple[int, ...]) -> str:
+@dataclass(frozen=True, slots=True)
+class Additions:
+    """What gives offsets to the kernels of one program."""
+
+    appendix: str  # The entry points.
+    prelude: str  # The macros that `edit` uses.
+    edited: tuple[str, ...]
+
+    def edit(self, text: str) -> str:
+        """Mark the end of each kernel's parameters, and the start of its body."""
+        text = without_comments(text)
+        names = "|".join(map(re.escape, self.edited))
+        heads = rf"""(?: \bvoid\b{_GAP}{_ATTRIBUTES} | \b(?=(?:{names})\b) ) (?P<name>{_NAME}) {_GAP}
+            (?P<parameters>{_BRACKETED}) {_GAP}{_ATTRIBUTES} (?: (?P<body>\{{) | ; )"""
+        parts, done = [], 0
+        for head in re.finditer(heads, without_literals(text), re.VERBOSE):
+            name, last = re.sub(r"[\s\\]+", " ", head["name"]), head.end("parameters") - 1
+            parts += text[done:last], f" AIOCL_ADD(more, {name})", text[last : head.end()]
+            parts += [f" AIOCL_ADD(first, {name}) "] if head["body"] else []
+            done = head.end()
+        return "".join([*parts, text[done:]])
+
+
+def additions_for(signatures: Signatures, limits: Mapping[str, Limits]) -> Additions | None:
+    names = [name for name, signature in signatures.items() if pointers_of(signature)]
+    edited = tuple(name for name in names if limits[name].declares_local)
+    called = [name for name in names if not limits[name].declares_local]
+    appendix = "".join(_entry_point(k, signatures[k], limits[k].required) for k in called)
+    prelude = "".join(_macros(name, signatures[name]) for name in edited)
+    return Additions(appendix, prelude and _CHOICE + prelude, edited) if names else None
+
+
+def _macros(name: str, signature: tuple[Parameter, ...]) -> str:
+    more = first = ""
+    for index in pointers_of(signature):
+        pointer, space = signature[index].name, signature[index].space
+        more += f", long aiocl_offset_{index}"
+        # The comma drops the const of a `T *const`, which could not be assigned.
+        first += (
+            f"*(__typeof__(((void)0, {pointer})) *)&{pointer} = "
+            f"(__{space} void *)((__{space} char *){pointer} + aiocl_offset_{index}); "
+        )
+    return "".join(
+        f"#define aiocl_{part}_for_{name} ~, aiocl_{part}_of_{name}\n"
+        f"#define aiocl_{part}_of_{name}() {text}\n"
+        for part, text in (("more", more), ("first", first))
+    )
+
+
+def _entry_point(name: str, signature: tuple[Parameter, ...], group: tuple[int, ...]) -> str:
     pointers = pointers_of(signature)
-    if not pointers:
-        return ""
     parameters, arguments = [], []
     for index, parameter in enumerate(signature):
         declared, argument = parameter.type, f"aiocl_{index}"

@@ -122,6 +122,11 @@ def forgets_warnings(device: cl.Device) -> bool:
     return device.platform.name != _POCL
 
 
+def least_local_memory(device: cl.Device) -> int:
+    """What the driver reports for a kernel that declares no `local` variable."""
+    return 1 if "NVIDIA" in device.platform.name else 0
+
+
 def has_doubles(device: cl.Device) -> bool:
     return "cl_khr_fp64" in device.extensions.split()
 

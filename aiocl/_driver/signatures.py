@@ -74,7 +74,7 @@ def signatures_of(kernels: Mapping[str, api.RawKernel]) -> Signatures:
 
 def set_padding(kernels: Mapping[str, api.RawKernel], signatures: Signatures) -> None:
     for name, kernel in kernels.items():
-        if kernel.num_args > len(signatures[name]):
+        if kernel.num_args and not signatures[name]:
             api.set_bytes(kernel, 0, bytes(4))
 
 

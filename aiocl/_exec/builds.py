@@ -124,7 +124,7 @@ class Build:
         self._flags = flags
         self.needs_prelude = False  # For its kernels to run in bands,
         self.why_no_bands = ""  # unless they cannot.
-        self._entry_points: dict[Group, str] = {}  # Source text.
+        self._additions: dict[Group, offsets.Additions | None] = {}
         # By prelude: the node of a build that is under way, or how it has ended.
         self._variants: dict[tuple[Group, str], Node | Exception | None] = {}
         groups: dict[object, Group] = {}
@@ -151,11 +151,8 @@ class Build:
             self.signatures[device], self.entries[device] = signatures, _entries(device, kernels)
         again = offsets.are_safe_for(self._source, self._flags)
         self.needs_prelude, self.why_no_bands = bands.study(self._source, again)
-        if again:
-            self._entry_points[group] = "".join(
-                offsets.entry_point(name, signatures[name], entry.limits.required)
-                for name, entry in self.entries[group[0]].items()
-            )
+        limits = {name: entry.limits for name, entry in self.entries[group[0]].items()}
+        self._additions[group] = offsets.additions_for(signatures, limits) if again else None
 
     def _end_group(self, group: Group, error: Exception | None) -> None:
         if isinstance(error, BuildError) and not has_doubles(group[0].hardware):
@@ -172,7 +169,7 @@ class Build:
             self._tool.lock.wake(self.waiters)
 
     def variant(self, device: DeviceState, prelude: str) -> Node | None:
-        """Build the program again, with entry points for views, and behind a prelude for bands
+        """Build the program again, with offsets for views, and behind a prelude for bands
         if there is one. Most programs never need either.
 
         Returns the node to wait for, or `None` if the entries' twins are final.
@@ -183,7 +180,7 @@ class Build:
             node = self._variants[group, prelude] = Node(Command("a build"), internal=True)
             device.graph.add(node, [], [])
             device.graph.submitted(node)
-            self._start_variant(group, prelude, self._entry_points[group], node)
+            self._start_variant(group, prelude, self._additions[group], node)
         found = self._variants.get((group, prelude))
         return found if isinstance(found, Node) else None
 
@@ -191,27 +188,33 @@ class Build:
         group = self._group_of[device]
         if (group, prelude) in self._variants:
             return not isinstance(self._variants[group, prelude], Node)
-        return not (prelude or self._entry_points.get(group))
+        return not (prelude or self._additions[group])
 
     def error_of(self, device: DeviceState, prelude: str) -> Exception:
         error = self._variants[self._group_of[device], prelude]
         assert isinstance(error, Exception)
         return error
 
-    def _start_variant(self, group: Group, prelude: str, entry_points: str, node: Node) -> None:
+    def _start_variant(
+        self, group: Group, prelude: str, additions: offsets.Additions | None, node: Node
+    ) -> None:
         def end(error: Exception | None) -> None:
-            if error is not None and entry_points:
+            if error is not None and additions is not None:
                 message = "Views are copied for this program, as its entry points did not build: %s"
                 self._tool.lock.outside(functools.partial(_log.info, message, error))
                 if prelude:
-                    self._start_variant(group, prelude, "", node)
+                    self._start_variant(group, prelude, None, node)
                     return
             self._variants[group, prelude] = error
             group[0].graph.retire((node,))
 
         install = functools.partial(self._install_variant, group, prelude)
         recipe = self._recipes[group].behind(prelude)
-        self._tool.start(group, recipe, entry_points + "\n", install, end)
+        if additions is not None and additions.edited:
+            recipe = recipe.behind(prelude + additions.prelude, additions.edit)
+        self._tool.start(
+            group, recipe, f"{additions.appendix if additions else ''}\n", install, end
+        )
 
     def _install_variant(self, group: Group, prelude: str, binary: Binary, _: Signatures) -> None:
         """Helper thread."""
@@ -221,10 +224,13 @@ class Build:
             set_padding({name: kernels[name] for name in signatures}, signatures)
             twins = _entries(device, kernels)
             for name, entry in self.entries[device].items():
-                plain, twin = twins[name] if prelude else entry, twins.get(offsets.PREFIX + name)
+                pointers = offsets.pointers_of(signatures[name])
+                was_edited = bool(pointers) and kernels[name].num_args > len(signatures[name])
+                plain = twins[name] if prelude else entry
+                twin = twins[name] if was_edited else twins.get(offsets.PREFIX + name)
                 # With more registers in use, it might not take the same work-groups.
                 if twin is not None and twin.limits.group_size >= plain.limits.group_size:
-                    twin.pointers = offsets.pointers_of(signatures[name])
+                    twin.pointers = pointers
                     plain.with_offsets = twin
                 if prelude:
                     entry.for_bands[prelude] = plain

@@ -261,6 +261,7 @@ class Launch(Computed):
                     shifts[position] = offsets.pack(origin + lead - lo)
             if shifts and entry.with_offsets is not None:
                 entry = entry.with_offsets
+            if entry.pointers:
                 values += [shifts.get(position, _NO_OFFSET) for position in entry.pointers]
             kernel = entry.bind(node, values)
             if binding is None or not binding.has_copies():

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from aiocl._driver import api, bands, bare, guarded
+from aiocl._driver import api, bands, bare, guarded, offsets
 from aiocl._driver.blocks import Bytes
 from aiocl._driver.guarded import GUARD
 from aiocl._driver.signatures import BUILT_IN
@@ -161,7 +161,8 @@ class Inspection:
         return {index: data[GUARD:-GUARD] for index, data in padded.items()}
 
     def _launch_on(self, entry: Entry, sizes: Sizes, copies: dict[int, api.Memory]) -> None:
-        launch, values = self._launch, self._launch.values.copy()
+        launch = self._launch
+        values = launch.values + [offsets.pack(0)] * len(entry.pointers)
         for position, index in self._indices.items():
             values[position] = copies.get(index) or self._memories.get(launch.uses[index][:3])
         with self._lock:

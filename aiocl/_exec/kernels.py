@@ -54,6 +54,7 @@ class Entry(Pace):
         self.device = device
         self.limits = limits
         # The twin that takes an offset after its arguments for each of its `pointers`.
+        # An edited kernel behind a prelude is its own.
         self.with_offsets: Entry | None = None
         self.pointers: list[int] = []
         self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.

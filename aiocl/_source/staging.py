@@ -13,7 +13,7 @@ import os
 import re
 import tempfile
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -27,13 +27,13 @@ _MARK = re.compile(r'#line (\d+) "(.*)"')
 
 
 class Stage:
-    """`text` and `flags` hold until the `with` block ends. An `edit` is made to every file."""
+    """`text` and `flags` hold until the `with` block ends. The `edits` are made to every file."""
 
-    def __init__(self, source: Source, copy: bool = False, edit: Edit | None = None) -> None:
+    def __init__(self, source: Source, copy: bool = False, edits: Sequence[Edit] = ()) -> None:
         self.flags: list[str] = []
         self._source = source
-        self._edit = edit
-        self._copy = copy or edit is not None or not source.in_place
+        self._edits = edits
+        self._copy = copy or bool(edits) or not source.in_place
         self._cleanup = contextlib.ExitStack()
         self._links: dict[str, Path] = {}
         self._copies: dict[str, str] = {}  # The text of each, by its path.
@@ -163,7 +163,8 @@ class Stage:
     def _marked(self, file: File, text: str) -> str:
         printable = "".join(c if c.isprintable() else "_" for c in str(file.path))
         name = re.sub(r'[\\"?]', r"\\\g<0>", printable)
-        text = self._edit(text) if self._edit else text
+        for edit in self._edits:
+            text = edit(text)
         return f'#line 1 "{name}"\n{text.encode(errors="replace").decode()}\n'
 
 

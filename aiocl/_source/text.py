@@ -74,6 +74,11 @@ def without_comments(text: str) -> str:
     return _COMMENT_OR_LITERAL.sub(blank, text)
 
 
+def without_literals(code: str) -> str:
+    """For a text that has no comments. Every other character keeps its index."""
+    return _COMMENT_OR_LITERAL.sub(lambda match: " " * len(match[0]), code)
+
+
 def with_code_edited(text: str, edit: Callable[[str], str]) -> str:
     """`edit` gets each stretch between the comments and literals, which stay as they are."""
     parts: list[str] = []
