@@ -19,7 +19,7 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._driver import api, blocks, compiler, gil, offsets, threads
+from aiocl._driver import api, blocks, compiler, fills, gil, offsets, threads
 from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._exec import device as device_state
 from aiocl._exec import progress, routes, staging, waiting
@@ -236,6 +236,18 @@ def refuse_entry_points(monkeypatch):
 def has_offsets(recording):
     """Whether the second build is ready, with which its first launch takes views in a batch."""
     return recording._script.steps[0].command.entry.with_offsets is not None
+
+
+def fills_reach(monkeypatch, nbytes):
+    """The driver is lost at a fill that ends at this byte or later, as NVIDIA's is at 2**31."""
+
+    def filling(real, queue, memory, pattern, offset, size):
+        if offset + size >= nbytes:
+            raise driver_error(-9999)
+        return real(queue, memory, pattern, offset, size)
+
+    monkeypatch.setattr(fills, "REACH", nbytes)
+    wrap_driver(monkeypatch, "fill", filling)
 
 
 def no_timers(monkeypatch):

@@ -43,10 +43,22 @@ ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (
 BUFFERS, HOSTS = 3, 2
 AUTO = 2  # As a device's number.
 REFUSED, FAILS = 1001, 1002  # As a kernel's argument, these make the driver misbehave.
+RECORDED = ["add", "fill", "mix", "pool", "copy"]
 SMEAR = """
 kernel void smear(global const uint *x, global uint *y, int halo, int k) {
     int i = get_global_id(0), last = get_global_size(0) - 1;
     y[i] += x[max(i - halo, 0)] - x[min(i + halo, last)] * k;
+}
+kernel void pool(global const uint *x, global uint *y) {
+    local uint sums[4];
+    int i = get_global_id(0), me = get_local_id(0);
+    sums[me] = x[i];
+    for (int reach = get_local_size(0) / 2; reach; reach /= 2) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (me < reach) sums[me] += sums[me + reach];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    y[i] += sums[0];
 }
 """
 
@@ -245,11 +257,26 @@ class Program(RuleBasedStateMachine):
             fails=k >= REFUSED and size > 0,
         )
 
+    @rule(d=devices, in_bands=st.booleans(), a=buffers, span=spans, at=starts, gate=gated)
+    def pool(self, d, in_bands, a, span, at, gate):
+        size = (span[1] - span[0]) // 4 * 4
+        at = min(at, ROWS - size)
+        x, source = self.view(a, (span[0], span[0] + size))
+        y, target = self.view((a + 1) % BUFFERS, (at, at + size))
+        kernel, on = self.kernels.pool, self.rt.devices[d]
+        if in_bands:
+            kernel, on = kernel.split(x=aiocl.Rows(), y=aiocl.Rows()), self.rt.devices
+        self.enqueue(
+            lambda w: kernel(on, x.shape, (4,), x, y, wait_for=w),
+            [source, target],
+            (*target, "in bands") if in_bands else target,
+            pooled,
+            gate,
+        )
+
     @rule(
         steps=st.lists(
-            st.tuples(
-                st.sampled_from(["add", "fill", "mix", "copy"]), devices, buffers, spans, starts
-            ),
+            st.tuples(st.sampled_from(RECORDED), devices, buffers, spans, starts),
             min_size=1,
             max_size=4,
         ),
@@ -263,10 +290,11 @@ class Program(RuleBasedStateMachine):
         with self.rt.record() as recording:
             for how, d, b, span, at in steps:
                 device, size = self.rt.devices[steps[0][1] if one_device else d], span[1] - span[0]
+                size -= size % 4 if how == "pool" else 0
                 at = min(at, ROWS - size)
                 (x, source), (y, target) = (
                     self.view((b + 1) % BUFFERS, (at, at + size)),
-                    self.view(b, span),
+                    self.view(b, (span[0], span[0] + size)),
                 )
                 if how == "add":
                     self.kernels.add(device, y.shape, None, y, k)
@@ -277,6 +305,9 @@ class Program(RuleBasedStateMachine):
                 elif how == "mix":
                     self.kernels.mix_in(device, y.shape, None, x, y)
                     modelled.append(([source, target], target, lambda u, v: v * 3 + u))
+                elif how == "pool":
+                    self.kernels.pool(device, y.shape, (4,), x, y)
+                    modelled.append(([source, target], target, pooled))
                 else:
                     device.copy(y, x)
                     modelled.append(([source], target, lambda u: u))
@@ -483,6 +514,10 @@ def check_replay(steps, repeat, by_itself, fails):
         model.spoiled[rows], model.doubtful[rows] = fails, False
 
 
+def pooled(x, y):
+    return y + np.repeat(x.reshape(-1, 4).sum(axis=1, dtype=np.int32), 4)
+
+
 async def open_scope(rt, priority):
     """The context of a task in a scope that is never left, and so takes nothing back."""
     await rt.scope(priority=priority).__aenter__()
@@ -617,6 +652,7 @@ class FixedGroups:
 
     def __init__(self, program):
         self._program = program
+        self.pool = program.pool
         self.seconds = [1e-3, 1e-3]  # What a work-item seems to take, or bands would not pay.
 
     def split(self, name, **rows):

@@ -7,7 +7,8 @@ own, whose arguments are set once, and only the first and the last have an event
   kernel and size share a learnt time. Until that is known, each goes alone. Their numbers or
   their data may make them differ, so those of a batch that takes far too long get a time each.
 - A launch that needs copies made for it, of an image or of an unaligned view, always goes alone,
-  as the ordinary command that it is. So does every step while memory is short.
+  as the ordinary command that it is. So does a fill that takes several commands, and every step
+  while memory is short.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from aiocl._driver import api, bare, offsets
+from aiocl._driver import api, bare, fills, offsets
 from aiocl._exec.compute import Computed, Copy, Fill, Launch
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import Entry
@@ -50,8 +51,10 @@ class Step:
 
     def joins_batches(self) -> bool:
         launch = self.command
-        if self._entry is not None or type(launch) in (Fill, Copy):
+        if self._entry is not None or type(launch) is Copy:
             return True
+        if type(launch) is Fill:
+            return launch.uses[0][2] < fills.REACH
         if not isinstance(launch, Launch) or type(launch) is not Launch:
             return False
         for _, use, bounded, origin in launch.views:

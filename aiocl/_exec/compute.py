@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from aiocl._driver import api, offsets
+from aiocl._driver import api, fills, offsets
+from aiocl._driver.blocks import Bytes
 from aiocl._driver.signatures import Parameter
 from aiocl._exec.binding import Binding, alias_for
 from aiocl._exec.builds import Build
@@ -52,7 +53,7 @@ class _Sized(Computed):
 
 
 class Fill(_Sized):
-    __slots__ = ("_pattern", "_source")
+    __slots__ = ("_pattern", "_seed", "_source")
 
     kind: ClassVar[str] = "fill"
 
@@ -61,9 +62,8 @@ class Fill(_Sized):
     ) -> None:
         """With a `source`, it only brings the zeros that the buffer began with."""
         super().__init__("fill", device, (use,))
-        if pattern == pattern[:1] * len(pattern):  # Drivers fill word by word much faster.
-            pattern = pattern[:1] * next(n for n in (8, 4, 2, 1) if (use[1] | use[2]) % n == 0)
-        self._pattern = pattern
+        self._pattern = pattern[:1] if pattern == pattern[:1] * len(pattern) else pattern
+        self._seed: Bytes | None = None
         self._source = source
 
     def needs(self) -> Sequence[Use]:
@@ -79,7 +79,27 @@ class Fill(_Sized):
     def submit(self, node: Node, stream: Stream) -> api.Event:
         storage, lo, hi, _ = self.uses[0]
         block = self.device.memory.block_to_write(storage, node, lo)
-        return api.fill(stream.queue, block.mem, self._pattern, lo - block.lo, hi - lo)
+        lo, hi, pattern = lo - block.lo, hi - block.lo, self._pattern
+        if hi >= fills.REACH or lo % len(pattern):
+            return self._grow(node, stream.queue, block.mem, lo, hi)
+        if len(pattern) == 1:
+            pattern = fills.widened(pattern, lo, hi)
+        return api.fill(stream.queue, block.mem, pattern, lo, hi - lo)
+
+    def _grow(
+        self, node: Node, queue: api.Queue, memory: api.Memory, lo: int, hi: int
+    ) -> api.Event:
+        if self._seed is None:  # Once, since the driver may still read it for an earlier round.
+            self._seed = fills.seed_of(self._pattern, hi - lo)
+        events: list[api.Event] = []
+        try:
+            fills.grow(queue, memory, self._seed, lo, hi, events)
+        except api.Error as error:
+            if not events:
+                raise
+            _fail_midway(node, error, events)
+        node.earlier_events = events[:-1]
+        return events[-1]
 
 
 class Copy(_Sized):
@@ -297,8 +317,13 @@ class Launch(Computed):
         try:
             binding.copy_out(queue, events)
         except api.Error as error:
-            # The kernel is on its way, so the node can be neither tried again nor failed yet.
-            device.graph.doom_with(node, device.error(self.name, api.code_of(error)))
-            events.append(events[-1])  # With earlier events, the stream takes a closer look.
+            _fail_midway(node, error, events)
         node.earlier_events = events[:-1]
         return events[-1]
+
+
+def _fail_midway(node: Node, error: api.Error, events: list[api.Event]) -> None:
+    """The driver has some of the node's commands, so it can be neither retried nor failed yet."""
+    device: DeviceState = node.device
+    device.graph.doom_with(node, device.error(node.name, api.code_of(error)))
+    events.append(events[-1])  # With earlier events, the stream takes a closer look.
