@@ -226,8 +226,8 @@ def refuse_entry_points(monkeypatch):
     real = compiler._Program
 
     def refusing(context, source, *binaries):
-        if not binaries and offsets.PREFIX in source:
-            source += "\n#error a kernel calls a kernel"
+        if not binaries and offsets.PREFIX.encode() in source:
+            source += b"\n#error a kernel calls a kernel"
         return real(context, source, *binaries)
 
     monkeypatch.setattr(compiler, "_Program", refusing)

@@ -21,7 +21,7 @@ async def test_a_log_that_ignores_line_marks_still_names_the_users_line(rt, monk
 
     def without_marks(context, source, *binaries):
         if not binaries:
-            source = '#line 1 "<kernel>"\n' + re.sub(r"(?m)^#line .*", "", source)
+            source = b'#line 1 "<kernel>"\n' + re.sub(rb"(?m)^#line .*", b"", source)
         return real(context, source, *binaries)
 
     monkeypatch.setattr(compiler, "_Program", without_marks)
@@ -48,8 +48,8 @@ async def test_a_kernel_without_parameters_runs_where_the_compiler_chokes_on_it(
     real = compiler._Program
 
     def choking(context, source, *binaries):
-        if not binaries and "idle(void)" in source:
-            source += "#error ptxas fatal"
+        if not binaries and b"idle(void)" in source:
+            source += b"#error ptxas fatal"
         return real(context, source, *binaries)
 
     monkeypatch.setattr(compiler, "_Program", choking)
@@ -144,7 +144,7 @@ async def test_a_kernel_with_doubles_builds_for_the_devices_that_have_them(rt, m
 
     def single(context, source, *binaries):
         if not binaries and context in (a.context, a._state.context.scratch):
-            source += "\n#error use of type 'double' requires cl_khr_fp64 support"
+            source += b"\n#error use of type 'double' requires cl_khr_fp64 support"
         return real(context, source, *binaries)
 
     monkeypatch.setattr(compiler, "_Program", single)

@@ -19,7 +19,7 @@ from aiocl._driver.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._errors import BuildError
 from aiocl._source.scan import Source
 from aiocl._source.staging import Edit, Stage
-from aiocl._source.text import without_comments
+from aiocl._source.text import encoded, without_comments
 
 _log = logging.getLogger("aiocl")
 
@@ -178,7 +178,7 @@ class Recipe:
             text = stamp + self._prelude + stage.text + appendix
             options = os.fsencode(" ".join([*stage.flags, *self._flags, "-cl-kernel-arg-info"]))
             try:
-                binary = Binary(_Program(context, text), self._devices, options)
+                binary = Binary(_Program(context, encoded(text)), self._devices, options)
             except BuildError as error:
                 log = stage.relocate(error.log, text)
                 raise _build_error(device, log, self._flags) from None

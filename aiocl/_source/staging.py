@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Self
 
 from aiocl._source.scan import DEFINE, INCLUDE, File, Source
+from aiocl._source.text import encoded
 
 Edit = Callable[[str], str]
 
@@ -143,7 +144,7 @@ class Stage:
             twin = written.setdefault((os.path.realpath(file.path), text), place)
             if twin == place:
                 text = self._copies[place.as_posix()] = self._marked(file, text)
-                place.write_bytes(text.encode())
+                place.write_bytes(encoded(text))
             else:
                 place.hardlink_to(twin)
         for file in files:
@@ -165,7 +166,7 @@ class Stage:
         name = re.sub(r'[\\"?]', r"\\\g<0>", printable)
         for edit in self._edits:
             text = edit(text)
-        return f'#line 1 "{name}"\n{text.encode(errors="replace").decode()}\n'
+        return f'#line 1 "{name}"\n{text}\n'
 
 
 def _temporary() -> str:

@@ -1,4 +1,8 @@
-"""Kernel files as editors save them, and as compilers want them."""
+"""Kernel files as editors save them, and as compilers want them.
+
+A compiler takes bytes, and a string literal means exactly those. So a text keeps the bytes of a file
+that are not UTF-8, as surrogate escapes, and only a byte-order mark makes it another encoding.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,11 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# A byte-order mark, and the no-break space of web pages, in UTF-8 or as one byte.
+_STRAY = re.compile("[\ufeff\xa0\udca0]")
 # Each may lack its end, or else a text of unclosed ones would take quadratic time.
 _COMMENT_OR_LITERAL = re.compile(
-    r"""\xa0 | //(?:\\\n|[^\n])*+ | /\*.*?(?:\*/|\Z)
+    rf"""{_STRAY.pattern} | //(?:\\\n|[^\n])*+ | /\*.*?(?:\*/|\Z)
     | (\#[^\S\n]*+(?:error|warning)\b[^\n]* | "(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])*+'?)""",
     re.DOTALL | re.VERBOSE,
 )
@@ -45,22 +51,26 @@ def read(path: Path) -> tuple[str, bool]:
     check_size(len(data), path)
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        # Only comments, strings and header names can hold other than ASCII, so a wrong guess
-        # loses nothing that a kernel computes with.
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    text = clean(text)
-    return text, text.encode() == data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        text = clean(data.decode(encoding, "surrogateescape"))
+    except UnicodeDecodeError as error:
+        refuse(f"{path} begins with a byte-order mark, but is damaged: {error}.")
+    return text, encoded(text) == data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
+def encoded(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        refuse(f"The program has {error.object[error.start]!a}, which is half of a character.")
 
 
 def clean(text: str) -> str:
-    """Without byte-order marks, carriage returns, and the no-break spaces of web pages."""
-    text = text.replace("\ufeff", "").rstrip("\x1a")
+    """Without carriage returns, and without stray characters between its tokens."""
+    text = text.removeprefix("\ufeff").rstrip("\x1a")
     if "\r" in text:
         text = re.sub(r"\r+\n?", "\n", text)
-    if "\xa0" in text:
-        text = _COMMENT_OR_LITERAL.sub(lambda m: " " if m[0] == "\xa0" else m[0], text)
+    if _STRAY.search(text):
+        text = _COMMENT_OR_LITERAL.sub(lambda m: " " if _STRAY.match(m[0]) else m[0], text)
     return text
 
 

@@ -90,11 +90,34 @@ async def test_macros_may_be_given_in_many_ways(rt, how):
 async def test_files_build_as_editors_save_them(rt, tmp_path, encoding, newline, mark):
     folder = tmp_path / "mes noyaux (été)"
     header = f"{mark}// Größe: 5 µm …\n#define VALUE \\\n 7 /* “é” */"
-    save(folder / "en tête.h", header, encoding, newline)
-    text = f'{mark}/* café\n */\n#include "en tête.h"\n{ANSWER}'
+    name = "en tete.h" if encoding == "cp1252" else "en tête.h"  # A name is its bytes too.
+    save(folder / name, header, encoding, newline)
+    text = f'{mark}/* café\n */\n#include "{name}"\n{ANSWER}'
     assert await answer(rt, save(folder / "é.cl", text, encoding, newline)) == 7
     with pytest.raises(aiocl.BuildError, match=r"é\.cl:5:"):
         await rt.build(save(folder / "é.cl", text + "int mistake = ;", encoding, newline))
+
+
+@pytest.mark.parametrize("where", ["main", "header", "copied header"])
+@pytest.mark.parametrize(
+    "string", [b"\xe9A", b"\x81\x8d\xa0", "é\xa0\ufeff".encode(), "日本".encode("euc-jp")]
+)
+async def test_a_string_has_the_bytes_of_its_file(rt, tmp_path, where, string):
+    table = b'constant uchar T[] = "' + string + b'";\n'
+    (tmp_path / "t.h").write_bytes(table + (b"\r" if where == "copied header" else b""))
+    kernel = b"kernel void k(global uchar *o) { for (int i = 0; i < sizeof T; i++) o[i] = T[i]; }"
+    (tmp_path / "k.cl").write_bytes((table if where == "main" else b'#include "t.h"\n') + kernel)
+    out = rt.zeros(16, "uint8")
+    (await rt.build(tmp_path / "k.cl", devices=rt.devices[0])).k(rt.devices[0], 1, 1, out)
+    assert (await out.read()).tobytes() == string.ljust(16, b"\0")
+
+
+async def test_text_that_has_no_bytes_is_refused(rt, tmp_path):
+    (tmp_path / "k.cl").write_bytes(ANSWER.encode("utf-16")[:-1])
+    with pytest.raises(aiocl.BuildError, match="byte-order mark, but is damaged"):
+        await rt.build(tmp_path / "k.cl")
+    with pytest.raises(aiocl.BuildError, match="half of a character"):
+        await rt.build('constant char T[] = "\ud800";')
 
 
 async def test_no_break_spaces_from_a_web_page_count_as_spaces(rt):
