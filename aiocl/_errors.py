@@ -86,16 +86,12 @@ for _kind in (Error, *Error.__subclasses__(), *DeviceError.__subclasses__(), Per
     _kind.__module__ = "aiocl"
 
 
-def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
+def warn_of_performance(message: str) -> None:
     """The warning points at the first frame outside aiocl."""
     frames = traceback.walk_stack(sys._getframe())
     names = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
     level = next((n for n, name in enumerate(names, 1) if not name.startswith("aiocl.")), 1)
-    warnings.warn(message, kind, stacklevel=level)
-
-
-def warn_of_performance(message: str) -> None:
-    warn(message, PerformanceWarning)
+    warnings.warn(message, PerformanceWarning, stacklevel=level)
 
 
 def without_frames(error: E) -> E:

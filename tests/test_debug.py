@@ -178,16 +178,13 @@ async def test_each_failure_names_the_line_of_its_enqueue(rt, program, gates, fa
         await call
 
 
-async def test_the_truth_of_a_buffer_or_an_op_warns_only_in_debug_mode(rt, monkeypatch):
-    x = rt.zeros(1, "int32")
-    for handle in (x, x.read()):
-        with pytest.warns(RuntimeWarning, match="always true") as caught:
-            assert handle
-        assert caught[0].filename == __file__
+async def test_the_truth_of_an_op_is_refused_only_in_debug_mode(rt, monkeypatch):
+    with pytest.raises(TypeError, match="always true"):
+        bool(rt.zeros(1, "int32").read())
     for value, debug in [("0", None), ("1", False)]:
         monkeypatch.setenv("AIOCL_DEBUG", value)
         async with aiocl.Runtime(rt.devices[-1].cl, debug=debug) as plain:
-            assert plain.zeros(1, "int32") and plain.zeros(1, "int32").read()
+            assert plain.zeros(1, "int32").read()
 
 
 def test_a_kernel_that_crashes_the_process_is_named():

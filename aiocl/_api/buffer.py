@@ -23,7 +23,6 @@ from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._driver import layout
 from aiocl._driver.threads import in_helper_thread
-from aiocl._errors import warn
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import READ, Command
 
@@ -197,6 +196,13 @@ class Data(Generic[S]):
         name = type(self).__name__.lower()
         raise TypeError(f"The data is not on the host. Use `await {name}.read()` to get an array.")
 
+    def __bool__(self) -> NoReturn:
+        name = type(self).__name__.lower()
+        raise TypeError(
+            f"The data is not on the host, so it is neither true nor false. Test `await {name}"
+            f".read()`, or else `{name} is not None` or `{name}.size`."
+        )
+
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(
             self, "Read it first, with `await buffer.read()`, and pass the array."
@@ -228,11 +234,6 @@ class Buffer(Data[S]):
         if not self._shape:
             raise TypeError("A 0-d buffer has no length.")
         return self._shape[0]
-
-    def __bool__(self) -> bool:
-        if self._runtime._engine.debug:
-            warn("A Buffer is always true, whatever it holds. Test `await buffer.read()`.")
-        return True
 
     def __getitem__(self, rows: Index | tuple[Index, ...]) -> Buffer[S]:
         """A view of the rows `i:j`, or of the one row `i`. Negative indices count from the end.
@@ -285,7 +286,7 @@ class Buffer(Data[S]):
             rest, lo, hi = rest[1:], part._lo, part._lo + row_bytes
         shape += rest
         if has_gaps and 0 not in shape:
-            raise _BlockError(
+            raise ValueError(
                 f"A view must be contiguous, but the indices {indices} take a part of several "
                 "rows. Store the array as tiles, or pass whole rows and a column to the kernel."
             )
@@ -332,10 +333,6 @@ class Buffer(Data[S]):
 
 class _RangeError(IndexError, ValueError):
     """Misuse is a ValueError, and Python's iteration protocol needs an IndexError."""
-
-
-class _BlockError(ValueError, TypeError):
-    """Programs that were written when no tuple was an index may expect a TypeError."""
 
 
 def _row(index: Any, length: int, last: int) -> int:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiocl._api.program import Program
 from aiocl._driver.compiler import PYOPENCL_HEADERS
-from aiocl._errors import BuildError, copy_error, warn
+from aiocl._errors import copy_error
 from aiocl._exec.device import DeviceState
-from aiocl._source.options import Options, macros_of, parse
+from aiocl._source.options import macros_of, parse
 from aiocl._source.scan import Source, is_quick
 
 if TYPE_CHECKING:
@@ -33,45 +32,17 @@ async def build(
     include_dirs: StrPath | Iterable[StrPath],
 ) -> Program:
     origin, macros, folders = _checked_source(source), macros_of(defines), _folders(include_dirs)
-    if isinstance(options, Iterator):
-        options = list(options)
-
-    def read(literally: bool) -> Options:
-        reading = parse(options, literally)
-        reading.folders = [*folders, *reading.folders, PYOPENCL_HEADERS]
-        reading.macros.update(macros)
-        return reading
-
-    usual = read(literally=False)
-    try:
-        return await _build(runtime, devices, origin, usual)
-    except BuildError:
-        # The quotes may be meant for C, as in -DHEADER="a.h".
-        if (literal := read(literally=True)) != usual:
-            with contextlib.suppress(BuildError):
-                return await _build(runtime, devices, origin, literal)
-        raise
-
-
-async def _build(
-    runtime: Runtime, devices: list[DeviceState], origin: str | Path, options: Options
-) -> Program:
+    parsed = parse(options)
+    folders += [*parsed.folders, PYOPENCL_HEADERS]
     engine = runtime._engine
-    scan = functools.partial(Source, origin, options.folders, options.macros)
-    source = scan() if is_quick(origin) else await engine.offload(engine.copiers, scan)
+    scan = functools.partial(Source, origin, folders, parsed.macros | macros)
+    scanned = scan() if is_quick(origin) else await engine.offload(engine.copiers, scan)
     engine.admission.check()
-    for warning in source.warnings:
-        warn(warning)
     with engine.lock:
-        built = engine.builds.get(devices, source, options.flags)
+        built = engine.builds.get(devices, scanned, parsed.flags)
     await engine.waiting.wait(built.waiters, lambda: not built.unfinished)
     if built.error is not None:
         raise copy_error(built.error)
-    if remark := built.dropped_const():
-        warn(
-            "build: the program drops a const. If a kernel writes through a const parameter, "
-            f"aiocl will not know: remove that const, or pass aiocl.InOut().\n{remark}"
-        )
     program: Program | None = built.handle() if built.handle else None
     if program is None:
         program = Program(runtime, built)

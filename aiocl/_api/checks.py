@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from aiocl._checks import count_of
 from aiocl._driver import arrays
 from aiocl._driver.layout import native
-from aiocl._errors import warn
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
@@ -82,12 +81,16 @@ def _checked_dtype(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
 _named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
 
 
-def warn_if_masked(what: str, array: Any) -> None:
+def refuse_masked(what: str, array: Any, depth: int = 0) -> None:
+    """It may be nested lists of arrays, `depth` deep."""
+    if isinstance(array, list | tuple):
+        for part in array if depth > 0 else ():
+            refuse_masked(what, part, depth - 1)
     # NumPy loads `ma` on demand, and only a subclass can be masked.
     subclass = isinstance(array, np.ndarray) and type(array) is not np.ndarray
     if subclass and b"\1" in np.ma.getmask(array).tobytes():  # A record's mask has fields.
-        warn(
-            f"{what} has masked elements, but a device gets only the values under the mask. "
+        raise ValueError(
+            f"{what} has masked elements, but a device would get the values under the mask. "
             "Use .filled(value), or pass .data and .mask apart."
         )
 
@@ -98,7 +101,8 @@ def host_array(what: str, host: ArrayLike) -> NDArray[Any]:
     if isinstance(host, arrays.Array):
         raise TypeError(f"{what}: got a pyopencl array. Use rt.adopt(), or pass array.get().")
     array = np.asanyarray(host)
-    warn_if_masked(f"{what}: the array", array)
+    given = host if isinstance(host, list | tuple) else array
+    refuse_masked(f"{what}: the array", given, array.ndim - 1)
     return np.asarray(array)
 
 

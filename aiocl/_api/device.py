@@ -221,6 +221,7 @@ def _converted(guess: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 def _element(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """One element, refusing what a kernel's scalar parameter would."""
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        checks.refuse_masked("fill: value", value)
         value = value.item()
     fitting = {"i": (int,), "u": (int,), "b": (int,), "f": (int, float), "c": (int, float, complex)}
     kinds: Any = fitting.get(dtype.kind, object)

@@ -210,8 +210,8 @@ class Launcher:
                 if storage.bounces == _BOUNCES:
                     warn_of_performance(
                         f"{self._name}: the buffer in {converter.label} keeps bouncing between "
-                        "devices, because a pointer that is not const counts as written. If "
-                        "the kernel only reads it, add const, or use aiocl.In() or "
+                        "devices, because it counts as written: its pointer is not const, or the "
+                        "program drops that. If the kernel only reads it, use const, aiocl.In() or "
                         f'kernel.declare({converter.parameter.name}="in"). If the moves are '
                         'intended, declare it "inout".'
                     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 from aiocl._api import checks
 from aiocl._driver import api
 from aiocl._engine.recorders import is_recorded, no_run
-from aiocl._errors import WithdrawnError, warn
+from aiocl._errors import WithdrawnError
 from aiocl._exec.pace import times_of
 from aiocl._plan.node import FAILED, HELD, RETIRED, Node
 
@@ -84,7 +84,7 @@ class Op(Generic[T_co]):
 
     def __bool__(self) -> bool:
         if self._runtime._engine.debug:
-            warn("An Op is always true. Await it for its result, or ask op.done().")
+            raise TypeError("An Op is always true. Await it for its result, or ask op.done().")
         return True
 
     def done(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import numbers
@@ -18,7 +17,6 @@ from aiocl._api.sampler import Sampler
 from aiocl._driver import api, images
 from aiocl._driver.layout import native
 from aiocl._driver.signatures import BUILT_IN, COMPLEX, FORMATS, Parameter
-from aiocl._errors import warn
 from aiocl._exec.device import DeviceState
 from aiocl._exec.kernels import LocalBytes, SamplerValue
 from aiocl._plan.node import READ, READ_WRITE
@@ -59,6 +57,7 @@ class Converter:
             and (arg.size == 1 or size is not None)
             and not arg.dtype.hasobject
         ):
+            checks.refuse_masked(f"{self.kernel}: {self.label}", arg)
             data, what = np.asarray(arg).astype(native(arg.dtype)).tobytes(), str(arg.dtype)
         else:
             self.refuse(arg, "Pass a NumPy scalar or a ctypes.Structure of the same layout.")
@@ -71,12 +70,10 @@ class Converter:
         self.complain(f"got {type(arg).__name__}", remedy, kind)
 
     def complain(self, but: str, remedy: str, kind: type[Exception] = TypeError) -> NoReturn:
-        raise kind(self.message(but, remedy)) from None
-
-    def message(self, but: str, remedy: str) -> str:
         parameter = self.parameter
         meaning = f" ({parameter.element} is {parameter.plain})" if parameter.plain else ""
-        return f'{self.kernel}: {self.label} is "{parameter}"{meaning} but {but}. {remedy}'
+        message = f'{self.kernel}: {self.label} is "{parameter}"{meaning} but {but}. {remedy}'
+        raise kind(message) from None
 
 
 class ScalarConverter(Converter):
@@ -95,7 +92,7 @@ class ScalarConverter(Converter):
         if isinstance(arg, ctypes._SimpleCData):
             arg = arg.value
         if isinstance(arg, np.generic | np.ndarray) and arg.size == 1 and arg.dtype.kind in "biuf":
-            checks.warn_if_masked(f"{self.kernel}: {self.label}", arg)
+            checks.refuse_masked(f"{self.kernel}: {self.label}", arg)
             arg = float(arg.item()) if arg.dtype.kind == "f" else arg.item()
         whole = self.code not in "efd"
         if not isinstance(arg, int if whole else int | float):
@@ -126,7 +123,7 @@ class VectorConverter(ScalarConverter):
             except _REFUSALS:
                 pass  # The code below explains it.
         if isinstance(arg, np.generic | np.ndarray | ctypes.Array):
-            checks.warn_if_masked(f"{self.kernel}: {self.label}", arg)
+            checks.refuse_masked(f"{self.kernel}: {self.label}", arg)
             array = np.asarray(arg).ravel()
             arg = array[0].item() if array.size == 1 else array.tolist()
             if array.dtype.names and self.length == 3:
@@ -141,38 +138,6 @@ class VectorConverter(ScalarConverter):
             self.complain(f"got {len(arg)} numbers", f"Pass {self.length}.", ValueError)
         padded = [*arg, 0] if self.length == 3 else arg
         return b"".join([ScalarConverter.convert(self, number) for number in padded])
-
-
-class TypedefConverter(Converter):
-    """As for the plain type. But a NumPy value of the type's size may be meant as its bits,
-    unless it is a number for a complex type."""
-
-    def __init__(self, target: Target, position: int, parameter: Parameter, plain: str) -> None:
-        super().__init__(target, position, parameter)
-        self._plain = _number_converter(target, position, parameter, plain)
-        self._element = np.dtype(FORMATS[plain.rstrip("123468")])
-
-    def convert(self, arg: Any) -> Any:
-        if not (
-            isinstance(arg, np.generic | np.ndarray)
-            and arg.size == 1
-            and arg.nbytes == self.parameter.size
-            and not arg.dtype.hasobject
-            and not (arg.dtype.kind in "iufc" and self.parameter.type in COMPLEX)
-        ):
-            return self._plain.convert(arg)
-        dtype: Any = arg.dtype
-        element = self._element
-        if dtype.kind == "V" and all(_fits(dtype[n].base, element) for n in dtype.names or ()):
-            return super().convert(arg)
-        # No float that anyone means has the bits of an integer that it can hold exactly.
-        bits = dtype.kind in "iu" and element.kind == "f"
-        if dtype.kind != "V" and not (bits and abs(arg.item()) >> np.finfo(element).nmant):
-            with contextlib.suppress(TypeError, ValueError):
-                return self._plain.convert(arg)
-        but = f"got {arg!r}, whose bits are passed as they are"
-        warn(self.message(but, f"Pass a {self.parameter.plain} to have its value."))
-        return super().convert(arg)
 
 
 class LocalConverter(Converter):
@@ -263,27 +228,24 @@ class PointerConverter(DataConverter):
         size = self.parameter.size
         if size and (dtype.itemsize > size or (dtype.names and dtype.itemsize < size)):
             but = f"the buffer's elements have {dtype.itemsize} bytes, and the struct has {size}"
-            warn(self.message(but, "Give the dtype the same fields, with the padding of C."))
+            remedy = "Make the dtype with align=True, or pass the bytes with .view('uint8')."
+            self.complain(but, remedy)
 
     def _check_numbers(self, buffer: Buffer, element: np.dtype[Any]) -> None:
         dtype = buffer._dtype
         if element.itemsize == 1:  # Bytes stand for anything.
             if dtype.kind == "U":
                 remedy = "Use numpy.frombuffer(text.encode(), 'uint8')."
-                warn(self.message("the buffer holds str, at 4 bytes for each character", remedy))
-                return
+                self.complain("the buffer holds str, at 4 bytes for each character", remedy)
         elif not _fits(dtype, element):
             but = f"the buffer holds {dtype}"
             meant = COMPLEX.get(self.parameter.element, element)
             remedy = f'Make it with dtype="{meant}", or reinterpret it with .view().'
-            if self.parameter.plain is None:
-                self.complain(but, remedy)
-            warn(self.message(but, remedy))  # A typedef may be meant to hide what it stands for.
-            return
+            self.complain(but, remedy)
         row = dtype.itemsize * (buffer._shape[-1] if buffer._shape and not dtype.names else 1)
         if self.threes and (row == 3 * element.itemsize or buffer.nbytes % (4 * element.itemsize)):
             remedy = "Pad each row to four, or take a pointer to scalars and use vload3."
-            warn(self.message("the buffer is in threes, and a 3-vector spans four", remedy))
+            self.complain("the buffer is in threes, and a 3-vector spans four", remedy)
 
 
 class ImageConverter(DataConverter):
@@ -327,14 +289,7 @@ def converter_for(
         return SamplerConverter(*where)
     if takes_data(parameter):
         return (ImageConverter if parameter.image else PointerConverter)(*where, mode)
-    if parameter.plain is not None:
-        return TypedefConverter(*where, parameter.plain)
-    return _number_converter(*where, parameter.type)
-
-
-def _number_converter(target: Target, position: int, parameter: Parameter, name: str) -> Converter:
-    where = target, position, parameter
-    if (match := BUILT_IN.fullmatch(name)) is None:
+    if (match := BUILT_IN.fullmatch(parameter.plain or parameter.type)) is None:
         return Converter(*where)
     code = FORMATS[match[1]]
     return (

@@ -25,9 +25,9 @@ class DeviceStats:
     kernels: int
     bytes_in: int
     bytes_out: int
+    evicted_bytes: int
     memory_used: int
     memory_pooled: int
-    evicted_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

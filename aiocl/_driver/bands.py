@@ -13,7 +13,6 @@ import re
 
 from aiocl._errors import BuildError, copy_error
 from aiocl._source.scan import Source
-from aiocl._source.text import without_comments
 
 Size = tuple[int, ...]
 
@@ -29,15 +28,9 @@ _GETS_ROUND = re.compile(
 )
 
 
-def code_of(source: Source) -> str:
-    texts = [f"define {name} {value}" for name, value in source.macros.items()]
-    texts += [file.code or without_comments(file.text) for file in source.files.values()]
-    return re.sub(r"\\[^\S\n]*\n", "", "\n".join(texts))
-
-
 def study(source: Source, can_be_built_again: bool) -> tuple[bool, str]:
     """Whether a program's bands need the prelude, and why they cannot be had, if so."""
-    code = code_of(source)
+    code = source.text()
     if found := _GETS_ROUND.search(code):
         return False, f'it has "{found[0]}", and so may learn of the launch in a way of its own'
     if source.open_ended:

@@ -6,6 +6,7 @@ import copy
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from aiocl._driver import api
-from aiocl._driver.quirks import cache_sees_headers, forgets_warnings, source_name
+from aiocl._driver.quirks import cache_sees_headers, source_name
 from aiocl._driver.release import last_release
 from aiocl._driver.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._errors import BuildError
 from aiocl._source.scan import Source
 from aiocl._source.staging import Edit, Stage
 from aiocl._source.text import encoded, without_comments
+from aiocl._source.writes import Fate, Pointers
 
 _log = logging.getLogger("aiocl")
 
@@ -31,14 +33,19 @@ PYOPENCL_HEADERS = Path(cl.__file__).parent / "cl"
 _Program: Any = _cl._Program
 
 _NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\(\s*)(?:void)?(?=\s*\))")
-# A driver that forgets warnings still tells of errors.
-_STRICT = '#pragma clang diagnostic error "-Wincompatible-pointer-types-discards-qualifiers"\n'
+# Errors, since the log of a build that succeeds may lack its warnings.
+_KEEP_CONST = "".join(
+    f'#pragma clang diagnostic error "-W{name}"\n'
+    for name in ("cast-qual", "incompatible-pointer-types-discards-qualifiers")
+)
+_SILENCES = re.compile(
+    r"diagnostic\s+(?:ignored|warning)\s+\S*-W(?:cast|incompat|every)|system_header"
+)
 # With -Werror, a file that is right as a header should build as the main one, comments and all.
 _LENIENT = "".join(
     f'#pragma clang diagnostic ignored "-W{name}"\n'
     for name in ("unknown-warning-option", "comment", "pragma-once-outside-header")
 )
-_DROPS_CONST = re.compile(r"(?m)^.*\bconst\b.*discards qualifiers.*$")
 
 
 class Binary:
@@ -109,11 +116,9 @@ class Recipe:
     """How one source is compiled for some devices. It learns as it goes; one thread at a time."""
 
     def __init__(self, devices: list[api.Hardware], source: Source, flags: list[str]) -> None:
-        self.dropped_const = ""  # The compiler's words, if it saw that happen.
         self._devices = devices
         self._source = source
         self._flags = flags
-        self._strict = forgets_warnings(devices[0])
         self._from_copies = False
         self._remarks: str | None = None
         self._prelude = ""
@@ -132,9 +137,6 @@ class Recipe:
         except BuildError as error:
             if self._is_outdated():
                 pass
-            elif self._strict and "discards qualifiers" in error.log:
-                self._strict = False
-                self._note_dropped_const(error.log)
             elif _pad not in self._edits and "ptxas" in error.log:
                 # With argument info on, NVIDIA emits broken code for a kernel that has none.
                 self._edits = _pad, *self._edits
@@ -147,8 +149,44 @@ class Recipe:
         return self.compile(context, appendix)
 
     def signatures(self, context: api.Context, binary: Binary) -> Signatures:
-        """If the parameters have types of the user's, this takes another build."""
+        """Types of the user's take another build, and so does a `const` that is in doubt."""
         plain = signatures_of(binary.make_kernels())
+        return self._with_writes(context, self._with_types(context, plain))
+
+    def _with_writes(self, context: api.Context, signatures: Signatures) -> Signatures:
+        """A `const` pointer that its kernel may write through is not read-only."""
+        asked = [
+            (name, parameter.name)
+            for name, signature in signatures.items()
+            for parameter in signature
+            if parameter.const and parameter.space == "global"
+        ]
+        if not asked:
+            return signatures
+        pointers = Pointers(self._source.code)
+        fates = {each: pointers.fate_of(*each) for each in asked}
+        written = {each for each in asked if Fate.WRITTEN in fates[each]}
+        doubtful = {each for each in asked if Fate.DOUBTFUL in fates[each]} - written
+        if doubtful and self._may_drop_const(context):
+            written |= doubtful
+        return {
+            name: tuple(replace(p, read_only=False) if (name, p.name) in written else p for p in ps)
+            for name, ps in signatures.items()
+        }
+
+    def _may_drop_const(self, context: api.Context) -> bool:
+        if _SILENCES.search(self._source.text()):
+            return True
+        strict = self.behind(_KEEP_CONST)
+        strict._flags = [flag for flag in self._flags if flag != "-w"]  # It would silence them.
+        try:
+            strict.compile(context).release()
+        except BuildError as error:
+            _log.debug("The program drops a const: %s", error.log)
+            return True
+        return False
+
+    def _with_types(self, context: api.Context, plain: Signatures) -> Signatures:
         probes = Probes(plain)
         for text in probes.texts():
             try:
@@ -174,7 +212,6 @@ class Recipe:
         with Stage(source, self._from_copies, self._edits) as stage:
             stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
             stamp += _LENIENT if "-Werror" in self._flags else ""
-            stamp += _STRICT if self._strict else ""
             text = stamp + self._prelude + stage.text + appendix
             options = os.fsencode(" ".join([*stage.flags, *self._flags, "-cl-kernel-arg-info"]))
             try:
@@ -184,16 +221,9 @@ class Recipe:
                 raise _build_error(device, log, self._flags) from None
         if self._remarks is None:
             self._remarks = stage.relocate(binary.log(), text)
-            self._note_dropped_const(self._remarks)
             if self._remarks:
                 _log.info("The compiler said:\n%s", self._remarks)
         return binary
-
-    def _note_dropped_const(self, log: str) -> None:
-        lines = (
-            re.sub("(error|warning): ", "", line, count=1) for line in _DROPS_CONST.findall(log)
-        )
-        self.dropped_const = self.dropped_const or "\n".join(list(lines)[:3])
 
 
 def _pad(text: str) -> str:

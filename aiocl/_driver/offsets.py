@@ -82,9 +82,11 @@ class Additions:
         """Mark the end of each kernel's parameters, and the start of its body."""
         text = without_comments(text)
         names = "|".join(map(re.escape, self.edited))
-        heads = rf"""(?: \bvoid\b{_GAP}{_ATTRIBUTES} | \b(?=(?:{names})\b) ) (?P<name>{_NAME}) {_GAP}
-            (?P<parameters>{_BRACKETED}) {_GAP}{_ATTRIBUTES} (?: (?P<body>\{{) | ; )"""
-        parts, done = [], 0
+        heads = rf"""(?: \bvoid\b{_GAP}{_ATTRIBUTES} | \b(?=(?:{names})\b) )
+            (?P<name>{_NAME}) {_GAP} (?P<parameters>{_BRACKETED}) {_GAP}{_ATTRIBUTES}
+            (?: (?P<body>\{{) | ; )"""
+        parts: list[str] = []
+        done = 0
         for head in re.finditer(heads, without_literals(text), re.VERBOSE):
             name, last = re.sub(r"[\s\\]+", " ", head["name"]), head.end("parameters") - 1
             parts += text[done:last], f" AIOCL_ADD(more, {name})", text[last : head.end()]

@@ -117,11 +117,6 @@ def cache_sees_headers(device: cl.Device) -> bool:
     return device.platform.name == _POCL or "NVIDIA" in device.platform.name
 
 
-def forgets_warnings(device: cl.Device) -> bool:
-    """NVIDIA's log is empty for a build from its cache, and rusticl's for any that succeeds."""
-    return device.platform.name != _POCL
-
-
 def least_local_memory(device: cl.Device) -> int:
     """What the driver reports for a kernel that declares no `local` variable."""
     return 1 if "NVIDIA" in device.platform.name else 0

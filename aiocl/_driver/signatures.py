@@ -39,6 +39,7 @@ class Parameter:
     space: str  # "global", "constant", "local" or "private".
     read_only: bool
     image: bool
+    const: bool  # As declared. A kernel that gets round it is not `read_only`.
     # Where the type, or what it points to, has a name of the user's, and the compiler has told:
     plain: str | None = None  # The built-in type that it stands for.
     size: int | None = None
@@ -57,7 +58,7 @@ class Parameter:
     def __str__(self) -> str:
         if not self.type.endswith("*"):
             return self.type
-        const = "const " if self.read_only and self.space != "constant" else ""
+        const = "const " if self.const and self.space != "constant" else ""
         return f"{self.space} {const}{self.element} *"
 
 
@@ -86,13 +87,16 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     qualifier = kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
     space = api.constant_name(cl.kernel_arg_address_qualifier, qualifier).lower()
     image = bool(_IMAGE.fullmatch(spelling))
+    const = False
     if image:
         access = kernel.get_arg_info(index, info.ACCESS_QUALIFIER)
         read_only = access == cl.kernel_arg_access_qualifier.READ_ONLY
     else:
-        const = kernel.get_arg_info(index, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
-        read_only = space == "constant" or bool(const)
-    return Parameter(kernel.get_arg_info(index, info.NAME), spelling, space, read_only, image)
+        qualifiers = kernel.get_arg_info(index, info.TYPE_QUALIFIER)
+        const = bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
+        read_only = space == "constant" or const
+    name = kernel.get_arg_info(index, info.NAME)
+    return Parameter(name, spelling, space, read_only, image, const)
 
 
 class Probes:

@@ -120,7 +120,7 @@ class Build:
         self.waiters: Waiters = {}
         self.handle: weakref.ref[Any] | None = None
         self._tool = tool
-        self._source = source
+        self.source = source
         self._flags = flags
         self.needs_prelude = False  # For its kernels to run in bands,
         self.why_no_bands = ""  # unless they cannot.
@@ -139,9 +139,6 @@ class Build:
             install, end = (functools.partial(f, group) for f in (self._install, self._end_group))
             tool.start(group, recipe, "", install, end)
 
-    def dropped_const(self) -> str:
-        return max(recipe.dropped_const for recipe in self._recipes.values())
-
     def _install(self, group: Group, binary: Binary, signatures: Signatures) -> None:
         """Helper thread. Nobody reads any of this before `end`."""
         self.binaries.append((group[0].context, binary))
@@ -149,8 +146,8 @@ class Build:
             kernels = binary.make_kernels()
             set_padding(kernels, signatures)
             self.signatures[device], self.entries[device] = signatures, _entries(device, kernels)
-        again = offsets.are_safe_for(self._source, self._flags)
-        self.needs_prelude, self.why_no_bands = bands.study(self._source, again)
+        again = offsets.are_safe_for(self.source, self._flags)
+        self.needs_prelude, self.why_no_bands = bands.study(self.source, again)
         limits = {name: entry.limits for name, entry in self.entries[group[0]].items()}
         self._additions[group] = offsets.additions_for(signatures, limits) if again else None
 

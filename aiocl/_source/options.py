@@ -19,7 +19,6 @@ _WINDOWS = os.name == "nt"
 _WORD = re.compile(r"""(?:\\"|"(?:\\"|[^"])*+"|(?<!\S)'[^']*+'(?!\S)|\S)++""")
 # Any other word goes on with the value before it in the same item, as in "-DN=8 - 1".
 _OPTION = re.compile(r"-([DIU]|cl-|[gswx]$|W[a-z]|O\d|[fm][a-z]+-|nv-|std=|-\w)")
-_PLAIN_OPTION = re.compile(r"-([DI]|cl-|[wWg]$|W[a-z]|O\d)")
 
 
 @dataclass
@@ -29,14 +28,11 @@ class Options:
     macros: dict[str, str] = field(default_factory=dict)
 
 
-def parse(options: Any, literally: bool = False) -> Options:
-    """A driver drops the double quotes in a macro's value, unless they are escaped.
-
-    Read `literally`, a value keeps them, and ends only at what is plainly an option.
-    """
-    parsed, option = Options(), _PLAIN_OPTION if literally else _OPTION
+def parse(options: Any) -> Options:
+    """A driver drops the double quotes in a macro's value, unless they are escaped."""
+    parsed = Options()
     forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")
-    words = (word for item in [*_items(options), forced] for word in _words(item, option))
+    words = (word for item in [*_items(options), forced] for word in _words(item))
     for word in words:
         if word[:2] not in ("-I", "-D", "-U"):
             parsed.flags.append(word)
@@ -50,9 +46,7 @@ def parse(options: Any, literally: bool = False) -> Options:
             parsed.macros.pop(operand, None)
             parsed.flags.append(f"-U{operand}")
         else:
-            if not literally:
-                operand = re.sub(r'\\(")|"', r"\1", operand)
-            name, equals, value = operand.partition("=")
+            name, equals, value = re.sub(r'\\(")|"', r"\1", operand).partition("=")
             parsed.macros.update(macros_of({name: value if equals else "1"}))
     return parsed
 
@@ -73,12 +67,12 @@ def _items(options: Any) -> list[str]:
         ) from None
 
 
-def _words(item: str, option: re.Pattern[str]) -> Iterable[str]:
+def _words(item: str) -> Iterable[str]:
     spans: list[tuple[int, int]] = []
     for match in _WORD.finditer(item):
         first = item[slice(*spans[-1])].lstrip("\"'") if spans else "-"
         takes_more = first[:2] in ("-I", "-D", "-U") or not first.startswith("-")
-        if takes_more and not option.match(match[0].lstrip("\"'")):
+        if takes_more and not _OPTION.match(match[0].lstrip("\"'")):
             spans[-1] = spans[-1][0], match.end()
         else:
             spans.append(match.span())

@@ -6,6 +6,8 @@ serves two ends: to tell whether two builds are equal, and whether the files can
 
 from __future__ import annotations
 
+import filecmp
+import functools
 import hashlib
 import os
 import re
@@ -15,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiocl._errors import BuildError
+from aiocl._source.code import Code
 from aiocl._source.text import check_size, clean, read, refuse, without_comments
 
 MOST_DEPTH = 200  # As in Clang.
@@ -68,7 +71,6 @@ class Source:
         self, origin: str | Path, folders: Sequence[Path], macros: Mapping[str, str]
     ) -> None:
         self.origin, self.folders, self.macros = origin, folders, macros
-        self.warnings: dict[str, None] = {}
         self.in_place = True  # The compiler would find these same files, and can read them.
         self.uses_cwd = False
         if isinstance(origin, str):
@@ -98,6 +100,16 @@ class Source:
             return Source(self.origin, self.folders, self.macros).digest != self.digest
         except (OSError, BuildError):
             return True
+
+    def text(self) -> str:
+        """Its macros and files in a row, with no comments and no continued lines."""
+        texts = [f"#define {name} {value}" for name, value in self.macros.items()]
+        texts += [file.code or without_comments(file.text) for file in self.files.values()]
+        return re.sub(r"\\[^\S\n]*\n", "", "\n".join(texts))
+
+    @functools.cached_property
+    def code(self) -> Code:
+        return Code("" if self.open_ended else self.text())
 
     def mentions(self, word: str) -> bool:
         texts = [*self.macros.values(), *(file.text for file in self.files.values())]
@@ -170,11 +182,11 @@ class Source:
             theirs = _existing(written, order)
             self.in_place &= bool(theirs) and _key(theirs[0]) == _key(ours[0])
         rivals = _existing(written, [*first, cwd])
-        if rivals and isinstance(self.origin, str) and not rivals[0].samefile(ours[0]):
-            self.warnings[
-                f"build: {operand} is taken from {ours[0].parent}, but pyopencl would take the "
-                "one in the working directory on most drivers. Rename one of them."
-            ] = None
+        if rivals and isinstance(self.origin, str) and not filecmp.cmp(rivals[0], ours[0], False):
+            refuse(
+                f"{operand} is both in {ours[0].parent} and in the working directory, and drivers "
+                "differ in which they take. Rename one, or give its full path."
+            )
         return ours[0]
 
     def _hash(self) -> str:

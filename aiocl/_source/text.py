@@ -1,7 +1,7 @@
 """Kernel files as editors save them, and as compilers want them.
 
-A compiler takes bytes, and a string literal means exactly those. So a text keeps the bytes of a file
-that are not UTF-8, as surrogate escapes, and only a byte-order mark makes it another encoding.
+A compiler takes bytes, and a string literal means exactly those. So a text keeps the bytes of a
+file that are not UTF-8, as surrogate escapes, and only a byte-order mark means another encoding.
 """
 
 from __future__ import annotations

@@ -125,8 +125,10 @@ async def test_the_working_directory_does_not_shadow_a_folder(rt, tmp_path, monk
     quoted, angled = f'#include "v.h"\n{ANSWER}', f"#include <v.h>\n{ANSWER}"
     assert await answer(rt, save(tmp_path / "src/k.cl", quoted), include_dirs="lib") == 2
     assert await answer(rt, quoted, include_dirs="lib") == 1
-    with pytest.warns(RuntimeWarning, match="pyopencl would take the one in the working"):
-        assert await answer(rt, angled, include_dirs="lib") == 2
+    with pytest.raises(aiocl.BuildError, match="both in lib and in the working directory"):
+        await rt.build(angled, include_dirs="lib")
+    save(tmp_path / "v.h", "#define VALUE 2\n")
+    assert await answer(rt, angled, include_dirs="lib") == 2
 
 
 async def test_a_macro_may_give_the_full_path_of_a_header_that_needs_cleaning(rt, tmp_path):
@@ -183,11 +185,13 @@ async def test_a_source_past_a_limit_is_refused_before_the_compiler_sees_it(rt, 
             await rt.build(source, include_dirs=tmp_path)
 
 
-async def test_quotes_in_a_macro_are_the_drivers_unless_only_c_can_use_them(rt, tmp_path):
+async def test_quotes_in_a_macro_are_the_drivers_unless_they_are_escaped(rt, tmp_path):
     save(tmp_path / "v.h", "#define VALUE 7\n")
     assert await answer(rt, ANSWER, options=["-D", 'VALUE="(3 + 4)"']) == 7
-    for flag in ('-DH="v.h"', r"-DH=\"v.h\""):
-        assert await answer(rt, f"#include H\n{ANSWER}", options=[flag], include_dirs=tmp_path) == 7
+    source = f"#include H\n{ANSWER}"
+    assert await answer(rt, source, options=[r"-DH=\"v.h\""], include_dirs=tmp_path) == 7
+    with pytest.raises(aiocl.BuildError):
+        await rt.build(source, options=['-DH="v.h"'], include_dirs=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ async def test_an_error_about_sizes_gives_the_numbers(rt):
     ]:
         with pytest.raises(aiocl.DeviceError, match=words):
             await kernel(device, size, group, rt.zeros(8, "int32"))
-    limits = Limits(256, (1024, 1024, 64), (), 0)
+    limits = Limits(256, (1024, 1024, 64), (), 0, False)
     assert "512 work-items, but this kernel allows 256" in limits.complaint((32, 16), (32, 16))
 
 

@@ -24,7 +24,7 @@ IN_A_MACRO = LOCAL.replace("\n", "\\\n")
 PARAMETERS = "global const int *x, global int *y"
 FORMS = {
     "plain": f"kernel void sums({PARAMETERS}) {{ {LOCAL} }}",
-    "asks for its group": f"kernel void sums({PARAMETERS}) {{ {LOCAL} y[g] += 0 * get_group_id(0); }}",
+    "asks for its group": f"kernel void sums({PARAMETERS}) {{ {LOCAL} (void)get_group_id(0); }}",
     "qualified": f"""
         kernel void sums(global const int *restrict const x, global int *const y);
         void other(void) {{ }}

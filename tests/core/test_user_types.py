@@ -76,14 +76,15 @@ async def test_a_typedef_refuses_what_its_plain_type_refuses(put):
         await put("tiny", 128, "i1")
 
 
-async def test_a_numpy_scalar_of_a_typedefs_size_always_passes(put):
-    with pytest.warns(RuntimeWarning, match="bits are passed"):
-        assert await put("index", np.int32(-1), "u4") == [2**32 - 1]
-    with pytest.warns(RuntimeWarning, match="bits are passed"):
-        assert await put("real", np.float32(1.5).view("u4"), "f4") == [1.5]
-    with pytest.warns(RuntimeWarning, match="bits are passed"):
-        assert await put("real2", np.array((1, 0x40000000), "f4,i4"), "f4", 2) == [1, 2]
-    assert await put("real", np.array((2.5,), [("x", "f4")])[()], "f4") == [2.5]
+async def test_a_number_for_a_typedef_is_its_value_and_never_its_bits(put):
+    assert await put("real", np.int32(2**25), "f4") == [2**25]
+    assert await put("real2", np.array((1, 2**30), "f4,i4"), "f4", 2) == [1, 2**30]
+    with pytest.raises(ValueError, match="-1 does not fit"):
+        await put("index", np.int32(-1), "u4")
+    with pytest.raises(TypeError, match="Pass an int"):
+        await put("index", np.float32(1), "u4")
+    with pytest.raises(TypeError, match="Pass a sequence of 2"):
+        await put("real2", np.float64(1), "f4", 2)
 
 
 async def test_a_struct_comes_as_a_record_as_ctypes_or_as_bytes(put):
@@ -98,7 +99,7 @@ async def test_a_struct_comes_as_a_record_as_ctypes_or_as_bytes(put):
         await put("pair", (3, 0.5), PAIR)
 
 
-async def test_data_that_means_something_else_gets_a_warning_and_runs(rt, take):
+async def test_data_that_means_something_else_is_refused(rt, take):
     for key, host, words in [
         ("real", np.zeros(4), r"\(real is float\) but the buffer holds float64"),
         ("index", np.zeros(4, "f4"), "holds float32"),
@@ -110,12 +111,23 @@ async def test_data_that_means_something_else_gets_a_warning_and_runs(rt, take):
         ("point", np.zeros(4, "f4,f4,f4"), "in threes"),
         ("char", np.array("text"), "holds str"),
     ]:
-        with pytest.warns(RuntimeWarning, match=words) as caught:
-            await take(key, rt.array(host))
-        assert caught[0].filename == __file__
+        for _ in range(2):
+            with pytest.raises(TypeError, match=words):
+                take(key, rt.array(host))
 
 
-async def test_data_that_fits_gets_no_warning(rt, take):
+async def test_the_remedies_for_it_work(rt, take):
+    padded = np.zeros(4, np.dtype([("n", "i1"), ("f", "f4")], align=True))
+    for key, buffer in [
+        ("real", rt.zeros(4, "f8").view("f4")),
+        ("pair", rt.array(padded)),
+        ("pair", rt.zeros(4, "i4,f8").view("uint8")),
+        ("char", rt.array(np.frombuffer(b"text", "uint8"))),
+    ]:
+        assert await take(key, buffer) is None
+
+
+async def test_data_that_fits_is_taken(rt, take):
     for key, host in [
         ("real", np.zeros(4, "f4")),
         ("complex", np.zeros(4, "c8")),
@@ -142,18 +154,26 @@ async def test_a_type_that_cannot_be_measured_does_not_hide_the_others(rt):
     assert list(program) == ["k"]
 
 
-async def test_masked_elements_are_noticed(rt):
-    x = rt.array(np.ma.array(ints(4)))
-    records = np.ma.array(np.zeros(2, PAIR))
+async def test_masked_elements_are_refused(rt, put):
+    device, x = rt.devices[0], rt.array(np.ma.array(ints(4)))
+    records, holed = np.ma.array(np.zeros(2, PAIR)), np.ma.masked_equal(ints(4, 5), 7)
     rt.array(records)
     records["n"][0] = np.ma.masked
-    with pytest.warns(RuntimeWarning, match="masked elements"):
-        rt.array(records)
-    holed = np.ma.masked_equal(ints(4), 2)
-    for send in (rt.array, lambda array: rt.devices[0].write(x, array)):
-        with pytest.warns(RuntimeWarning, match="masked elements"):
-            send(holed)
+    for call in (
+        lambda: rt.array(records),
+        lambda: rt.array(holed),
+        lambda: rt.array([[holed], [holed]]),
+        lambda: rt.image(holed.reshape(2, 2)),
+        lambda: device.write(x, holed),
+        lambda: device.fill(x, holed[2:3]),
+    ):
+        with pytest.raises(ValueError, match=r"masked elements.*\.filled"):
+            call()
+    for key, value, dtype in ("real", holed[2:3], "f4"), ("pair", records[:1], PAIR):
+        with pytest.raises(ValueError, match="masked elements"):
+            await put(key, value, dtype)
     assert (await x.read()).tolist() == [0, 1, 2, 3]
+    assert (await rt.array(holed.filled(0)).read()).tolist() == [5, 6, 0, 8]
 
 
 async def test_write_takes_whatever_array_takes(rt):

@@ -120,3 +120,9 @@ async def test_a_size_is_checked_even_if_it_equals_the_last_one(rt, program):
     for sizes in [((4.0,), (1,)), ((4,), (1.0,))]:
         with pytest.raises(TypeError, match="_size"):
             program.add(a, *sizes, x, 1)
+
+
+async def test_data_on_a_device_is_neither_true_nor_false(rt):
+    for data in rt.zeros(1, "int32"), rt.zeros(0, "int32"), rt.empty_image((2, 2), "float32"):
+        with pytest.raises(TypeError, match=r"neither true nor false.*\.read\(\)"):
+            bool(data)
