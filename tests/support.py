@@ -19,7 +19,8 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._driver import api, blocks, compiler, fills, gil, offsets, threads
+from aiocl._api import expressions
+from aiocl._driver import api, blocks, compiler, fills, gil, threads
 from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._exec import device as device_state
 from aiocl._exec import progress, routes, staging, waiting
@@ -222,12 +223,12 @@ def stay_attentive(monkeypatch):
 
 
 def refuse_entry_points(monkeypatch):
-    """The compiler does not let one kernel call another."""
+    """The compiler refuses the second build, in which kernels take offsets."""
     real = compiler._Program
 
     def refusing(context, source, *binaries):
-        if not binaries and offsets.PREFIX.encode() in source:
-            source += b"\n#error a kernel calls a kernel"
+        if not binaries and b"aiocl_offset_" in source:
+            source += b"\n#error no offsets"
         return real(context, source, *binaries)
 
     monkeypatch.setattr(compiler, "_Program", refusing)
@@ -248,6 +249,18 @@ def fills_reach(monkeypatch, nbytes):
 
     monkeypatch.setattr(fills, "REACH", nbytes)
     wrap_driver(monkeypatch, "fill", filling)
+
+
+def launches_reach(monkeypatch, items):
+    """The driver refuses a global size of this many, as AMD's does one of 2**32."""
+
+    def launching(real, queue, kernel, work, *rest):
+        if max(work) >= items:
+            raise driver_error(-63)
+        return real(queue, kernel, work, *rest)
+
+    monkeypatch.setattr(expressions, "_MOST_ITEMS", items // 2)
+    wrap_driver(monkeypatch, "launch", launching)
 
 
 def no_timers(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import aiocl
-from tests.support import ints
+from tests.support import ints, launches_reach
 
 pytestmark = pytest.mark.anyio
 
@@ -173,10 +173,26 @@ async def test_one_element_stands_for_all(rt):
         ("y[i] = AT(x)", None),
         ("atomic_inc(x + i)", None),
         ("y[i] = vload2(i, x).x", None),
+        ("y[i] = NEXT", None),
+        ("y[i] = EITHER", None),
+        ("y[i] = (&x[i])[1]", None),
+        ("y[i] = ((global int2 *)x)[0].y", None),
+        ("y[i] = x[1]", None),
+        ("int k = i + 1; y[i] = x[k]", None),
+        ("for (int k = 0; k < n; k++) y[i] += x[k]", None),
+        ("y[i] = FIRST + x[y[i]]", 84),
+        ("y[i] = x[i / n]", 42),
     ],
 )
 async def test_code_that_may_reach_past_one_element_is_refused(rt, code, total):
-    kernel = await rt.elementwise("int *x, int *y", code, preamble="#define AT(v) v[i]")
+    preamble = """
+        #define AT(v) v[i]
+        #define NEXT x[i + 1]
+        #define FIRST (x)[0]
+    """
+    if "EITHER" in code:
+        preamble += "#ifdef A\n#define EITHER 0\n#else\n#define EITHER NEXT\n#endif"
+    kernel = await rt.elementwise("int *x, int *y", code, preamble=preamble)
     x, y = rt.array(ints(1, 7)), rt.zeros(6, "int32")
     if total is None:
         with pytest.raises(ValueError, match=r"argument 1 \(x\) has one element.*reach past"):
@@ -184,6 +200,86 @@ async def test_code_that_may_reach_past_one_element_is_refused(rt, code, total):
     else:
         kernel(rt.devices[0], x, y)
         assert (await y.read()).sum() == total
+
+
+async def test_the_length_is_that_of_the_indexed_buffers_and_a_table_has_any(rt):
+    arguments = "const int *table, const int *pick"
+    total = await rt.reduction("int32", "0", "a + b", "table[pick[i]]", arguments)
+    take = await rt.elementwise(
+        arguments + ", int *y", "AT(y) = table[AT(pick)]", preamble="#define AT(v) (v)[(i)]"
+    )
+    for size, pick in (8, [1, 2, 3]), (8, [3]), (8, []), (1, [0, 0]), (3, [2] * 20_000):
+        table, pick = ints(size, 1) * 10, np.int32(pick)
+        y = rt.empty(pick.shape, "int32")
+        take(rt.devices[0], rt.array(table), rt.array(pick), y)
+        assert await total(rt.auto, rt.array(table), rt.array(pick)) == table[pick].sum()
+        assert_array_equal(await y.read(), table[pick])
+    with pytest.raises(ValueError, match=r"\(table\) is a table with no elements"):
+        total(rt.auto, rt.empty(0, "int32"), rt.zeros(2, "int32"))
+
+
+async def test_with_no_bare_index_all_buffers_give_the_length(rt):
+    flip = await rt.elementwise("const int *x, int *y", "y[n - 1 - i] = *(x + i)")
+    flip(rt.devices[0], rt.array(ints(5)), y := rt.empty(5, "int32"))
+    assert_array_equal(await y.read(), ints(5)[::-1])
+    with pytest.raises(ValueError, match="has 5 elements, but x has 3"):
+        flip(rt.devices[0], y[:3], y)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("y[i] += x[i % 4 * 4 + i / 4]", None),
+        ("y[i] -= x[0]", None),
+        ("y[n - 1 - i] = x[i]", None),
+        ("y[i] = AFTER(x[i])", None),
+        ("y[i] += x[i] & x[i]", 2 * ints(16)),
+        ("volatile int unused = y[i] + x[n - 1 - i]", ints(16)),
+    ],
+)
+async def test_one_buffer_is_input_and_output_only_at_the_same_index(rt, code, expected):
+    kernel = await rt.elementwise("int *y, int *x", code, preamble="#define AFTER(e) (&(e))[i < 9]")
+    m = rt.array(ints(16))
+    if expected is None:
+        for same in m, aiocl.In(m.reshape(4, 4)):
+            with pytest.raises(ValueError, match=r"\(y\) and x overlap.*Pass a copy"):
+                kernel(rt.devices[0], m, same)
+        both = rt.zeros((2, 16), "int32")
+        await kernel(rt.devices[0], both[0], both[1])
+    else:
+        kernel(rt.devices[0], m, m)
+        assert_array_equal(await m.read(), expected)
+
+
+async def test_a_reduction_that_declares_no_argument_takes_only_its_own_numbers(rt):
+    for dtype, other in ("int16", "uint16"), ("uint8", "int8"), ("int64", "uint64"):
+        largest = await rt.reduction(dtype, "0", "max(a, b)")
+        x = rt.array(np.array([100, 5], other))
+        with pytest.raises(TypeError, match=f'holds {other}. Make it with dtype="{dtype}"'):
+            largest(rt.devices[0], x)
+        assert await largest(rt.devices[0], x.view(dtype)) == 100
+
+
+async def test_a_record_without_the_padding_of_its_struct_is_refused(rt):
+    preamble, fields = "typedef struct { char c; int v; } gappy;", [("c", "i1"), ("v", "i4")]
+    packed = pyopencl.tools.get_or_register_dtype("gappy", np.dtype(fields))
+    with pytest.raises(TypeError, match="has 5 bytes, but its type in OpenCL C has 8"):
+        await rt.reduction(packed, "(gappy){0, 0}", "a", preamble=preamble)
+    bump = await rt.elementwise("gappy *x", "x[i].v += 1", preamble=preamble)
+    with pytest.raises(TypeError, match="have 5 bytes, and the struct has 8"):
+        bump(rt.devices[0], rt.zeros(8, packed))
+    bump(rt.devices[0], x := rt.zeros(3, np.dtype(fields, align=True)))
+    assert (await x.read())["v"].tolist() == [1, 1, 1]
+
+
+async def test_more_elements_than_a_launch_may_have_work_items(rt, monkeypatch):
+    launches_reach(monkeypatch, 2048)
+    axpy = await rt.elementwise("const int *a, const int *x, int *y", "y[i] += a[i] * x[i]")
+    for n in 1024, 1025, 5001:
+        x, y = rt.array(ints(n)), rt.zeros(n, "int32")
+        axpy(rt.devices[0], rt.array(ints(1, 3)), x, y)
+        axpy(rt.auto, x, x, y)
+        assert_array_equal(await y.read(), (3 + ints(n)) * ints(n))
 
 
 @pytest.mark.parametrize("n", [5, 20_000])

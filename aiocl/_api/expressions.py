@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from aiocl._api import checks
-from aiocl._api.access import Access, check_usable
+from aiocl._api.access import Access, In, check_usable
 from aiocl._api.auto import Auto
 from aiocl._api.buffer import Buffer, S
 from aiocl._api.device import Device
@@ -22,7 +23,7 @@ from aiocl._errors import BuildError
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import WRITE, Command
 from aiocl._source import expressions as text
-from aiocl._source.expressions import EACH, FINAL, SPREADING, Expression
+from aiocl._source.expressions import EACH, FINAL, LOOPING, SPREADING, Expression
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -34,6 +35,7 @@ _LOCAL_MEMORY = 16 << 10  # For a group's values. Every device has this much to 
 _MOST_GROUPS = 1024  # About what a large GPU runs at once.
 _FOR_ONE_GROUP = 64  # Elements for each work-item, up to which a second launch would not pay.
 _FOR_EACH_ITEM = 16
+_MOST_ITEMS = 1 << 30  # From 2**31 on, AMD's driver refuses a launch or older ones miscount it.
 
 
 class _Generated:
@@ -47,10 +49,20 @@ class _Generated:
         self._code = code
         self._kernels = {each: kernel._called(name) for each, kernel in kernels.items()}
         self._group = group
-        self._pointers = [at for at, argument in enumerate(code.arguments) if argument.is_pointer]
+        self._reaches = reaches = code.reaches(kernels[EACH]._build.source.code)
+        self._pointers = list(reaches)
+        # Those that give the length. The others are tables.
+        self._sizing = {at for at, reach in reaches.items() if reach.own} or set(reaches)
+        # Pairs that must not be one buffer: a work-item could read what another is writing.
+        self._rivals = [
+            (at, other)
+            for at, other in itertools.combinations(reaches, 2)
+            if (reaches[at].others or reaches[other].others)
+            and (reaches[at].written or reaches[other].written)
+        ]
         signature = kernels[EACH]._signature()
         # Any other vector may be made of plain numbers, but here that would be a wrong sum.
-        self._complex = {
+        self._dtypes = {
             at: np.dtype(COMPLEX[signature[at].element])
             for at in self._pointers
             if signature[at].element in COMPLEX
@@ -81,7 +93,7 @@ class _Generated:
                 f"{self._name} takes {len(arguments)} argument(s) after the device "
                 f"({', '.join(argument.name for argument in arguments)}), but got {len(args)}."
             )
-        length, longest, spread, stray = 1, 0, 0, None
+        length, longest, spread, stray, empty = 1, 0, 0, None, None
         for at in self._pointers:
             data = args[at]
             if type(data) is not Buffer:
@@ -91,11 +103,8 @@ class _Generated:
                         f"{self._label(at)} must be a Buffer, not {type(data).__name__}. Make "
                         "one with rt.array() or rt.empty()."
                     )
-            if at in self._complex and data._dtype != self._complex[at]:
-                raise TypeError(
-                    f'{self._label(at)} is "{arguments[at].declaration}", but the buffer holds '
-                    f'{data.dtype}. Make it with dtype="{self._complex[at]}", or use .view().'
-                )
+            if at in self._dtypes and data._dtype != self._dtypes[at]:
+                self._check_dtype(at, data._dtype)
             size, nbytes = sizes[at] or data._dtype.itemsize, data._hi - data._lo
             if data._dtype.itemsize > size or nbytes % size:
                 raise TypeError(
@@ -104,22 +113,56 @@ class _Generated:
                 )
             count = nbytes // size
             if count == 1:
-                spread |= (at in self._code.indexed) << at
-                stray = at if at in self._code.roaming else stray
+                reach = self._reaches[at]
+                spread |= reach.own << at
+                stray = at if reach.past_first else stray
+            elif at not in self._sizing:
+                empty = empty if count or not self._reaches[at].others else at
             elif length == 1:
                 length, longest = count, at
             elif count != length:
                 raise ValueError(
                     f"{self._label(at)} has {count:,} elements, but {arguments[longest].name} has "
-                    f"{length:,}. Each buffer must have the same number, or one."
+                    f"{length:,}. The buffers that are indexed with [i], or else all, must have "
+                    "the same number, or one."
                 )
-        if stray is not None and length > 1:
+        if empty is not None and length:
+            raise ValueError(
+                f"{self._label(empty)} is a table with no elements. Pass a longer one."
+            )
+        if length < 2:
+            return length, 0
+        if stray is not None:
             name = arguments[stray].name
             raise ValueError(
                 f"{self._label(stray)} has one element where others have {length:,}, and the "
                 f"code may reach past it. Write only {name}[0] or {name}[i], or pass a longer one."
             )
-        return length, spread if length > 1 else 0
+        for at, other in self._rivals:
+            a, b = args[at], args[other]
+            if (a if type(a) is Buffer else a._data)._storage is (
+                b if type(b) is Buffer else b._data
+            )._storage:
+                self._check_apart(at, other, args)
+        return length, spread
+
+    def _check_dtype(self, at: int, given: np.dtype[Any]) -> None:
+        meant = self._dtypes[at]
+        if meant.kind == "c" or given.kind in "iuf":
+            raise TypeError(
+                f'{self._label(at)} is "{self._code.arguments[at].declaration}", but the buffer '
+                f'holds {given}. Make it with dtype="{meant}", or use .view().'
+            )
+
+    def _check_apart(self, at: int, other: int, args: tuple[Any, ...]) -> None:
+        pair = {at: args[at], other: args[other]}
+        may_write = (self._reaches[k].written and not isinstance(pair[k], In) for k in pair)
+        if _overlaps(_buffer_of(args[at]), (args[other],)) and any(may_write):
+            raise ValueError(
+                f"{self._label(at)} and {self._code.arguments[other].name} overlap. One is "
+                "written, and one is used elsewhere than at [i], so the result would depend on "
+                "the order of the elements. Pass a copy for the one that is read."
+            )
 
     def _describe(
         self,
@@ -131,11 +174,16 @@ class _Generated:
         last: tuple[Any, ...] = (),
     ) -> Command:
         """`args` end with the length."""
+        kernel, items = EACH, groups * group
         if spread:
             self._check_spread(device, args, spread)
+            kernel = SPREADING
+        if items > _MOST_ITEMS:
+            kernel, items = LOOPING, _MOST_ITEMS
+        if kernel is not EACH:
             args = *args, spread
-        launcher = self._kernels[SPREADING if spread else EACH]._launcher_for(device)
-        return launcher.place(_size(groups * group), _size(group), None, args + last)
+        launcher = self._kernels[kernel]._launcher_for(device)
+        return launcher.place(_size(items), _size(group), None, args + last)
 
     def _check_spread(self, device: Device | Auto, args: tuple[Any, ...], spread: int) -> None:
         signature = self._kernels[EACH]._signature(device)
@@ -173,8 +221,9 @@ class ElementwiseKernel(_Generated):
     def __call__(self, device: Device | Auto, *args: Any, wait_for: WaitFor = None) -> Op[None]:
         """Run the operation for each element, on `device` or `rt.auto`.
 
-        The buffers have the same number of elements, or else one. `const` pointers count as read,
-        and others as read and written; `In` and `Out` say otherwise.
+        The buffers that it indexes with `[i]` have the same number of elements, or else one. The
+        others are tables, of any length. `const` pointers count as read, and others as read and
+        written; `In` and `Out` say otherwise.
         """
         runtime = self._runtime
         group, sizes = self._facts_for(device)
@@ -188,11 +237,26 @@ class ReductionKernel(_Generated, Generic[S]):
     """The result of `rt.reduction`."""
 
     def __init__(
-        self, runtime: Runtime, name: str, program: Program, code: Expression, dtype: np.dtype[Any]
+        self,
+        runtime: Runtime,
+        name: str,
+        program: Program,
+        code: Expression,
+        dtype: np.dtype[Any],
+        takes_dtype: bool,
     ) -> None:
+        """With `takes_dtype`, the user has declared no argument, and so chosen no signedness."""
         kernels = {k: program[k].declare(aiocl_out="out") for k in (EACH, SPREADING, FINAL)}
         super().__init__(runtime, name, kernels, code, _group_for(dtype))
         self._dtype = dtype
+        if takes_dtype and dtype.kind in "iuf":
+            self._dtypes[0] = dtype
+        size = kernels[FINAL]._signature()[0].element_size
+        if size not in (None, dtype.itemsize):
+            raise TypeError(
+                f"{name}: the dtype {dtype} has {dtype.itemsize} bytes, but its type in OpenCL C "
+                f"has {size}. Make the dtype with align=True, and the struct's fields."
+            )
 
     @overload
     def __call__(
@@ -266,9 +330,12 @@ def _group_for(dtype: np.dtype[Any]) -> int:
     return max(min(_GROUP, _LOCAL_MEMORY // dtype.itemsize), 1)
 
 
+def _buffer_of(arg: Any) -> Any:
+    return arg._data if isinstance(arg, Access) else arg
+
+
 def _overlaps(out: Buffer, args: tuple[Any, ...]) -> bool:
-    for arg in args:
-        data = arg._data if isinstance(arg, Access) else arg
+    for data in map(_buffer_of, args):
         same = type(data) is Buffer and data._storage is out._storage
         if same and data._lo < out._hi and out._lo < data._hi:
             return True
@@ -289,7 +356,7 @@ async def elementwise(
     _check_words("elementwise", words | {"name": name})
     code = Expression(text.arguments_of("elementwise", arguments), "operation", operation)
     program = await _built(build, text.elementwise(code, preamble), name, words)
-    kernels = {each: program[each] for each in (EACH, SPREADING)}
+    kernels = {each: program[each] for each in (EACH, SPREADING, LOOPING)}
     return ElementwiseKernel(runtime, name, kernels, code, _GROUP)
 
 
@@ -310,6 +377,7 @@ async def reduction(
             f"reduction: OpenCL C has no type for {element}. For a struct, declare it in the "
             "preamble, and name it with pyopencl.tools.get_or_register_dtype."
         )
+    takes_dtype = arguments is None
     if arguments is None:
         arguments = f"const {'uchar' if ctype == 'bool' else ctype} *in"
     _check_words("reduction", {"arguments": arguments, "name": name})
@@ -321,7 +389,8 @@ async def reduction(
     _check_words("reduction", words)
     code = Expression(parsed, "map_expr", map_expr)
     source = text.reduction(ctype, neutral, reduce_expr, code, preamble, _group_for(element))
-    return ReductionKernel(runtime, name, await _built(build, source, name, words), code, element)
+    program = await _built(build, source, name, words)
+    return ReductionKernel(runtime, name, program, code, element, takes_dtype)
 
 
 def _check_words(what: str, words: dict[str, str]) -> None:

@@ -2,7 +2,8 @@
 
 The user's text stands once, in a function of `i`, under `#line` marks that name it in a log. Each
 kernel that calls this has a *spreading* twin, for calls in which a buffer of one element is indexed
-with `[i]`. So the usual one pays nothing for that.
+with `[i]`. So the usual one pays nothing for that. An elementwise kernel has a *looping* twin too,
+for more elements than a launch may have work-items.
 """
 
 from __future__ import annotations
@@ -11,16 +12,14 @@ import functools
 import re
 from dataclasses import dataclass
 
+from aiocl._source.code import Code
+from aiocl._source.reach import Reach, reaches
 from aiocl._source.text import clean, with_code_edited, without_comments
 
-EACH, SPREADING, FINAL = "aiocl_each", "aiocl_spreading", "aiocl_final"
+EACH, SPREADING, LOOPING, FINAL = "aiocl_each", "aiocl_spreading", "aiocl_looping", "aiocl_final"
 MOST_ARGUMENTS = 64  # One bit for each says whether it is spread.
 
-# A name that is no member, with what may show that only one element is meant.
-_NAME = re.compile(
-    r"(?:\.|->)\s*\w+|(\*\s*|\batom(?:ic)?_\w+\s*\(\s*&?\s*|[(,=]\s*&\s*)?\b([A-Za-z_]\w*)\b"
-    r"(?!\s*\()(?:\s*\[\s*([i0])\s*\]|(?=\s*(\[|->|\+\+?)))?"
-)
+_INDEXED = re.compile(r"(?:\.|->)\s*\w+|\b([A-Za-z_]\w*)\s*\[\s*i\s*\]")  # Unless it is a member.
 _DECLARATION = re.compile(r"\w[\w\s]*?(?:\s|(\*)[\w\s]*?)\b([A-Za-z_]\w*)")
 _SPACE = re.compile(r"\b(?:__)?(global|constant|local|private)\b")
 
@@ -43,6 +42,13 @@ kernel void {kernel}({declared}, long aiocl_n{more}) {{
 }}
 """
 
+_LOOP = """
+kernel void {kernel}({declared}, long aiocl_n{more}) {{
+    for (long i = get_global_id(0); i < aiocl_n; i += get_global_size(0))
+        aiocl_at({names}, i, aiocl_n, {spread});
+}}
+"""
+
 # Every step is in a fixed order, so equal sizes give equal bits. A GPU wants neighbouring
 # work-items to read neighbouring elements, and a CPU wants each to read its own in a row.
 _REDUCTION = """
@@ -54,14 +60,10 @@ kernel void {kernel}({declared}, long aiocl_n{more}, global aiocl_value *aiocl_o
     i *= aiocl_share, aiocl_end = i + aiocl_share < aiocl_n ? i + aiocl_share : aiocl_n;
     aiocl_step = 1;
 #endif
-#define AIOCL_ONE(aiocl_k) {one}
-#define AIOCL_TWO(k) aiocl_reduce(AIOCL_ONE(k), AIOCL_ONE(k + 1))
-#define AIOCL_FOUR(k) aiocl_reduce(AIOCL_TWO(k), AIOCL_TWO(k + 2))
     aiocl_value aiocl_sum = aiocl_neutral();
     for (; i + 7 * aiocl_step < aiocl_end; i += 8 * aiocl_step)
-        aiocl_sum = aiocl_reduce(aiocl_sum, aiocl_reduce(AIOCL_FOUR(0), AIOCL_FOUR(4)));
-    for (; i < aiocl_end; i += aiocl_step) aiocl_sum = aiocl_reduce(aiocl_sum, AIOCL_ONE(0));
-#undef AIOCL_ONE
+        aiocl_sum = aiocl_reduce(aiocl_sum, {eight});
+    for (; i < aiocl_end; i += aiocl_step) aiocl_sum = aiocl_reduce(aiocl_sum, {one});
     int aiocl_me = get_local_id(0);
     aiocl_sums[aiocl_me] = aiocl_sum;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -111,26 +113,22 @@ class Expression:
 
     def __init__(self, arguments: list[Argument], label: str, code: str) -> None:
         self.arguments = arguments
-        self.indexed: set[int] = set()  # The positions of the pointers that it indexes with `[i]`.
-        self.roaming: set[int] = set()  # And of those that it may index in any other way.
         self._label = label
         self._pointers = {a.name: at for at, a in enumerate(arguments) if a.is_pointer}
         self._declared = ", ".join(argument.declaration for argument in arguments)
         self._names = ", ".join(argument.name for argument in arguments)
-        self._code = with_code_edited(clean(code), functools.partial(_NAME.sub, self._spreadable))
+        self._code = with_code_edited(
+            clean(code), functools.partial(_INDEXED.sub, self._spreadable)
+        )
 
     def _spreadable(self, match: re.Match[str]) -> str:
-        before, name, index, after = match.groups("")
-        if (position := self._pointers.get(name)) is None:
-            return match[0]
-        if index == "i":
-            self.indexed.add(position)
-            return f"{before}{name}[AIOCL_AT({position})]"
-        moves = ("[", "++") if before.startswith("*") else ("[", "++", "+")
-        is_address = before.startswith(("(", ",", "="))
-        if is_address or not (index or after == "->" or (before and after not in moves)):
-            self.roaming.add(position)
-        return match[0]
+        position = self._pointers.get(match[1])
+        return match[0] if position is None else f"{match[1]}[AIOCL_AT({position})]"
+
+    def reaches(self, built: Code) -> dict[int, Reach]:
+        """For the position of each pointer."""
+        found = reaches(built, "aiocl_at", list(self._pointers), "aiocl_spread")
+        return dict(zip(self._pointers.values(), found, strict=True))
 
     def function(self, result: str, before: str, after: str) -> str:
         """As in pyopencl, `n` is the length, unless an argument has that name."""
@@ -140,23 +138,30 @@ class Expression:
             _marked("arguments", head + before) + _marked(self._label, self._code) + after + "}\n"
         )
 
-    def kernels(self, template: str) -> str:
-        text = _marked("aiocl", "")
-        for kernel, spread in (EACH, "0"), (SPREADING, "aiocl_spread"):
-            text += template.format(
-                kernel=kernel,
-                declared=self._declared,
-                names=self._names,
-                more=f", ulong {spread}" if kernel == SPREADING else "",
-                spread=spread,
-                one=f"aiocl_at({self._names}, i + (aiocl_k) * aiocl_step, aiocl_n, {spread})",
-            )
-        return text
+    def kernel(self, template: str, name: str) -> str:
+        spread = "0" if name == EACH else "aiocl_spread"
+        return _marked("aiocl", "") + template.format(
+            kernel=name,
+            declared=self._declared,
+            names=self._names,
+            more="" if name == EACH else f", ulong {spread}",
+            spread=spread,
+            **_values(f"aiocl_at({self._names}, {{}}, aiocl_n, {spread})"),
+        )
+
+
+def _values(at: str) -> dict[str, str]:
+    """The value at `i`, and those of eight steps combined in pairs. `at` has {} for the index."""
+    values = [at.format(f"i + {k} * aiocl_step") for k in range(8)]
+    while len(values) > 1:
+        values = [f"aiocl_reduce({a}, {b})" for a, b in zip(values[::2], values[1::2], strict=True)]
+    return {"one": at.format("i"), "eight": values[0]}
 
 
 def elementwise(operation: Expression, preamble: str) -> str:
-    body = operation.function("void", "{", ";}") + operation.kernels(_ELEMENTWISE)
-    return _headed(preamble, body)
+    templates = {EACH: _ELEMENTWISE, SPREADING: _ELEMENTWISE, LOOPING: _LOOP}
+    kernels = "".join(operation.kernel(template, name) for name, template in templates.items())
+    return _headed(preamble, operation.function("void", "{", ";}") + kernels)
 
 
 def reduction(
@@ -169,7 +174,7 @@ def reduction(
         kernel=FINAL,
         declared="global const aiocl_value *aiocl_parts",
         more="",
-        one="aiocl_parts[i + (aiocl_k) * aiocl_step]",
+        **_values("aiocl_parts[{}]"),
     )
     parts = [
         f"#define AIOCL_GROUP {group}",
@@ -178,7 +183,8 @@ def reduction(
         "aiocl_value aiocl_reduce(aiocl_value a, aiocl_value b) {" + giving,
         _marked("reduce_expr", reduce) + "); }\n",
         mapped.function("aiocl_value", giving, ");"),
-        mapped.kernels(_REDUCTION),
+        mapped.kernel(_REDUCTION, EACH),
+        mapped.kernel(_REDUCTION, SPREADING),
         final,
     ]
     return _headed(preamble, "".join(parts))
