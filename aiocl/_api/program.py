@@ -128,19 +128,20 @@ class Kernel:
             self._declared[key] = Kernel(self._runtime, self._build, self._name, modes)
         return self._declared[key]
 
-    def split(self, /, dim: Integer = -1, **rows: Rows) -> SplitKernel:
+    def split(self, /, dim: Integer | None = None, **rows: Rows) -> SplitKernel:
         """The same kernel, launched in bands over several devices, or in pieces through one.
 
         The kernel is unchanged: it indexes the whole arrays with `get_global_id`.
 
         Args:
-            dim: The dimension of the global size whose work-items stand for rows.
+            dim: The dimension of the global size whose work-items stand for rows. By default it
+                is the last, or for a square or a cube the one that the kernel's indices show.
             rows: `Rows(halo)` for each parameter of which a work-item uses only the rows near its
                 own. One that is written must be `Rows()`. Others go whole to every device.
         """
-        if not isinstance(dim, int | np.integer):
+        if not isinstance(dim, int | np.integer | None):
             raise TypeError(f"split: dim must be an int, not {type(dim).__name__}.")
-        if not -3 <= dim < 3:
+        if dim is not None and not -3 <= dim < 3:
             raise ValueError(f"split: dim is {dim}, but a launch has at most three dimensions.")
         for name, value in rows.items():
             if self._parameter(name).image:
@@ -149,7 +150,7 @@ class Kernel:
                 raise TypeError(f"split: {name} must be aiocl.Rows(...), not {value!r}.")
         if reason := self._build.why_no_bands:
             raise ValueError(f"{self._name} cannot be split, because of its program: {reason}.")
-        return SplitKernel(self, int(dim), rows)
+        return SplitKernel(self, None if dim is None else int(dim), rows)
 
     def _parameter(self, name: str) -> Parameter:
         known = {

@@ -12,8 +12,10 @@ from aiocl._api.buffer import Data, Image
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import DataConverter
+from aiocl._api.row_dimension import RowDimensions
 from aiocl._checks import Integer, count_of
 from aiocl._driver import bands
+from aiocl._errors import warn_of_performance
 from aiocl._exec.bands import RowsUsed, Split
 from aiocl._exec.compute import Launch, Size
 from aiocl._exec.kernels import Entry
@@ -41,11 +43,12 @@ class Rows:
 class SplitKernel:
     """The result of `kernel.split`. Call it as the kernel, with several devices for the one."""
 
-    __slots__ = ("_candidates", "_dim", "_kernel", "_rows")
+    __slots__ = ("_candidates", "_dim", "_dimensions", "_kernel", "_rows")
 
-    def __init__(self, kernel: Kernel, dim: int, rows: dict[str, Rows]) -> None:
+    def __init__(self, kernel: Kernel, dim: int | None, rows: dict[str, Rows]) -> None:
         self._kernel = kernel
         self._dim = dim
+        self._dimensions = RowDimensions()
         self._rows = rows
         self._candidates: dict[tuple[Device, ...], Candidates] = {}
 
@@ -71,6 +74,9 @@ class SplitKernel:
         if not isinstance(launch, Launch):  # It has no work-items.
             return Op(runtime, engine.planner.enqueue(launch, after))
         split = self._split(launcher, launch, entries, args)
+        if split is None:
+            self._excuse_one_launch(launch, entries)
+            return Op(runtime, candidates.launch(global_size, local_size, None, args, after))
         commands: Sequence[Command] = [launch]
         # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
         if not any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
@@ -82,11 +88,13 @@ class SplitKernel:
 
     def _split(
         self, launcher: Launcher, launch: Launch, entries: list[Entry], args: tuple[Any, ...]
-    ) -> Split:
+    ) -> Split | None:
+        """None if it is not known which dimension stands for rows."""
         work, group, _ = launch.sizes
-        if not -len(work) <= self._dim < len(work):
-            self._refuse(f"dim is {self._dim}, but the global size is {work}.")
-        dim = self._dim % len(work)
+        dim = -1 if self._dim is None else self._dim
+        if not -len(work) <= dim < len(work):
+            self._refuse(f"dim is {dim}, but the global size is {work}.")
+        dim %= len(work)
         if sum(work) >= bands.MOST:
             self._refuse(
                 f"the global size is {work}, but its lengths must add up to less than 2**31. "
@@ -94,6 +102,7 @@ class SplitKernel:
             )
         by_rows: list[RowsUsed] = []
         shared: list[Use] = []
+        written: dict[DataConverter, int] = {}  # The number of rows of each.
         for converter, data, mode in launcher.accesses(args):
             rows = None if converter.bounded else self._rows.get(converter.parameter.name)
             if rows is not None and not data._shape:
@@ -101,6 +110,7 @@ class SplitKernel:
             if mode & WRITE:
                 self._check_written(converter, data, rows)
                 self._check_count(converter, data._shape[0], work, group, dim)
+                written[converter] = data._shape[0]
             elif rows is not None and len(data._shape) == 1 < len(work):
                 self._check_flat(converter, data._shape[0], work[dim], rows)
             if data._lo == data._hi:
@@ -113,8 +123,42 @@ class SplitKernel:
                 by_rows.append(RowsUsed(converter.position, data._storage, *shape, rows.halo, mode))
         if len(by_rows) + len(shared) > len(launch.uses):
             self._check_aliases(by_rows, shared)
+        if len(work) > 1 and (checked := self._checked_dim(launch, written, dim)) != dim:
+            if checked is None:
+                return None
+            dim = checked
         group = group or group_for(work, dim, by_rows, entries)
         return Split(launch, dim, group, by_rows, shared)
+
+    def _checked_dim(
+        self, launch: Launch, written: dict[DataConverter, int], dim: int
+    ) -> int | None:
+        """The sizes fit `dim`. If they fit another too, as in a square, the kernel decides."""
+        work, group, _ = launch.sizes
+        rows = max(written.values(), default=0)
+        if rows < 2 or sum(_fits(rows, work, group, each) for each in range(len(work))) < 2:
+            return dim
+        found = self._dimensions.of(launch, tuple(each.parameter.name for each in written))
+        if found is None or found == dim:
+            return found if self._dim is None else dim
+        if self._dim is not None:
+            self._refuse(
+                f"dim is {self._dim}, but the kernel takes the row that it writes from dimension "
+                f"{found}. Split with dim={found}."
+            )
+        for converter, count in written.items():
+            self._check_count(converter, count, work, group, found)
+        return found
+
+    def _excuse_one_launch(self, launch: Launch, entries: list[Entry]) -> None:
+        problem = (
+            f"several dimensions of the global size {launch.sizes[0]} could stand for rows, and "
+            "the kernel's indices do not show which does. Name it with split(dim=...)."
+        )
+        if not any(launch.suits(entry, launch.uses) for entry in entries):
+            self._refuse(problem)
+        if len(entries) > 1:
+            warn_of_performance(f"{self._kernel.name} runs on one device, because {problem}")
 
     def _check_written(self, converter: DataConverter, data: Data, rows: Rows | None) -> None:
         label, name = converter.label, converter.parameter.name
@@ -131,10 +175,7 @@ class SplitKernel:
     def _check_count(
         self, converter: DataConverter, rows: int, work: Size, group: Size | None, dim: int
     ) -> None:
-        extra = work[dim] - rows
-        # With no local size to round to, a larger size is more likely that of another axis.
-        most = group[dim] if group else min(rows, 1024) - 1 if len(work) == 1 else 0
-        if extra and not 0 < extra <= most:
+        if not _fits(rows, work, group, dim):
             self._refuse(
                 f"{converter.label} is written and has {rows:,} rows, but the global size "
                 f"{work} has {work[dim]:,} work-items along dimension {dim}. Each must stand for "
@@ -179,3 +220,10 @@ class SplitKernel:
     def __repr__(self) -> str:
         rows = "".join(f", {name}={rows}" for name, rows in self._rows.items())
         return f"<SplitKernel {self._kernel.name}(dim={self._dim}{rows})>"
+
+
+def _fits(rows: int, work: Size, group: Size | None, dim: int) -> bool:
+    """Whether each work-item along `dim` can stand for one row."""
+    # With no local size to round to, a larger size is more likely that of another axis.
+    most = group[dim] if group else min(rows, 1024) - 1 if len(work) == 1 else 0
+    return work[dim] == rows or 0 < work[dim] - rows <= most
