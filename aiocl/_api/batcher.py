@@ -17,7 +17,8 @@ from aiocl._api.runtime import Runtime
 from aiocl._api.scope import leave_all_scopes
 from aiocl._checks import count_of
 from aiocl._errors import ClosedError, DeviceLostError, OverloadedError, copy_error
-from aiocl._jobs.balancer import Balancer, kind_of
+from aiocl._functions import kind_of
+from aiocl._jobs.balancer import Balancer
 from aiocl._jobs.lines import Slot, Terms
 from aiocl._jobs.running import attempt, background, check_job, disguised, for_nesting, is_cancelled
 from aiocl._jobs.signal import Signal

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from aiocl._driver import api, arrays
+from aiocl._driver import api, arrays, queues
 from aiocl._driver.threads import Poller, Watch, wait_quietly
 from aiocl._errors import DeviceError, DeviceLostError, without_frames
 from aiocl._exec.binding import Binding
 from aiocl._exec.device import DeviceState
 from aiocl._exec.progress import Progress
+from aiocl._functions import kind_of
 from aiocl._loop import Lock
 from aiocl._plan.graph import Graph
 from aiocl._plan.node import GIVEN, HELD, SUBMITTED, Command, Node, Use
@@ -164,6 +165,7 @@ class _Run:
         self._kwargs: dict[str, Any] = {}
         self._own_arrays: list[arrays.Array] = []
         self._events: list[api.Event] = []
+        self._new_queues: list[object] = []
         self._raised: BaseException | None = None
 
     def run(self) -> None:
@@ -171,13 +173,20 @@ class _Run:
         start = perf_counter_ns()
         try:
             self._prepare()
-            result = self._call().function(self._device.call_queue, *self._args, **self._kwargs)
-            self._call().result.append(result)
+            call = self._call()
+            if call.kind == "call":
+                result = queues.watching(kind_of(call.function), self._invoke, self._new_queues)
+            else:
+                result = self._invoke()
+            call.result.append(result)
         except BaseException as error:
             self._raised = error
-        result = None
+        call = result = None  # type: ignore[assignment]
         status = self._finish()
         self._progress.deliver(self._end, status, (start, perf_counter_ns()))
+
+    def _invoke(self) -> object:
+        return self._call().function(self._device.call_queue, *self._args, **self._kwargs)
 
     def _call(self) -> Call:
         call = self._node.command
@@ -199,16 +208,23 @@ class _Run:
         self._kwargs.update(zip(keywords, self._args[first:], strict=True))
         del self._args[first:]
         self._binding.copy_in(queue, self._events)
+        if self._events:  # The function may use them in another queue. `_finish` sees any failure.
+            api.flush(queue)
+            wait_quietly(self._events[-1], self._device.quirks.wait_after)
 
     def _finish(self) -> int:
         """Even after an exception, what the function enqueued must end before the memory is
-        anyone else's. The arrays' events cover what it did in other queues."""
+        anyone else's. That may be in any queue of the context, or one that an array names."""
         queue, after, status = self._device.call_queue, self._device.quirks.wait_after, 0
         try:
             given = (*self._args, *self._kwargs.values())
             theirs = [e for arg in given if isinstance(arg, arrays.Array) for e in arg.events]
             for event in theirs:
                 api.flush_queue_of(event)
+            if self._call().kind == "call":
+                for other in queues.beside(queue, self._device.context.raw):
+                    theirs.append(api.marker(other))
+                    api.flush(other)
             if self._raised is None and self._binding.has_copies():
                 status = min((wait_quietly(event, after) for event in theirs), default=0)
                 self._binding.copy_out(queue, self._events)
@@ -223,7 +239,7 @@ class _Run:
             self._device.check_up(queue)
         for array in self._own_arrays if self._raised is not None else ():
             arrays.detach(array)
-        for kept in (self._args, self._own_arrays, self._memories):
+        for kept in (self._args, self._own_arrays, self._memories, self._new_queues):
             kept.clear()
         self._kwargs.clear()
         return status

@@ -17,15 +17,12 @@ alike share a *hall*, and a decision looks at only a few of them.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from time import perf_counter
-from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
@@ -39,14 +36,6 @@ from aiocl._jobs.signal import Signal
 from aiocl._speed import JobSpeed
 
 _KINDS_REMEMBERED = 256
-
-
-def kind_of(fn: Callable[..., Any]) -> Hashable:
-    """Jobs of one kind are expected to take similar times. Closures of one def are one kind."""
-    while isinstance(fn := inspect.unwrap(fn), functools.partial):
-        fn = fn.func
-    kind: Any = getattr(fn, "__code__", type(fn))
-    return kind  # type: ignore[no-any-return]
 
 
 class Balancer:

@@ -11,7 +11,8 @@ from typing import Generic, TypeVar
 from anyio.abc import TaskGroup
 
 from aiocl._checks import count_of
-from aiocl._jobs.balancer import Balancer, kind_of
+from aiocl._functions import kind_of
+from aiocl._jobs.balancer import Balancer
 from aiocl._jobs.lines import Terms
 from aiocl._jobs.progress import Progress, Report, check_progress, reporter
 from aiocl._jobs.protocols import Job

@@ -17,7 +17,8 @@ from anyio.abc import TaskGroup
 
 from aiocl._checks import count_of
 from aiocl._errors import DeviceLostError
-from aiocl._jobs.balancer import Balancer, kind_of
+from aiocl._functions import kind_of
+from aiocl._jobs.balancer import Balancer
 from aiocl._jobs.choice import RECHECK_SECONDS
 from aiocl._jobs.lines import Line, Slot, Terms, Ticket
 from aiocl._jobs.protocols import Job
