@@ -1,5 +1,6 @@
 """Recording some calls, and replaying them."""
 
+import asyncio
 import gc
 
 import anyio
@@ -280,27 +281,56 @@ async def test_reductions_split_launches_and_auto_are_recorded(rt, program, monk
     assert list(await sums.read()) == [3 * 20_480, 18 * 20_480]
 
 
-async def test_only_the_entering_task_or_thread_is_recorded(rt, program):
-    device, x = rt.devices[0], rt.zeros(1, "int32")
+async def test_the_tasks_that_a_block_starts_are_recorded_and_no_others(rt, program):
+    device, x, go = rt.devices[0], rt.zeros(1, "int32"), anyio.Event()
 
-    async def child():
-        await program.add(device, ONE, ONE, x, 10)
+    async def add(_, k):
+        program.add(device, ONE, ONE, x, k)
 
+    async def add_later(k):
+        await go.wait()
+        await program.add(device, ONE, ONE, x, k)
+
+    stranger = asyncio.create_task(add_later(1000))
     with rt.record() as step:
-        program.add(device, ONE, ONE, x, 1)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(child)
-        await anyio.to_thread.run_sync(program.add, device, ONE, ONE, x, 100)
-    assert await x.read() == 110
+        go.set()
+        await stranger
+        await asyncio.gather(add(None, 1), add(None, 2))
+        await asyncio.wait_for(add(None, 4), 60)
+        await rt.map(add, [8, 16])
+        await rt.run(add, 32, idempotent=True)
+        await anyio.to_thread.run_sync(program.add, device, ONE, ONE, x, 64)
+        late = asyncio.create_task(add_later(2000))
+    await late
+    assert await x.read() == 3000
     await step.replay(np.int64(2))
-    assert await x.read() == 112
+    assert await x.read() == 3000 + 2 * 127
+
+
+async def test_a_recording_with_no_call_is_refused(rt, program):
+    with pytest.raises(ValueError, match="has made no launch, fill or copy"), rt.record() as step:
+        pass
+    with pytest.raises(ValueError, match="not complete"):
+        step.replay()
+
+
+async def test_two_runtimes_record_apart(rt):
+    async with aiocl.Runtime(rt.devices[-1].cl) as other:
+        x, y = rt.zeros(1, "int32"), other.zeros(1, "int32")
+        with rt.record() as outer, other.record() as inner:
+            rt.devices[0].fill(x, 1)
+            other.devices[0].fill(y, 2)
+        outer.replay()
+        assert (await x.read(), await y.read()) == (1, 0)
+        inner.replay()
+        assert await y.read() == 2
 
 
 async def test_what_could_not_be_repeated_raises(rt, program, gates):
     device, x = rt.devices[0], rt.zeros(1, "int32")
     total, earlier = await rt.reduction("int32", "0", "a + b"), device.fill(x, 0)
     with rt.record() as nothing:
-        pass
+        device.fill(x[:0], 0)
     with rt.record() as step:
         for call in [
             lambda: device.write(x, ints(1)),

@@ -12,7 +12,6 @@ from aiocl._engine.recorders import Take
 from aiocl._exec.batches import NAME, Script
 from aiocl._exec.checking import Checked
 from aiocl._exec.compute import Launch
-from aiocl._loop import current_task
 from aiocl._memory.storage import Storage
 from aiocl._plan.node import Command
 
@@ -26,12 +25,11 @@ class Recording:
     Numbers, views and the choices of `rt.auto` stay as they were recorded.
     """
 
-    __slots__ = ("__weakref__", "_recorder", "_runtime", "_script", "_take")
+    __slots__ = ("__weakref__", "_runtime", "_script", "_take")
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._take: Take | None = None
-        self._recorder: object = None  # The task or thread, while it is in the block.
         self._script: Script | None = None
 
     def __enter__(self) -> Self:
@@ -40,8 +38,7 @@ class Recording:
             raise ValueError("This recording has been made already. Call rt.record() for another.")
         engine.planner.recorders.refuse("A second rt.record()")
         engine.admission.watchful = True
-        self._take, self._recorder = Take(), current_task()
-        engine.planner.recorders.takes[self._recorder] = self._take
+        self._take = engine.planner.recorders.begin()
         return self
 
     def __exit__(
@@ -50,8 +47,15 @@ class Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        take = self._runtime._engine.planner.recorders.takes.pop(self._recorder)
-        self._recorder, take.over = None, True
+        engine, take = self._runtime._engine, self._take
+        assert take is not None
+        with engine.lock:
+            engine.planner.recorders.end(take)
+        if error is None and take.is_empty:
+            raise ValueError(
+                "record: the block has made no launch, fill or copy. If it starts tasks, await "
+                "them inside it. For a thread, use asyncio.to_thread or contextvars.copy_context()."
+            )
         if error is None:
             self._script = Script(take.commands)
         take.commands.clear()

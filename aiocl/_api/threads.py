@@ -23,7 +23,6 @@ from aiocl._errors import ClosedError, WithdrawnError, WrongLoopError
 from aiocl._loop import Loop, Waiters, sleep_until, wake_all
 
 T = TypeVar("T")
-Through = Callable[[Awaitable[Any]], Awaitable[Any]] | None  # What its task awaits it in.
 
 _log = logging.getLogger("aiocl")
 
@@ -50,18 +49,17 @@ class Errand(Future[T], Generic[T]):
         self._owed: BaseException | None = None  # A failure that nobody has asked for.
         self._cancel_task: Callable[[], object] = lambda: None
 
-    def _start(self, loop: Loop, through: Through = None) -> None:
-        run = functools.partial(self._run, through)
-        self._cancel_task = loop.spawn(run, contextvars.copy_context(), self._give_up)
+    def _start(self, loop: Loop) -> None:
+        self._cancel_task = loop.spawn(self._run, contextvars.copy_context(), self._give_up)
 
-    async def _run(self, through: Through) -> None:
+    async def _run(self) -> None:
         try:
             awaitable = self._unstarted.pop()
         except IndexError:  # Another thread has given it up.
             return
         _family.set(self._family)
         try:
-            self._end(self.set_result, await (through(awaitable) if through else awaitable))
+            self._end(self.set_result, await awaitable)
         except BaseException as error:  # Also SystemExit, which is the caller's to raise.
             if _is_only(error, anyio.get_cancelled_exc_class()):
                 self._fail(_cut_short())
@@ -76,8 +74,8 @@ class Errand(Future[T], Generic[T]):
             self._fail(_cut_short())
 
     def _fail(self, error: BaseException) -> None:
-        """To be cut short is no news after `cancel`, or when an exception closes the runtime."""
-        expected = self.cancelled() or (self._admission is not None and self._admission.aborted)
+        """To be cut short is no news after `cancel`, or when an exception stops the runtime."""
+        expected = self.cancelled() or self._admission is None or self._admission.aborted
         if not (expected and _is_only(error, WithdrawnError, ClosedError)):
             self._owed = error
         self._end(self.set_exception, error)
@@ -168,17 +166,14 @@ class Errands:
             discard(awaitable)
             raise
         if not isinstance(awaitable, Op) or awaitable._runtime._engine is not engine:
-            recorders = engine.planner.recorders
-            take = recorders.callers()
-            through = None if take is None else functools.partial(recorders.on_behalf, take)
-            return self.submit("wait", awaitable, through)._outcome(deadline)
+            return self.submit("wait", awaitable)._outcome(deadline)
         node = awaitable._node
         if not engine.waiting.block(node.is_done, node.waiting_list, deadline):
             raise TimeoutError(f"wait: the time is up, but {node.describe()} goes on.")
         result: T = awaitable._outcome()
         return result
 
-    def submit(self, what: str, awaitable: Awaitable[T], through: Through = None) -> Errand[T]:
+    def submit(self, what: str, awaitable: Awaitable[T]) -> Errand[T]:
         engine = self._engine
         if not inspect.isawaitable(awaitable):
             if isinstance(awaitable, Future):
@@ -200,7 +195,7 @@ class Errands:
         errand = Errand(awaitable, engine.admission)
         self._open[errand] = None
         errand._sleepers[errand] = self._open.pop
-        errand._start(loop, through)
+        errand._start(loop)
         if engine.admission.closing:  # `close` may have missed it.
             errand._give_up()
         return errand

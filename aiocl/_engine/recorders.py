@@ -1,22 +1,23 @@
-"""Who is recording, and what they have recorded so far."""
+"""Who is recording, and what they have recorded so far.
+
+A recording is found through a context variable, so it includes the tasks that its block starts.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
+from contextvars import ContextVar
 
-from aiocl._loop import current_task
 from aiocl._plan.node import RETIRED, Command, Node
 
-T = TypeVar("T")
-
 _RECORDED = Command("recorded")
+_entered: ContextVar[tuple[Take, ...]] = ContextVar("aiocl.takes", default=())  # Of any runtime.
 
 
 class Take:
     def __init__(self) -> None:
         self.commands: list[Command] = []
-        self.over = False  # A task that worked for its thread may outlive the block.
+        self.is_empty = True  # It has seen no call, not even one on no elements.
 
     def add(self, commands: Sequence[Command], wait_for: Sequence[object]) -> Node:
         """Returns a node that stands for them, and is in no graph."""
@@ -27,6 +28,7 @@ class Take:
                 "Pass it to replay()."
             )
         self.commands += [command for command in commands if command.kind != "join"]
+        self.is_empty = False
         node = Node(commands[0])
         node.command, node.state = _RECORDED, RETIRED
         return node
@@ -45,19 +47,20 @@ def no_run(node: Node) -> ValueError:
 
 class Recorders:
     def __init__(self) -> None:
-        self.takes: dict[object, Take] = {}  # By task, or by thread.
+        self.takes: set[Take] = set()  # Those whose block has not ended. A task may outlive it.
+
+    def begin(self) -> Take:
+        self.takes.add(take := Take())
+        _entered.set((*_entered.get(), take))
+        return take
+
+    def end(self, take: Take) -> None:
+        """Under the lock. Not by a token, since a block may be left in another context."""
+        self.takes.remove(take)
+        _entered.set(tuple(each for each in _entered.get() if each is not take))
 
     def callers(self) -> Take | None:
-        take = self.takes.get(current_task()) if self.takes else None
-        return None if take is None or take.over else take
-
-    async def on_behalf(self, take: Take, awaitable: Awaitable[T]) -> T:
-        """For a thread that records, and blocks until this is over."""
-        self.takes[task := current_task()] = take
-        try:
-            return await awaitable
-        finally:
-            del self.takes[task]
+        return next(filter(self.takes.__contains__, _entered.get()), None) if self.takes else None
 
     def refuse(self, what: str, remedy: str = "Do it before or after the block.") -> None:
         """Raise if the caller is recording."""

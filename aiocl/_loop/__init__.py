@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import sys
-import threading
 
 from aiocl._loop.alarm import Alarm
 from aiocl._loop.base import Loop, Steps, Waiters, wake_all
@@ -23,7 +22,6 @@ __all__ = [
     "Timer",
     "Waiters",
     "current_loop",
-    "current_task",
     "is_in_a_loop",
     "sleep_until",
     "wake_all",
@@ -42,12 +40,6 @@ def current_loop() -> Loop:
 
 def is_in_a_loop() -> bool:
     return asyncio._get_running_loop() is not None or _trio_task() is not None
-
-
-def current_task() -> object:
-    """The calling task, or else the calling thread."""
-    task = _trio_task() or (asyncio._get_running_loop() and asyncio.current_task())
-    return task or threading.current_thread()
 
 
 def _trio_task() -> object:
