@@ -201,6 +201,31 @@ async def test_a_failed_map_leaves_no_op_task_or_memory(rt, program, gates):
 
 
 @everywhere
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("count", [0, 10, 200])
+async def test_imap_gives_the_earlier_results_before_the_error_of_its_items(rt, ordered, count):
+    def frames():
+        yield from range(count)
+        raise EOFError
+
+    async def arriving():
+        for frame in frames():
+            yield frame
+
+    async def slow(device, item):
+        await anyio.sleep(0.001)
+        return item
+
+    for source in frames, arriving:
+        got = []
+        with pytest.raises(EOFError):
+            async with rt.imap(slow, source(), ordered=ordered) as results:
+                async for result in results:
+                    got.append(result)
+        assert (got if ordered else sorted(got)) == list(range(count))
+    await assert_every_slot_is_free(rt)
+
+
 async def test_errors_of_the_items_the_body_and_the_progress_function_are_bare(rt):
     with pytest.raises(ZeroDivisionError):
         await rt.map(echo, (1 / (70 - item) for item in range(100)))

@@ -47,6 +47,7 @@ class Results(Generic[T, R]):
         self._exhausted = False
         self._results: dict[int, R] = {}
         self._error: Exception | None = None
+        self._items_error: Exception | None = None  # It comes after the results.
         self._arrived = Signal()
         self._room = Signal()
 
@@ -67,14 +68,7 @@ class Results(Generic[T, R]):
         if self._error is not None:
             return
         try:
-            if isinstance(items, AsyncIterable):
-                async for item in items:
-                    self._draw(item)
-                    await self._send_and_wait()  # The next item may be long in coming.
-            else:
-                for item in items:
-                    if self._draw(item):
-                        await self._send_and_wait()
+            await self._draw_all(items)
             self._exhausted, self._total = True, self._drawn
             self._arrived.notify()
             await self._send()
@@ -84,6 +78,21 @@ class Results(Generic[T, R]):
             self._fail(disguised(stray))
         except Exception as error:
             self._fail(error)
+
+    async def _draw_all(self, items: Iterable[T] | AsyncIterable[T]) -> None:
+        try:
+            if isinstance(items, AsyncIterable):
+                async for item in items:
+                    self._draw(item)
+                    await self._send_and_wait()  # The next item may be long in coming.
+            else:
+                for item in items:
+                    if self._draw(item):
+                        await self._send_and_wait()
+        except Exception as error:
+            if not self._bounded:  # No reader could get the results so far.
+                raise
+            self._items_error = disguised(error) if isinstance(error, _ENDINGS) else error
 
     def _draw(self, item: T) -> bool:
         """Returns whether it is time to send."""
@@ -123,6 +132,7 @@ class Results(Generic[T, R]):
     def _close(self) -> None:
         # An earlier error's traceback holds the job's buffers, and would make a cycle.
         self._error = ClosedError("imap: read the results inside the `async with` block.")
+        self._items_error = None
         self._results.clear()
         self._give_up()
         self._arrived.notify()
@@ -144,7 +154,7 @@ class Results(Generic[T, R]):
             if self._error is not None:
                 raise self._error
             if self._exhausted and self._taken == self._drawn:
-                raise StopAsyncIteration
+                raise self._items_error or StopAsyncIteration
             await self._arrived.wait()
         self._taken += 1
         self._make_room()
