@@ -5,12 +5,12 @@ A picture is a `(height, width, 4)` array of uint8: red, green, blue and alpha.
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 import aiocl
 
@@ -19,6 +19,15 @@ Pixels = NDArray[np.uint8]
 KERNELS = Path(__file__).with_suffix(".cl")
 LOCAL_SIZE = (16, 8)  # Fixed, or PoCL would compile again for each size of picture.
 MAX_PIXELS = 80_000_000
+UPRIGHT = {  # By EXIF's orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableError(ValueError):
@@ -32,7 +41,12 @@ class TooLargeError(UnreadableError):
 def decode(data: bytes, max_pixels: int = MAX_PIXELS) -> Pixels:
     """The upright picture in a JPEG or PNG file. It blocks, so call it in a thread."""
     with _opened(data, max_pixels) as image:
-        return _to_rgba(ImageOps.exif_transpose(image))
+        image.load()
+        turn = None
+        # Not ImageOps.exif_transpose, which writes the other tags back and fails on odd ones.
+        with suppress(Exception):  # Whatever is wrong with the EXIF, the pixels are good.
+            turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+        return _to_rgba(image if turn is None else image.transpose(turn))
 
 
 def count_pixels(data: bytes, max_pixels: int = MAX_PIXELS) -> int:

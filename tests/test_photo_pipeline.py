@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 from tests.support import ROOT
 
 Image = pytest.importorskip("PIL.Image")
+ImageOps = pytest.importorskip("PIL.ImageOps")
 photo_filter = pytest.importorskip("examples.photo_filter")
 
 
@@ -67,6 +69,25 @@ def test_a_rotated_photo_comes_out_upright(format, orientation, turns):
     stored = photo_filter.decode(encoded(image, format))
     upright = photo_filter.decode(encoded(image, format, exif=exif))
     np.testing.assert_array_equal(upright, np.rot90(stored, turns))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tag_of_an_odd_type_does_not_hide_the_orientation(orientation):
+    image, exif = Image.fromarray(noise(8, 24, 3)), Image.Exif()
+    exif[0x0112] = orientation
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(image, exif=exif))))
+    tags = struct.pack("<HHII", 0x0112, 3, 1, orientation) + struct.pack(
+        "<HHI4s", 0x011A, 2, 3, b"72"
+    )
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    np.testing.assert_array_equal(photo_filter.decode(encoded(image, exif=odd))[..., :3], upright)
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0II*\0\x08", b"Exif\0\0nonsense"])
+def test_damaged_exif_costs_no_picture(exif):
+    pixels = noise(8, 24, 3)
+    decoded = photo_filter.decode(encoded(Image.fromarray(pixels), exif=exif))
+    np.testing.assert_array_equal(decoded[..., :3], pixels)
 
 
 def test_bad_data_is_refused_with_the_cause():
