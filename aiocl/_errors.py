@@ -74,7 +74,7 @@ class ClosedError(Error):
 
 class WrongLoopError(Error, RuntimeError):
     """A runtime was awaited outside its own loop's thread, blocked for inside it, or used from a
-    `device.call` or after a fork."""
+    `device.call`, after a fork or under gevent."""
 
 
 class PerformanceWarning(UserWarning):

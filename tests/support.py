@@ -25,7 +25,7 @@ from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._exec import device as device_state
 from aiocl._exec import progress, routes, staging, waiting
 from aiocl._loop import Timer
-from aiocl._memory import bounce, host
+from aiocl._memory import bounce, budget, pool
 from aiocl._placing import costs
 
 ROOT = Path(__file__).parent.parent
@@ -114,6 +114,15 @@ def pool_nothing(device):
     device._state.memory.pool.cap = 0
 
 
+def sweep_quickly(monkeypatch):
+    monkeypatch.setattr(pool, "_ROUND", 0.05)
+
+
+def idle_host_memory(rt):
+    engine = rt._engine
+    return engine.snapshots._pool.nbytes + engine.pinned._pool.nbytes + engine.bounces._size
+
+
 def limit_allocations(device, nbytes):
     """As on a device whose largest buffer is this small."""
     device._state.memory.max_allocation = nbytes
@@ -197,8 +206,8 @@ def count_pinned(monkeypatch, size):
 def in_a_container(monkeypatch, folder, memberships):
     """`folder` stands for the tree of control groups."""
     (folder / "memberships").write_text(memberships)
-    monkeypatch.setattr(host, "_MEMBERSHIPS", folder / "memberships")
-    monkeypatch.setattr(host, "_GROUPS", folder)
+    monkeypatch.setattr(budget, "_MEMBERSHIPS", folder / "memberships")
+    monkeypatch.setattr(budget, "_GROUPS", folder)
 
 
 def all_kernels_are_brief(monkeypatch):

@@ -157,3 +157,31 @@ async def test_a_job_that_ends_every_device_it_meets_is_given_up():
         with pytest.raises(aiocl.DeviceLostError):
             await aiocl.dask.map(client, losing_devices_if(bool), [1])
         assert len(await aiocl.dask.map(client, losing_devices_if(bool), [0] * 9)) == 9
+
+
+async def test_a_workers_limits_follow_from_dasks():
+    async def job(device, n):
+        x = device.runtime.empty(n, "uint8")
+        await device.call(lambda queue, x: None, x)
+        await device.fill(x, 1)
+        return sum(each.memory_used + each.memory_pooled for each in device.runtime.stats().devices)
+
+    async with (
+        local_cluster(1, asynchronous=True, memory_limit="1.5GB") as cluster,
+        distributed.Client(cluster, asynchronous=True) as client,
+    ):
+        sizes = [int(40e6 * 1.13**k) for k in range(12)]
+        taken = [(await aiocl.dask.map(client, job, [n], devices="cpu"))[0] for n in sizes]
+        assert sum(sizes) > 1e9 and max(taken) < 600e6
+        with pytest.raises(aiocl.OutOfMemoryError, match="memory_limit is"):
+            await aiocl.dask.map(client, job, [10**9], devices="cpu")
+
+
+async def test_imap_gives_the_earlier_results_before_the_error_of_its_items():
+    got = []
+    async with connected(1) as (_, client):
+        with pytest.raises(ZeroDivisionError):
+            async with aiocl.dask.imap(client, double, (6 // k for k in (3, 2, 1, 0))) as results:
+                async for result in results:
+                    got.append(result)
+    assert got == [4, 6, 12]

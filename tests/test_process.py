@@ -1,5 +1,6 @@
 """What needs a process of its own: import, missing drivers, fork, Ctrl-C and exit."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -146,6 +147,62 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on():
         anyio.run(main)
     """)
     assert child.stdout.split() == ["True", "True", "True", "0", "[2]"], child.stderr
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("import aiocl; use_pyopencl()", "", "fork"),
+        ("use_pyopencl()", "", "fork"),
+        ("import aiocl", "use_pyopencl()", "[1]"),
+        ("", "use_pyopencl()", "[1]"),
+    ],
+)
+def test_a_fork_after_pyopencl_is_refused_and_one_before_it_works(before, after, expected):
+    if before == "use_pyopencl()" and sys.platform != "linux":
+        pytest.skip("only Linux tells of a fork before the import")
+    child = run_python(f"""
+        import os, pyopencl as cl
+        def use_pyopencl():
+            return [platform.get_devices() for platform in cl.get_platforms()]
+        {before}
+        if not os.fork():
+            {after}
+            import aiocl
+            aiocl._driver.process._PATIENCE = {0.3 if expected == "fork" else 60}
+            try:
+                with aiocl.Runtime() as rt:
+                    rt.devices[0].fill(x := rt.empty(1, "int32"), 1)
+                    print(rt.wait(x.read()))
+            except aiocl.WrongLoopError as error:
+                print(error)
+        else:
+            print("ended with", os.wait()[1])
+    """)
+    assert expected in child.stdout and "ended with 0" in child.stdout, child.stderr
+
+
+@pytest.mark.parametrize(("thread", "expected"), [(True, "gevent has replaced"), (False, "5")])
+def test_under_gevent_it_works_with_real_threads_and_refuses_others(thread, expected):
+    if not importlib.util.find_spec("gevent"):
+        pytest.skip("gevent is not installed")
+    child = run_python(
+        f"""
+        from gevent import monkey
+        monkey.patch_all(thread={thread})
+        import aiocl, gevent, numpy as np
+        try:
+            with aiocl.Runtime() as rt:
+                total = rt.wait(rt.reduction("int32", "0", "a + b"))
+                request = lambda: rt.wait(total(rt.devices[0], rt.array(np.ones(5, "int32"))))
+                print(*{{each.get() for each in [gevent.spawn(request) for _ in range(20)]}})
+        except aiocl.WrongLoopError as error:
+            print(error)
+    """,
+        timeout=30,
+    )
+    assert child.stdout.startswith(expected) and not child.returncode, child.stderr
 
 
 @posix_only

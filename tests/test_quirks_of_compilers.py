@@ -84,6 +84,18 @@ async def test_one_kernel_runs_at_two_sizes_on_two_halves_of_pocl_5(monkeypatch,
     assert len(flags) == 2
 
 
+async def test_two_runtimes_on_pocl_5_get_builds_of_their_own(monkeypatch):
+    device, flags, init = two_devices()[-1], set(), compiler.Binary.__init__
+    if "Portable" not in device.platform.name:
+        pytest.skip("no PoCL")
+    monkeypatch.setattr(compiler.Binary, "__init__", lambda *v: flags.add(v[3]) or init(*v))
+    monkeypatch.setattr(cl.Device, "driver_version", "5.0+debian")
+    for _ in range(2):
+        async with aiocl.Runtime(device) as one, aiocl.Runtime(device) as other:
+            await one.build(SOURCE), await other.build(SOURCE)
+    assert len(flags) == 2
+
+
 async def test_rows_of_a_new_buffer_survive_a_driver_whose_sub_buffers_lose_them(monkeypatch):
     def detached(memory, origin, size):
         return cl.Buffer(memory.context, cl.mem_flags.READ_WRITE, size)

@@ -129,3 +129,73 @@ def test_a_signal_at_a_random_moment_closes_the_runtime(anyio_backend, run, numb
         """
     )
     assert child.stdout == "{'<Runtime, closed>'} []\n", child.stderr
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+def test_asyncio_keeps_its_own_ctrl_c_beside_a_runtime_and_after_it(anyio_backend):
+    child = run_python("""
+        import asyncio, signal, aiocl
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        async def main():
+            signal.raise_signal(signal.SIGINT)
+            try:
+                await asyncio.sleep(60)
+            except asyncio.CancelledError:
+                print("cancelled")
+
+        with aiocl.Runtime("cpu") as rt:
+            asyncio.run(main())
+            rt.wait(rt.zeros(1, "int32").read())
+            asyncio.run(main())
+        with asyncio.Runner() as runner:
+            rt = runner.run(aiocl.Runtime("cpu").open())
+            runner.run(main())
+            runner.run(rt.aclose())
+        asyncio.run(main())
+        print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """)
+    assert child.stdout.split() == ["cancelled"] * 4 + ["True"], child.stderr
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("opening", ["with aiocl.Runtime(devices): stop()", "asyncio.run(main())"])
+def test_a_signal_at_each_line_of_opening_leaves_no_thread(anyio_backend, opening):
+    child = run_python(f"""
+        import asyncio, gc, itertools, signal, sys, threading, time, aiocl
+        from tests.support import two_devices
+        devices = two_devices()[-1:]
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+
+        def trace(frame, event, arg):
+            global lines_left
+            if frame.f_globals["__name__"].startswith(("aiocl.", "threading")):
+                lines_left -= event == "line"
+                if not lines_left:
+                    stop()
+                    signal.raise_signal(signal.SIGUSR1)
+                return trace
+
+        def stop():
+            sys.settrace(None)
+
+        async def main():
+            async with aiocl.Runtime(devices):
+                stop()
+
+        for at in itertools.count(1):
+            lines_left = at
+            try:
+                sys.settrace(trace)
+                {opening}
+            except SystemExit:
+                pass
+            if lines_left:
+                break
+        gc.collect()
+        deadline = time.monotonic() + 10
+        while threading.active_count() > 1 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print(at > 50, threading.enumerate()[1:])
+    """)
+    assert child.stdout == "True []\n", child.stderr

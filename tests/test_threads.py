@@ -411,3 +411,8 @@ def test_a_script_may_end_with_its_runtime_open():
         print(rt.wait(rt.zeros(1, "int32").read()))
     """)
     assert (child.stdout, child.stderr, child.returncode) == ("[0]\n", "", 0)
+
+
+def test_a_thread_is_not_refused_for_its_name(plain):
+    with concurrent.futures.ThreadPoolExecutor(thread_name_prefix="aiocl-call") as pool:
+        assert pool.submit(lambda: plain.wait(plain.zeros(1, "int32").read())).result() == 0

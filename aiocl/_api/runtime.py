@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import weakref
@@ -22,7 +23,7 @@ from aiocl._api.recording import Recording
 from aiocl._api.scope import ScopeManager
 from aiocl._api.threads import Errands, discard, run_on
 from aiocl._checks import count_of
-from aiocl._driver import discovery
+from aiocl._driver import discovery, process
 from aiocl._driver.discovery import Selector
 from aiocl._engine import lifecycle
 from aiocl._engine.engine import Engine, Settings
@@ -56,10 +57,11 @@ class Runtime(Factory):
         shared_context: One context for each platform instead of one for each device.
         profile: Record `Op.profile`.
         max_pending: With this many Ops pending, an enqueue raises `OverloadedError`.
-        memory_limit: The most bytes that buffers may take on each device; by default, all of its
-            memory. Beyond that, data is evicted to the host.
-        spill_limit: The most bytes of evicted data on the host; by default, half of what the host
-            or its container has. With 0, nothing is written back.
+        memory_limit: The most bytes that buffers may take on each device. Beyond that, data is
+            evicted to the host. By default it is all of the device's memory, but the devices that
+            use the host's share half of what the host or its container has.
+        spill_limit: The most bytes of evicted data on the host; by default, half of the host's
+            memory, or a quarter beside such devices. With 0, nothing is written back.
         debug: Check what each kernel does to its arguments, and name the line of each enqueue that
             fails. This is slow. By default it is on if `AIOCL_DEBUG=1`.
     """
@@ -100,20 +102,28 @@ class Runtime(Factory):
             self._engine.admission.refuse()
         if self._opening:
             raise ValueError("This runtime is open already.")
+        process.check_threads()
         self._opening = True
         try:
-            self._lifecycle = await lifecycle.open_engine(self._settings)
+            await lifecycle.open_engine(self._settings, self._take_over)
         except BaseException:
             self._opening = False
             raise
-        weakref.finalize(self, self._lifecycle.abandon).atexit = False  # type: ignore[misc, unused-ignore]
-        self._engine = engine = self._lifecycle.engine
+        return self
+
+    def _take_over(self, opened: lifecycle.Lifecycle) -> None:
+        self._lifecycle = opened
+        weakref.finalize(self, opened.abandon).atexit = False  # type: ignore[misc, unused-ignore]
+        self._engine = engine = opened.engine
         self._turnstile: tuple[Loop, anyio.Lock] | None = None
         devices = tuple(Device(self, state) for state in engine.devices)
         self._balancer = Balancer(devices, functools.partial(distances, engine, devices))
         self._errands = Errands(engine)
         self._devices = devices
-        return self
+
+    def _keep_within(self, nbytes: int) -> None:
+        """Before opening. The default limits then take the host to have no more memory."""
+        self._settings = dataclasses.replace(self._settings, host_limit=nbytes)
 
     def _is_closed(self) -> bool:
         return bool(self._devices) and self._engine.admission.closing
@@ -145,15 +155,23 @@ class Runtime(Factory):
             raise unseen
 
     def __enter__(self) -> Self:
-        own = OwnLoop()
+        process.check_threads()
+        own, opening = OwnLoop(), self.open()
+        was_open = bool(self._devices)
         try:
-            run_on(own.loop, self.open())
+            own.start()
+            run_on(own.loop, opening)
+            self._own_loop = own
+            signals.guard()
+            return self
         except BaseException:
             own.stop()
+            opening.close()  # An interrupt may have come before it began,
+            if self._devices and not was_open:  # or after it had ended.
+                self._lifecycle.abandon()
+                self._engine.progress.thread.join()
+                self._lifecycle.unprotect()
             raise
-        self._own_loop = own
-        signals.guard()
-        return self
 
     def __exit__(
         self,
@@ -318,8 +336,9 @@ class Runtime(Factory):
 
         Use it as `async with rt.imap(fn, items) as results: async for result in results`.
         Leaving the block cancels the jobs that still run. With `ordered=False`, results come
-        as they finish. The block holds a task group, so close an async generator that yields
-        inside it with `contextlib.aclosing`.
+        as they finish. If `items` raises, its error comes after the results of the earlier items.
+        The block holds a task group, so close an async generator that yields inside it with
+        `contextlib.aclosing`.
         """
         self._home_engine()
         chosen = self._choose("imap", devices)
@@ -343,7 +362,7 @@ class Runtime(Factory):
         return ScopeManager(self._open_engine(), own)
 
     def record(self) -> Recording:
-        """Collect the launches, fills and copies that this task or thread makes in a `with` block.
+        """Collect the launches, fills and copies of a `with` block and the tasks that it starts.
 
         Nothing runs until `replay`. Any other enqueue raises there, and so do `zeros` and `array`.
         """

@@ -26,6 +26,7 @@ class RuntimePlugin(WorkerPlugin):
 
     `map` and `imap` register a plain one if the cluster has none. To choose the arguments,
     call `await client.register_plugin(RuntimePlugin(...))`; that replaces any earlier one.
+    The runtime's limits on host memory follow from the worker's `memory_limit`.
 
     Args:
         devices: `None` for all of the worker's devices, narrowed by its `AIOCL_DEVICES`;
@@ -59,7 +60,10 @@ class RuntimePlugin(WorkerPlugin):
             devices: Any = self._devices
             if callable(devices):
                 devices = await anyio.to_thread.run_sync(devices, worker)
-            self._runtime = await Runtime(devices, shared_context=self._shared_context).open()
+            runtime = Runtime(devices, shared_context=self._shared_context)
+            if (room := _room_in(worker)) is not None:
+                runtime._keep_within(room)
+            self._runtime = await runtime.open()
         except Exception as error:
             self._failure = error
         finally:
@@ -117,6 +121,15 @@ class RuntimePlugin(WorkerPlugin):
                 raise
             note_origin(error, worker)
             return Loss(self._id, began, error)
+
+
+def _room_in(worker: Worker) -> int | None:
+    """The memory that the worker can still take before Dask pauses it."""
+    memory = worker.memory_manager
+    if not memory.memory_limit:
+        return None
+    most = int(memory.memory_limit * (memory.memory_pause_fraction or 1))
+    return max(most - int(worker.monitor.get_process_memory()), most // 4)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def default_plugin() -> RuntimePlugin:

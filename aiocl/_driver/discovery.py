@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 import pyopencl as cl
 
+from aiocl._driver import process
 from aiocl._driver.quirks import kind_of, lacks_linker, misses_the_processor
-from aiocl._errors import NoDeviceError, WrongLoopError
+from aiocl._errors import NoDeviceError
 
 Selector: TypeAlias = "str | cl.Device | Iterable[cl.Device] | cl.Context | None"
 
@@ -32,7 +33,6 @@ _TOO_OLD = (
 )
 
 _log = logging.getLogger("aiocl")
-_driver_pid: int | None = None  # The process that loaded the drivers.
 
 
 def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Device]:
@@ -53,7 +53,7 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
     if at_least < 1:
         raise ValueError(f"at_least must be 1 or more, not {at_least}.")
     selector = checked(selector)
-    _refuse_forked_child()
+    process.claim_drivers()
     if isinstance(selector, cl.Context):
         devices = list(selector.devices)
     elif isinstance(selector, list):
@@ -176,13 +176,3 @@ def _partition(device: cl.Device, cores: int) -> tuple[cl.Device, ...]:
         return tuple(device.create_sub_devices(equally))
     except cl.Error:
         return (device,)
-
-
-def _refuse_forked_child() -> None:
-    global _driver_pid
-    if _driver_pid not in (None, os.getpid()):
-        raise WrongLoopError(
-            "This process was forked after OpenCL had been used, and drivers do not survive "
-            'a fork. Start workers with the "spawn" method, or fork before using OpenCL.'
-        )
-    _driver_pid = os.getpid()

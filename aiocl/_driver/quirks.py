@@ -74,7 +74,7 @@ def quirks_of(device: cl.Device) -> Quirks:
             prompt_copies=platform == _POCL and not device.name.startswith(("basic", "cpu-min")),
             builds_apart=platform == _POCL and device.driver_version.startswith(("4.", "5.")),
         )
-    return Quirks(stages=not _shares_host_memory(device))
+    return Quirks(stages=not uses_host_memory(device))
 
 
 def kind_of(device: cl.Device) -> str:
@@ -137,8 +137,8 @@ def source_name(kernel_name: str) -> str:
     return kernel_name.removeprefix("_cl_")
 
 
-def _shares_host_memory(device: cl.Device) -> bool:
+def uses_host_memory(device: cl.Device) -> bool:
     try:
-        return bool(device.host_unified_memory)
+        return kind_of(device) == "cpu" or bool(device.host_unified_memory)
     except cl.Error:  # The query is deprecated.
         return False

@@ -8,9 +8,9 @@ import os
 import sys
 import threading
 import time
+from _queue import SimpleQueue  # Not through `queue`, where gevent puts one for a single thread.
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
 
 from aiocl._driver import api
 
@@ -66,8 +66,16 @@ def still_works(queue: api.Queue, wait_after: float) -> bool:
     return False
 
 
+class HelperThread(threading.Thread):
+    """It is a daemon so that the interpreter reaches `atexit`, where the runtime joins it: one
+    that returns from the driver later in the shutdown aborts the process."""
+
+    def __init__(self, name: str, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name=f"aiocl-{name}", daemon=True)
+
+
 def in_helper_thread() -> bool:
-    return threading.current_thread().name.startswith("aiocl-")
+    return isinstance(threading.current_thread(), HelperThread)
 
 
 class Bell:
@@ -96,20 +104,13 @@ class Bell:
 
 
 class Workers:
-    """A fixed number of threads that run jobs in order of arrival.
-
-    They are daemons so that the interpreter reaches `atexit`, where the runtime joins them:
-    one that returns from the driver later in the shutdown aborts the process.
-    """
+    """A fixed number of threads that run jobs in order of arrival."""
 
     def __init__(self, name: str, count: int = 1) -> None:
         self.count = count
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.submit: Callable[[Callable[[], None]], None] = self._jobs.put
-        self._threads = [
-            threading.Thread(target=self._serve, name=f"aiocl-{name}", daemon=True)
-            for _ in range(count)
-        ]
+        self._threads = [HelperThread(name, self._serve) for _ in range(count)]
         for thread in self._threads:
             thread.start()
 
@@ -146,7 +147,7 @@ class Poller:
         self._watches: dict[Watch, None] = {}
         self._bell = Bell()
         self._stopping = False
-        self._thread = threading.Thread(target=self._serve, name="aiocl-poller", daemon=True)
+        self._thread = HelperThread("poller", self._serve)
         self._thread.start()
 
     def add(self, watch: Watch) -> None:

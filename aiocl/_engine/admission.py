@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from aiocl._driver.threads import in_helper_thread
 from aiocl._errors import ClosedError, Error, WrongLoopError
-from aiocl._loop import Lock, is_in_a_loop
+from aiocl._loop import Lock, is_in_a_loop, signals
 
 
 class Admission:
@@ -55,6 +55,7 @@ class Admission:
                     "aiocl's own threads may not use a runtime, and this is one. The function of "
                     "a device.call should take Buffers as arguments, and return its result."
                 )
+            signals.guard()
             self.watchful = True
             self._guest = get_ident() if self.thread is not None else None
         if self._lock.is_held():

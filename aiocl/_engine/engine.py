@@ -25,7 +25,8 @@ from aiocl._exec.transfers import Means
 from aiocl._exec.waiting import Waiting
 from aiocl._loop import Lock, Loop, Waiters, wake_all
 from aiocl._memory.bounce import BouncePool
-from aiocl._memory.host import HostPool, host_size
+from aiocl._memory.budget import Budget
+from aiocl._memory.host import HostPool
 from aiocl._memory.pinned import PinnedMemory
 from aiocl._paging.pager import Pager
 from aiocl._paging.spill import SpillStore
@@ -48,6 +49,7 @@ class Settings:
     memory_limit: int | None
     spill_limit: int | None
     debug: bool
+    host_limit: int | None = None
 
 
 class Engine:
@@ -57,14 +59,16 @@ class Engine:
         self,
         loop: Loop,
         home: int,
-        count: int,
+        devices: list[api.Hardware],
         settings: Settings,
     ) -> None:
-        """Start the parts that `count` devices will share. `add_devices` comes next."""
+        """Start the parts that the devices will share. `add_devices` comes next."""
         self.profile, max_pending = settings.profile, settings.max_pending
         self._settings = settings
         self._timers = 0
-        self._host_size = host_size()
+        self._budget = budget = Budget(
+            devices, settings.host_limit, settings.memory_limit, settings.spill_limit
+        )
         self.devices: list[DeviceState] = []
         self.contexts: list[Context] = []
         self.lock = lock = Lock(home)
@@ -74,7 +78,7 @@ class Engine:
             lock.wake,
             Ledger(lock.outside),
             lambda node: self.planner.drop(node),
-            short_backlog=max(min(32 * count, max_pending // 2), 1),
+            short_backlog=max(min(32 * len(devices), max_pending // 2), 1),
         )
         self.progress = progress = Progress(lock, graph)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -83,18 +87,20 @@ class Engine:
         self.janitor = Workers("janitor")
         self.poller = Poller()
         self.builds = Builds(Compiler(lock, progress, self.builders))
-        self.pinned = PinnedMemory(self.copiers.count, progress.post, self.janitor.submit)
-        self.bounces = BouncePool(self.pinned, self.builders.submit)
+        upkeep = progress.sweeper, progress.post, self.janitor.submit
+        self.pinned = PinnedMemory(self.copiers.count, budget.pinned_pool, *upkeep)
+        self.bounces = BouncePool(
+            budget.small_pool, progress.sweeper, self.pinned, self.builders.submit
+        )
         threads = CopyThreads(self.copiers, self.pinned, progress, Limiter(graph))
         progress.limiters.append(threads.on_host)
         self.waiting = Waiting(loop, lock, graph, progress)
         means = Means(graph, lock, self.bounces, threads)
-        spill_limit = self._host_size // 2 if settings.spill_limit is None else settings.spill_limit
-        pool = HostPool(progress.post, self.janitor.submit)
-        store = SpillStore(spill_limit, pool, self.pinned, self.builders.submit, progress.post)
+        pool = HostPool(budget.small_pool, *upkeep)
+        store = SpillStore(budget.spill, pool, self.pinned, self.builders.submit, progress.post)
         self.pager = Pager(means, progress, self.devices, store, self.waiting.running_loop)
         self.costs = Costs(graph, self.devices, self._want_times)
-        self.snapshots = HostPool(progress.post, self.janitor.submit)
+        self.snapshots = HostPool(budget.small_pool, *upkeep)
         self.planner: Planner = Planner(
             self.admission,
             means,
@@ -136,7 +142,7 @@ class Engine:
                 self.graph,
                 self.progress,
                 self.profile,
-                self._settings.memory_limit,
+                self._budget.limit_of(hardware),
                 self.pager.refused,
             )
             self.devices.append(device)
@@ -184,7 +190,7 @@ class Engine:
             ranges = {use[:3] for node in ops for use in node.command.uses}
         sizes = [hi - lo for _, lo, hi in ranges]
         room = sum(device.memory.limit for device in self.devices)
-        return sum(sizes) - max(sizes, default=0) <= min(room // 2, self._host_size // 8)
+        return sum(sizes) - max(sizes, default=0) <= min(room // 2, self._budget.size // 8)
 
     def see(self, failure: Failure) -> None:
         """The calling task is about to raise this failure."""

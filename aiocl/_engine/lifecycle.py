@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import anyio.lowlevel
 
-from aiocl._driver import api, discovery
+from aiocl._driver import api, discovery, process
 from aiocl._driver.release import last_release, leak
 from aiocl._engine.engine import Engine, Settings
 from aiocl._loop import Waiters, current_loop, signals, wake_all
@@ -23,25 +23,28 @@ from aiocl._plan.graph import Barrier
 _open: dict[Lifecycle, None] = {}
 
 
-async def open_engine(settings: Settings) -> Lifecycle:
+async def open_engine(settings: Settings, adopt: Callable[[Lifecycle], None]) -> None:
+    """Wherever an interrupt comes, the engine is either closed again or has an owner."""
     loop, home = current_loop(), threading.get_ident()
     made: list[Lifecycle] = []
 
     def set_up() -> None:
         devices = discovery.find_devices(settings.selector)
-        engine = Engine(loop, home, len(devices), settings)
+        for device in devices:
+            process.check_after_fork(device)
+        engine = Engine(loop, home, devices, settings)
         made.append(Lifecycle(engine))
         engine.add_devices(devices)
 
     try:
         await loop.run_in_thread(set_up)
-        made[0].protect_from_signals()
+        signals.protect(made[0].engine.lock.is_held)
         await anyio.lowlevel.checkpoint()
+        adopt(made[0])
     except BaseException:
         if made:
             await made[0].close(finish=False)
         raise
-    return made[0]
 
 
 class Lifecycle:
@@ -52,14 +55,7 @@ class Lifecycle:
         self._barrier: Barrier | None = None
         self._withdrawn = False
         self._abandoned = False
-        self._cancel_hook: Callable[[], None] = lambda: None
         _open[self] = None
-
-    def protect_from_signals(self) -> None:
-        signals.protect(self.engine.lock.is_held)
-        # A loop removes its own handler as it ends, but only if it finds that one in place.
-        if signals.on_main_thread():
-            self._cancel_hook = current_loop().call_at_end(self.unprotect)
 
     def unprotect(self) -> None:
         signals.unprotect(self.engine.lock.is_held)
@@ -145,7 +141,6 @@ class Lifecycle:
         finally:
             _open.pop(self, None)
             self.engine.waiting.close()
-            self._cancel_hook()
             self.unprotect()
             self.closed = True
             wake_all(self._waiters)

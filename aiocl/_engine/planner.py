@@ -29,7 +29,7 @@ from aiocl._exec.device import DeviceState
 from aiocl._exec.foreign import ForeignEvents
 from aiocl._exec.progress import Progress
 from aiocl._exec.transfers import Arrival, Means, Migration, Read, Write
-from aiocl._loop.signals import deferred, guard
+from aiocl._loop.signals import deferred
 from aiocl._memory.host import HostPool
 from aiocl._memory.lent import LentArrays
 from aiocl._memory.storage import HostSource, Storage
@@ -233,7 +233,6 @@ class Planner:
 
     def _keep_up(self) -> None:
         """While the caller enqueues, the loop does not run, and the devices must not wait."""
-        guard()
         self._progress.attend(demand=True)
         self._countdown = min(self._max_pending - self._graph.pending, _POLL_EVERY) - 1
         if self._countdown < 0:

@@ -241,7 +241,7 @@ class Build:
 
 
 def _recipe(group: Group, source: Source, flags: list[str]) -> Recipe:
-    apart = [f"-DAIOCL_DEVICE={group[0].index}"] if group[0].quirks.builds_apart else []
+    apart = [f"-DAIOCL_DEVICE={group[0].serial}"] if group[0].quirks.builds_apart else []
     return Recipe([device.hardware for device in group], source, [*flags, *apart])
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aiocl._driver import api, blocks, images
+from aiocl._driver import api, blocks, images, queues
 from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
 from aiocl._driver.quirks import kind_of, quirks_of
 from aiocl._driver.threads import Workers, still_works
@@ -31,6 +32,7 @@ _HINTS = {
     -5: "The kernel may need more registers or local memory than the device has.",
     -51: "An argument has the wrong size for its parameter's type.",
 }
+_open: dict[int, int] = {}  # The devices of all runtimes, by their serial numbers.
 _ABOUT_SIZES = frozenset({-5, -53, -54, -55, -56, -63})
 
 
@@ -57,7 +59,7 @@ class DeviceState:
         graph: Graph,
         progress: Progress,
         profile: bool,
-        memory_limit: int | None,
+        memory_limit: int,
         on_shortage: Callable[[Node, int], None],
     ) -> None:
         """Set-up thread. `on_shortage` gets each held node that finds no memory."""
@@ -71,7 +73,7 @@ class DeviceState:
         self.local_memory = hardware.local_mem_size
         # About how many work-items it runs at once.
         self.lanes: int = hardware.max_compute_units * (8 if self.kind == "cpu" else 64)
-        self.call_queue: Any = self._make_queue(profile)
+        self.call_queue: Any = api.make_queue(context.raw, hardware, profile=profile)
         self.quirks = quirks = quirks_of(hardware)
         if quirks.in_place and not blocks.works_in_place(self.call_queue):
             self.quirks = quirks = replace(
@@ -86,6 +88,7 @@ class DeviceState:
             context.raw,
             hardware,
             memory_limit,
+            progress.sweeper,
             quirks.in_place,
             self._back,
             context.defer,
@@ -119,6 +122,10 @@ class DeviceState:
         self._samplers: dict[SamplerSpec, api.Sampler] = {}
         self._image_limits: ImageLimits | None = None
 
+        # No other open device has it. It is the lowest free one, so that builds are cached.
+        self.serial = next(
+            n for n in itertools.count() if _open.setdefault(n, id(self)) == id(self)
+        )
         self.caller = Workers("call")
         for stream in self.streams:
             progress.add_stream(stream, quirks.wait_after, self.kind == "cpu")
@@ -128,7 +135,7 @@ class DeviceState:
             context.members.append(self)
 
     def _make_queue(self, profile: bool) -> api.Queue:
-        return api.make_queue(self.context.raw, self.hardware, profile=profile)
+        return queues.keep_private(api.make_queue(self.context.raw, self.hardware, profile=profile))
 
     def _back(self, block: blocks.Block) -> None:
         if self.quirks.allocates_lazily:  # No other thread uses this queue, and it takes no turn.
@@ -229,3 +236,4 @@ class DeviceState:
         self.call_queue = None
         self.staging_queues.clear()
         self._samplers.clear()
+        del _open[self.serial]

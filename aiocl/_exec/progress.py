@@ -8,7 +8,7 @@
   thread that waits for its oldest event. Where only `wait()` tells of a hang, it does so after a
   while.
 - The progress thread, soon after that attention has lapsed. It naps between polls while a
-  driver has work, and otherwise sleeps until it is needed.
+  driver has work, and otherwise sleeps until it is needed, or the pools are to be swept.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from __future__ import annotations
 import functools
 import logging
 import math
-import threading
 from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
@@ -24,11 +23,12 @@ from time import perf_counter
 from typing import Protocol
 
 from aiocl._driver import api
-from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, Workers, wait_quietly
+from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, HelperThread, Workers, wait_quietly
 from aiocl._exec.deadline import Deadline
 from aiocl._exec.limiter import Limiter
 from aiocl._exec.stream import Stream
 from aiocl._loop import Lock
+from aiocl._memory.pool import Sweeper
 from aiocl._memory.residency import DeviceMemory
 from aiocl._plan.graph import Graph
 
@@ -54,6 +54,7 @@ class Progress:
         self.limiters: list[Limiter] = []
         self.memories: list[DeviceMemory] = []
         self.chores: dict[Chore, None] = {}
+        self.sweeper = Sweeper()
         self.poll_by = 0.0  # Whoever enqueues after this time must `attend`.
         self._dozing = True  # Nobody will look within a millisecond or so.
         self._lock = lock
@@ -69,7 +70,7 @@ class Progress:
         self._next_look = Deadline()  # The thread's.
         self._stopped = False
         self._last_act: Callable[[], None] | None = None
-        self.thread = threading.Thread(target=self._serve, name="aiocl-progress", daemon=True)
+        self.thread = HelperThread("progress", self._serve)
 
     def add_stream(self, stream: Stream, wait_after: float, on_a_cpu: bool) -> None:
         """Set-up thread. A thread waits for each command that has run for that many seconds."""
@@ -189,6 +190,8 @@ class Progress:
         # Before anything is looked at: a note that comes too late for this turn then rings.
         self._next_look.move(math.inf)
         self._dozing, self.poll_by = True, 0.0
+        if now >= self.sweeper.due:
+            self.sweeper.sweep()
         if late:
             self._set_away(now + _AWAY_FOR)
         elif self._away_until and now > self._away_until:
@@ -206,7 +209,7 @@ class Progress:
         if now < self._attended_until:
             self._stand_by()
             return
-        nap = LONGEST_NAP if self.chores else math.inf
+        nap = LONGEST_NAP if self.chores else self.sweeper.due - now
         if self._graph.runnable or self._graph.cascades:
             nap = SHORTEST_NAP
         elif self._noted:

@@ -17,7 +17,7 @@ from aiocl._exec.forecast import Forecast
 from aiocl._exec.progress import Progress
 from aiocl._exec.stream import command_of
 from aiocl._loop import Lock, Loop, Steps, Waiters, current_loop, sleep_until
-from aiocl._loop.signals import deferred, guard
+from aiocl._loop.signals import deferred
 from aiocl._plan.graph import Graph
 
 _HOPELESS = 1e-3  # Polling is in vain for a command that should take this much longer.
@@ -76,7 +76,6 @@ class Waiting:
                 self._ticking = True
                 loop.call_soon(self._tick)
         while not done():
-            guard()
             self._sleepers += 1
             try:
                 yield from loop.park(waiters(), done)
@@ -94,7 +93,6 @@ class Waiting:
         self._spin_until = 0.0
         while not done():
             if not self._poll(done) or perf_counter() >= deadline:
-                guard()
                 return sleep_until(waiters(), done, deadline)
         return True
 

@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 
 import anyio
 
+from aiocl._loop import signals
+
 T = TypeVar("T")
 
 # Who waits for something: a token, and the function that wakes it from any thread. It is a
@@ -60,10 +62,6 @@ class Loop(ABC):
     @abstractmethod
     def is_running(self) -> bool:
         """Any thread."""
-
-    @abstractmethod
-    def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
-        """Run `callback` as the loop ends, if it tells. Returns a function that cancels this."""
 
     @abstractmethod
     def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
@@ -121,11 +119,14 @@ class Loop(ABC):
             wake_all(waiters)
 
         thread = threading.Thread(target=run, name="aiocl-setup")
-        thread.start()
         try:
+            with signals.postponed():
+                thread.start()
             await self.wait_shielded(waiters, lambda: results or errors)
         finally:
-            thread.join()
+            with signals.postponed():
+                if thread.is_alive():
+                    thread.join()
         if errors:
             raise errors.pop()
         return results[0]

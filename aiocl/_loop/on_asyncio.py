@@ -34,9 +34,6 @@ class AsyncioLoop(Loop):
     def is_running(self) -> bool:
         return self._loop.is_running()
 
-    def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
-        return lambda: None  # asyncio does not tell, and a stopped loop may run again.
-
     def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
         contextvars.Context().run(self._loop.add_reader, fd, callback)
         return lambda: self._from_any_thread(self._loop.remove_reader, fd)

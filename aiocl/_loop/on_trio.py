@@ -59,36 +59,17 @@ class TrioLoop(Loop):
             return False
         return True
 
-    def call_at_end(self, callback: Callable[[], None]) -> Callable[[], None]:
-        async def await_the_end(scope: trio.CancelScope) -> None:
-            try:
-                await trio.sleep_forever()
-            finally:
-                if not scope.cancel_called:
-                    callback()
-
-        return self._run_beside(await_the_end)
-
     def watch(self, fd: int, callback: Callable[[], None]) -> Callable[[], None]:
-        async def serve(_: object) -> None:
-            while True:
-                await trio.lowlevel.wait_readable(fd)
-                callback()
-
-        return self._run_beside(serve)
-
-    def _run_beside(
-        self, work: Callable[[trio.CancelScope], Awaitable[None]]
-    ) -> Callable[[], None]:
-        """Run `work` in a system task, until any thread calls the function returned."""
         scope = trio.CancelScope()
 
-        async def run() -> None:
+        async def serve() -> None:
             with scope:
-                await work(scope)
+                while True:
+                    await trio.lowlevel.wait_readable(fd)
+                    callback()
 
         with contextlib.suppress(RuntimeError):  # The loop is ending already.
-            trio.lowlevel.spawn_system_task(run, name="aiocl")
+            trio.lowlevel.spawn_system_task(serve, name="aiocl")
         return functools.partial(self.call_soon, scope.cancel)
 
     def spawn(

@@ -6,7 +6,9 @@ So while that thread uses a runtime, each handler is wrapped:
 - If the main thread holds an engine's lock, the handler runs when the lock is released.
 - Where an exception would be lost, or would lose a task, the signal is sent again instead.
 
-Programs and notebooks install handlers at any time, so the engine calls `guard` now and then.
+No other code may see a wrapper. asyncio and trio take over Ctrl-C only if they find Python's own
+handler, and give it back only if they find theirs. So meanwhile the two functions beneath
+`signal.signal` and `signal.getsignal` are replaced, by ones that wrap and unwrap.
 """
 
 from __future__ import annotations
@@ -14,17 +16,18 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import asyncio
+import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK"
 _NUMBERS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
-# The public getsignal makes an enum of its answer, which takes as long as a launch.
 _handler_of: Callable[[int], Any] = _signal.getsignal
+_install: Callable[[int, Any], Any] = _signal.signal
 _RESENDS = 20
 # The loops' own handlers do nothing but wake them, and must not see a signal twice.
 _OF_A_LOOP = "asyncio.unix_events", "uvloop.loop"
@@ -32,7 +35,6 @@ _FRAGILE = "asyncio.", "weakref", "_weakrefset"  # The last two run in callbacks
 
 deferred: list[int] = []  # Signals that came while the main thread held a lock.
 _locks: dict[Callable[[], bool], None] = {}  # Each tells whether this thread holds it.
-_seen: list[object] = []
 
 
 class _Guarded:
@@ -83,15 +85,12 @@ def protect(is_held: Callable[[], bool]) -> None:
 
 
 def guard() -> None:
-    """In the main thread, wrap the handlers that are new since the last call."""
-    if not on_main_thread() or list(map(_handler_of, _NUMBERS)) == _seen or not _locks:
-        return
-    for number in _NUMBERS:
-        handler = _handler_of(number)
-        wrapped = isinstance(handler, _Guarded) or getattr(handler, "__module__", "") in _OF_A_LOOP
-        if callable(handler) and not wrapped:
-            signal.signal(number, _Guarded(handler))
-    _seen[:] = map(_handler_of, _NUMBERS)
+    """Only the main thread can wrap the handlers, so it calls this before it takes a lock."""
+    if _locks and on_main_thread():
+        _signal.signal, _signal.getsignal = _install_wrapped, _unwrapped_handler_of
+        for number in _NUMBERS:
+            if _needs_wrapping(number, handler := _handler_of(number)):
+                _install(number, _Guarded(handler))
 
 
 def unprotect(is_held: Callable[[], bool]) -> None:
@@ -100,8 +99,42 @@ def unprotect(is_held: Callable[[], bool]) -> None:
     if not _locks and on_main_thread():
         for number in _NUMBERS:
             if isinstance(handler := _handler_of(number), _Guarded):
-                signal.signal(number, handler.handler)
-        _seen.clear()
+                _install(number, handler.handler)
+        _signal.signal, _signal.getsignal = _install, _handler_of
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """No handler runs in this block, if it is the main thread's."""
+    thread = threading.get_ident()
+
+    def is_inside() -> bool:
+        return threading.get_ident() == thread
+
+    try:
+        protect(is_inside)
+        yield
+    finally:
+        unprotect(is_inside)
+        deliver_deferred()
+
+
+def _needs_wrapping(number: int, handler: Any) -> bool:
+    is_safe = isinstance(handler, _Guarded) or getattr(handler, "__module__", "") in _OF_A_LOOP
+    return number in _NUMBERS and callable(handler) and not is_safe
+
+
+def _install_wrapped(number: int, handler: Any) -> Any:
+    wrapped = _Guarded(handler) if _needs_wrapping(number, handler) else handler
+    return _unwrapped(_install(number, wrapped))
+
+
+def _unwrapped_handler_of(number: int) -> Any:
+    return _unwrapped(_handler_of(number))
+
+
+def _unwrapped(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Guarded) else handler
 
 
 def deliver_deferred() -> None:

@@ -15,12 +15,11 @@ from collections.abc import Callable
 
 from aiocl._driver.blocks import Bytes
 from aiocl._memory.pinned import Job, PinnedMemory, lease
+from aiocl._memory.pool import PINNED_PATIENCE, Sweeper
 
 _SMALLEST = 64 << 10
 _CHUNK = 4 << 20
-_CAP = 256 << 20
-_LARGEST = _CAP // 4
-_SNAPSHOT_CAP = _CAP * 3 // 4  # Snapshots may live long, and must leave room for transfers.
+_KEPT_CHUNKS = 2  # From the start, and however idle.
 
 
 class _Chunk:
@@ -29,6 +28,7 @@ class _Chunk:
         self.release = release
         self.piece_size = 0
         self.taken = 0
+        self.idle_rounds = 0
 
 
 class Piece:
@@ -41,7 +41,12 @@ class Piece:
 
 
 class BouncePool:
-    def __init__(self, pinned: PinnedMemory, in_thread: Callable[[Job], None]) -> None:
+    def __init__(
+        self, cap: int, sweeper: Sweeper, pinned: PinnedMemory, in_thread: Callable[[Job], None]
+    ) -> None:
+        self._cap = cap
+        self._sweeper = sweeper
+        sweeper.pools.append(self._sweep)
         self._pinned = pinned
         self._in_thread = in_thread
         self._chunks: list[_Chunk] = []
@@ -55,8 +60,8 @@ class BouncePool:
 
     def warm_up(self) -> None:
         """Set-up thread. Have enough for a program's first small transfers."""
-        self._chunks += [_Chunk(*self._pinned.for_the_runtime(_CHUNK)) for _ in range(2)]
-        self._size += 2 * _CHUNK
+        self._chunks += [_Chunk(*self._pinned.for_the_runtime(_CHUNK)) for _ in range(_KEPT_CHUNKS)]
+        self._size += _KEPT_CHUNKS * _CHUNK
 
     def take(self, nbytes: int) -> Piece | None:
         size = _SMALLEST if nbytes <= _SMALLEST else 1 << (nbytes - 1).bit_length()
@@ -67,6 +72,7 @@ class BouncePool:
                 return None
         piece = free.pop()
         piece.chunk.taken += 1
+        piece.chunk.idle_rounds = 0
         return piece
 
     def give(self, piece: Piece) -> None:
@@ -76,7 +82,8 @@ class BouncePool:
     def take_for_snapshot(self, nbytes: int) -> Bytes | None:
         """An array that gives its memory back when it is dropped."""
         self._collect()
-        if nbytes > min(_LARGEST, _SNAPSHOT_CAP - self._in_snapshots):
+        # Snapshots may live long, and must leave room for transfers.
+        if nbytes > min(self._cap // 4, self._cap * 3 // 4 - self._in_snapshots):
             return None
         if (piece := self.take(nbytes)) is None:
             return None
@@ -112,23 +119,34 @@ class BouncePool:
             self._forget_pieces(chunk)
             chunk.piece_size = size
             self._free[size] += [Piece(chunk, row) for row in chunk.memory.reshape(-1, size)]
-            if not was_cut or self._size + wanted > _CAP:
+            if not was_cut or self._size + wanted > self._cap:
                 return
         if not self._ordered:
             self._order(wanted, idle)
 
     def _order(self, nbytes: int, idle: list[_Chunk]) -> None:
-        if self._size - sum(chunk.memory.size for chunk in idle) + nbytes > _CAP:
+        if self._size - sum(chunk.memory.size for chunk in idle) + nbytes > self._cap:
             return
-        while self._size + nbytes > _CAP:
-            chunk = idle.pop()
-            self._forget_pieces(chunk)
-            self._chunks.remove(chunk)
-            self._size -= chunk.memory.size
-            self._in_thread(chunk.release)
+        while self._size + nbytes > self._cap:
+            self._release(idle.pop())
+        self._sweeper.wake()
         self._ordered = True
         self._size += nbytes
         self._in_thread(functools.partial(self._pin, nbytes))
+
+    def _release(self, chunk: _Chunk) -> None:
+        self._forget_pieces(chunk)
+        self._chunks.remove(chunk)
+        self._size -= chunk.memory.size
+        self._in_thread(chunk.release)
+
+    def _sweep(self) -> bool:
+        self._collect()
+        for chunk in self._chunks[_KEPT_CHUNKS:]:
+            chunk.idle_rounds += not chunk.taken
+            if chunk.idle_rounds > PINNED_PATIENCE:
+                self._release(chunk)
+        return self._ordered or len(self._chunks) > _KEPT_CHUNKS
 
     def _pin(self, nbytes: int) -> None:
         """Helper thread."""

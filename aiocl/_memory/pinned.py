@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from aiocl._driver import api, blocks
 from aiocl._driver.blocks import Bytes, Pinned
-from aiocl._memory.pool import Pool
+from aiocl._memory.pool import PINNED_PATIENCE, Pool, Sweeper
 
 SLAB = 8 << 20
-_POOL_CAP = 1 << 30
 
 _log = logging.getLogger("aiocl")
 
@@ -50,14 +49,19 @@ def is_pinned(array: NDArray[Any]) -> bool:
 
 class PinnedMemory:
     def __init__(
-        self, slabs: int, post: Callable[[Job], None], janitor: Callable[[Job], None]
+        self,
+        slabs: int,
+        cap: int,
+        sweeper: Sweeper,
+        post: Callable[[Job], None],
+        janitor: Callable[[Job], None],
     ) -> None:
         """`post` runs a job under the engine's lock, and `janitor` in a helper thread."""
         self.queue: api.Queue | None = None  # Of a scratch context, if a device gains from pinning.
         self._slab_count = slabs
         self._post = post
         self._janitor = janitor
-        self._pool: Pool[Pinned] = Pool(_POOL_CAP)
+        self._pool: Pool[Pinned] = Pool(cap, sweeper, self._free, PINNED_PATIENCE)
         self._own: set[Pinned] = set()
         self._free_slabs: list[Bytes] | None = None
         self._local = threading.local()

@@ -9,6 +9,7 @@ From then on the pager has the blocks, and *grants* each node those that it need
 
 from __future__ import annotations
 
+import functools
 import weakref
 from bisect import bisect_left
 from collections import deque
@@ -19,7 +20,7 @@ from typing import Any
 from aiocl._driver import api, blocks
 from aiocl._driver.blocks import Block, size_class
 from aiocl._driver.images import ImageSpec
-from aiocl._memory.pool import Pool
+from aiocl._memory.pool import Pool, Sweeper
 from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._native import mypyc_attr
 from aiocl._plan.coherence import Place
@@ -51,7 +52,8 @@ class DeviceMemory:
         place: Place,
         context: api.Context,
         hardware: api.Hardware,
-        limit: int | None,
+        limit: int,
+        sweeper: Sweeper,
         in_place: bool,
         back: Callable[[Block], None],
         defer: Callable[[Callable[[], None], float], None],
@@ -60,11 +62,12 @@ class DeviceMemory:
         """`back` makes the driver find memory for a new block. `defer` runs a release in a helper
         thread. `on_dropped` asks, from any thread, that `collect` be called soon."""
         size: int = hardware.global_mem_size
-        self.limit = size if limit is None else min(size, limit)
+        self.limit = limit
         self.max_allocation: int = hardware.max_mem_alloc_size
         self.used = 0  # By live buffers.
         self.taken = 0  # Also by copies of views, and by what foreign code has kept.
-        self.pool: Pool[Block] = Pool(size // (4 if in_place else 8))
+        release = functools.partial(self._release, patience=RELEASE_PATIENCE)
+        self.pool: Pool[Block] = Pool(size // (4 if in_place else 8), sweeper, release)
         self.grants: dict[Node, list[Grant]] | None = None  # Set while the pager has the blocks.
         self.generation = 0  # While it stays the same, a live buffer keeps its block.
         self.dropped: deque[_Owner] = deque()

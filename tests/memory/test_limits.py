@@ -8,7 +8,17 @@ import pytest
 
 import aiocl
 from tests.memory.support import SIZE, N, first, may_spill, room_for
-from tests.support import in_a_container, ints, run_python, settle, two_devices
+from tests.support import (
+    idle_host_memory,
+    in_a_container,
+    ints,
+    naps_taken,
+    run_python,
+    settle,
+    sweep_quickly,
+    two_devices,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -49,6 +59,37 @@ async def test_the_store_gets_half_of_a_container(monkeypatch, tmp_path, members
     async with aiocl.Runtime(two_devices()[:1], memory_limit=SIZE) as rt:
         with pytest.raises(aiocl.OutOfMemoryError, match="spill_limit is 131,072"):
             await rt.devices[0].fill(rt.empty(4 * N, "int32"), 1)
+
+
+@may_spill
+async def test_by_default_cpu_devices_evicted_data_and_pools_fit_a_container(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(f"{32 * SIZE}\n")
+    in_a_container(monkeypatch, tmp_path, "0::/\n")
+    async with aiocl.Runtime(two_devices()[-1:] * 2) as rt:
+        buffers = []
+        with pytest.raises(aiocl.OutOfMemoryError, match=f"spill_limit is {8 * SIZE:,}"):
+            for device in rt.devices * 32:
+                buffers.append(rt.empty(N, "int32"))
+                await device.fill(buffers[-1], len(buffers))
+                assert sum(d.memory_used + d.memory_pooled for d in rt.stats().devices) <= 16 * SIZE
+        assert len(buffers) == 25
+        assert [(await x.read())[0] for x in buffers[:-1]] == list(range(1, 25))
+
+
+async def test_pools_give_back_what_lies_idle(either_driver, monkeypatch):
+    sweep_quickly(monkeypatch)
+    async with aiocl.Runtime(two_devices()[:1]) as rt:
+        device, at_first = rt.devices[0], idle_host_memory(rt)
+        for _ in range(3):
+            await device.fill(rt.array(ints(1 << 21))[1:], 1)
+            await device.fill(rt.empty(N, "int32"), 1)
+            await rt.pinned(N, "int32")
+        await until(lambda: first(rt).memory_pooled and idle_host_memory(rt) > at_first)
+        await until(lambda: not first(rt).memory_pooled and idle_host_memory(rt) == at_first)
+        await settle()
+        with naps_taken() as naps:
+            await anyio.sleep(0.2)
+        assert len(naps) < 3
 
 
 @room_for(4)

@@ -1,0 +1,67 @@
+"""Processes in which the drivers or aiocl's threads would hang: forked ones, and gevent's."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from aiocl._driver import api, blocks
+from aiocl._driver.release import leak
+from aiocl._errors import WrongLoopError
+
+_PATIENCE = 5.0  # Seconds, for a fill of a few bytes.
+_STATUS = Path("/proc/self/stat")
+_FORKED_WITHOUT_EXEC = 0x40  # Among Linux's flags of a process.
+_FORKED = (
+    "This process was forked after OpenCL had been used, and drivers do not survive "
+    'a fork. Start workers with the "spawn" method, or fork before using OpenCL.'
+)
+
+_import_pid = os.getpid()
+_driver_pid: int | None = None  # The process in which aiocl loaded the drivers.
+
+
+def check_threads() -> None:
+    """A driver's calls block a whole thread, so greenlets cannot stand in for aiocl's helpers."""
+    library = threading.get_ident.__module__.partition(".")[0]
+    if library != "_thread":
+        raise WrongLoopError(
+            f"{library} has replaced Python's threads, and aiocl needs real ones. Leave them "
+            "unpatched, with thread=False, or use another worker class, such as gunicorn's gthread."
+        )
+
+
+def claim_drivers() -> None:
+    global _driver_pid
+    if _driver_pid not in (None, os.getpid()):
+        raise WrongLoopError(_FORKED)
+    _driver_pid = os.getpid()
+
+
+def check_after_fork(device: api.Hardware) -> None:
+    """Other code may have loaded the driver before a fork, and only a trial can tell. PoCL then
+    lacks its threads and runs nothing, and NVIDIA's driver refuses."""
+    if not _was_forked():
+        return
+    try:
+        context = api.make_context([device])
+        queue, block = api.make_queue(context, device), blocks.allocate(context, 4, False)
+        event = api.fill(queue, block.mem, bytes(4), 0, 4)
+        api.flush(queue)
+    except api.Error as error:
+        refusal = f"{device.name.strip()} answers {api.code_name(api.code_of(error))}."
+        raise WrongLoopError(f"{refusal} {_FORKED}") from None
+    deadline = time.monotonic() + _PATIENCE
+    while api.status_of(event) > 0:
+        if time.monotonic() > deadline:
+            leak((context, queue, block, event))
+            raise WrongLoopError(f"{device.name.strip()} runs no command. {_FORKED}")
+        time.sleep(0.001)
+
+
+def _was_forked() -> bool:
+    if os.getpid() != _import_pid or not _STATUS.exists():
+        return os.getpid() != _import_pid
+    return bool(int(_STATUS.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
