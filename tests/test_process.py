@@ -7,10 +7,11 @@ import subprocess
 import sys
 import textwrap
 
+import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._driver import discovery, quirks
+from aiocl._driver import discovery, process, quirks
 from aiocl._driver.quirks import kind_of
 from tests.support import ROOT, driver_error, run_python
 
@@ -181,6 +182,17 @@ def test_a_fork_after_pyopencl_is_refused_and_one_before_it_works(before, after,
             print("ended with", os.wait()[1])
     """)
     assert expected in child.stdout and "ended with 0" in child.stdout, child.stderr
+
+
+def test_a_driver_that_refuses_every_call_after_a_fork_is_explained(monkeypatch):
+    def refusing(*_):
+        raise driver_error(-33)
+
+    monkeypatch.setattr(process, "_was_forked", lambda: True)
+    monkeypatch.setattr(cl.Platform, "get_devices", refusing)
+    monkeypatch.setattr(cl.Platform, "name", property(refusing))
+    with pytest.raises(aiocl.WrongLoopError, match="INVALID_DEVICE.*forked"):
+        aiocl.find_devices()
 
 
 @pytest.mark.parametrize(("thread", "expected"), [(True, "gevent has replaced"), (False, "5")])

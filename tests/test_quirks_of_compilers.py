@@ -132,6 +132,24 @@ async def test_a_dropped_const_is_noticed_where_the_log_forgets_warnings(rt, mon
     assert await x.read() == [7]
 
 
+async def test_an_entry_point_keeps_the_type_of_a_local_argument(like_a_gpu, rt, monkeypatch):
+    """NVIDIA aligns the memory for that type, and loses the device at a misaligned store."""
+    real = compiler._Program
+
+    def aligning(context, source, *binaries):
+        if not binaries and re.search(rb"local (void|char) ?\*", source):
+            source += b"\n#error misaligned"
+        return real(context, source, *binaries)
+
+    monkeypatch.setattr(compiler, "_Program", aligning)
+    program = await rt.build("""
+        typedef struct { long n; } wide;
+        kernel void k(global int *x, volatile local wide *t) { t->n = 7; *x = t->n; }
+    """)
+    program.k(rt.devices[0], 1, 1, (x := rt.zeros(64, "int32"))[32:], aiocl.LocalMemory(8))
+    assert (await x.read())[32] == 7 and not rt.stats().view_copies
+
+
 @pytest.mark.parametrize("fault", ["loader", "load"])
 async def test_a_binary_that_does_not_load_is_built_from_source(like_a_gpu, rt, monkeypatch, fault):
     def refusing(*_):

@@ -53,7 +53,11 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
     if at_least < 1:
         raise ValueError(f"at_least must be 1 or more, not {at_least}.")
     selector = checked(selector)
-    process.claim_drivers()
+    with process.using_drivers():
+        return _found(selector, at_least)
+
+
+def _found(selector: str | list[cl.Device] | cl.Context | None, at_least: int) -> list[cl.Device]:
     if isinstance(selector, cl.Context):
         devices = list(selector.devices)
     elif isinstance(selector, list):

@@ -128,8 +128,8 @@ def _entry_point(name: str, signature: tuple[Parameter, ...], group: tuple[int, 
         declared, argument = parameter.type, f"aiocl_{index}"
         if index in pointers:
             declared = f"__{parameter.space} char *"
-        elif parameter.space == "local":
-            declared = "__local void *"
+        elif parameter.space == "local":  # NVIDIA aligns the memory for the type that it is given.
+            declared = f"__local {declared}"
         elif parameter.image:
             declared = f"{'__read_only' if parameter.read_only else '__write_only'} {declared}"
         parameters.append(f"{declared} {argument}")

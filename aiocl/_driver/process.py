@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from aiocl._driver import api, blocks
@@ -33,26 +35,32 @@ def check_threads() -> None:
         )
 
 
-def claim_drivers() -> None:
+@contextlib.contextmanager
+def using_drivers() -> Iterator[None]:
+    """For the first calls to them. Other code may have loaded them before a fork, and NVIDIA's
+    then refuses every call."""
     global _driver_pid
     if _driver_pid not in (None, os.getpid()):
         raise WrongLoopError(_FORKED)
     _driver_pid = os.getpid()
+    try:
+        yield
+    except api.Error as error:
+        if not _was_forked():
+            raise
+        refusal = api.code_name(api.code_of(error))
+        raise WrongLoopError(f"A driver answers {refusal}. {_FORKED}") from None
 
 
 def check_after_fork(device: api.Hardware) -> None:
-    """Other code may have loaded the driver before a fork, and only a trial can tell. PoCL then
-    lacks its threads and runs nothing, and NVIDIA's driver refuses."""
+    """PoCL then lacks its threads, and accepts commands but runs none. Only a trial can tell."""
     if not _was_forked():
         return
-    try:
+    with using_drivers():
         context = api.make_context([device])
         queue, block = api.make_queue(context, device), blocks.allocate(context, 4, False)
         event = api.fill(queue, block.mem, bytes(4), 0, 4)
         api.flush(queue)
-    except api.Error as error:
-        refusal = f"{device.name.strip()} answers {api.code_name(api.code_of(error))}."
-        raise WrongLoopError(f"{refusal} {_FORKED}") from None
     deadline = time.monotonic() + _PATIENCE
     while api.status_of(event) > 0:
         if time.monotonic() > deadline:

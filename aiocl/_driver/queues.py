@@ -58,8 +58,8 @@ def beside(queue: api.Queue, context: api.Context) -> list[api.Queue]:
 def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T:
     """Call it, and add the queues that it makes to `kept`, for `beside` to find them.
 
-    PoCL lets a queue be released while its work goes on, and then nothing can wait for that. Only
-    a profiling hook can step in before. That is slow, so it is used in a function's first call,
+    A queue may be released while its work goes on, and then nothing can wait for that. Only a
+    profiling hook can step in before. That is slow, so it is used in a function's first call,
     and after that only if it has made a queue.
     """
     if not _makes_queues.get(kind, True):
