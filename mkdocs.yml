@@ -42,7 +42,6 @@ nav:
   - tracing.md
   - dask.md
   - command-line.md
-  - upgrading.md
   - api.md
   - benchmarks.md
   - architecture.md

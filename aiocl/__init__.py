@@ -36,7 +36,7 @@ from aiocl._errors import (
 from aiocl._trace.recorder import Trace
 from aiocl._trace.summary import TraceSummary
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AccessError",
