@@ -171,7 +171,7 @@ async def test_one_element_stands_for_all(rt):
         ("y[i] = *(x + i)", None),
         ("y[i] = 2 * x[n - 1 - i]", None),
         ("y[i] = AT(x)", None),
-        ("atomic_inc(x + i)", None),
+        ("atomic_add(x + i, y[i])", None),
         ("y[i] = vload2(i, x).x", None),
         ("y[i] = NEXT", None),
         ("y[i] = EITHER", None),
@@ -191,7 +191,9 @@ async def test_code_that_may_reach_past_one_element_is_refused(rt, code, total):
         #define FIRST (x)[0]
     """
     if "EITHER" in code:
-        preamble += "#ifdef A\n#define EITHER 0\n#else\n#define EITHER NEXT\n#endif"
+        preamble += (
+            "#ifdef __NO_SUCH_COMPILER__\n#define EITHER 0\n#else\n#define EITHER NEXT\n#endif"
+        )
     kernel = await rt.elementwise("int *x, int *y", code, preamble=preamble)
     x, y = rt.array(ints(1, 7)), rt.zeros(6, "int32")
     if total is None:
@@ -218,8 +220,33 @@ async def test_the_length_is_that_of_the_indexed_buffers_and_a_table_has_any(rt)
         total(rt.auto, rt.empty(0, "int32"), rt.zeros(2, "int32"))
 
 
+@pytest.mark.parametrize("at", ["*(x + i)", "x[(int)i]", "x[n - 1 - i]", "x[k]"])
+async def test_an_index_that_is_i_in_disguise_gives_the_length_too(rt, at):
+    code = f"long k = i; {at} += s[i]"
+    add, x = await rt.elementwise("const int *s, int *x", code), rt.zeros(300, "int32")
+    add(rt.devices[0], rt.array(ints(1, 7)), x)
+    assert (await x.read() == 7).all()
+    with pytest.raises(ValueError, match="has 8 elements, but s has 300"):
+        add(rt.devices[0], rt.zeros(300, "int32"), x[:8])
+
+
+async def test_macros_that_only_the_compiler_can_choose_do_not_hinder_plain_code(rt):
+    preamble = """
+        #include <pyopencl-random123/philox.cl>
+        #ifdef cl_khr_fp64
+        #define TWICE(v) (2 * (v))
+        #else
+        #define TWICE(v) ((v) + (v))
+        #endif
+    """
+    arguments, code = "const int *a, const int *x, int *v", "v[i] = TWICE(x[i]) + TWICE(a[0])"
+    kernel, x = await rt.elementwise(arguments, code, preamble=preamble), rt.array(ints(5))
+    kernel(rt.devices[0], rt.array(ints(1, 3)), x, x)
+    assert_array_equal(await x.read(), 2 * ints(5) + 6)
+
+
 async def test_with_no_bare_index_all_buffers_give_the_length(rt):
-    flip = await rt.elementwise("const int *x, int *y", "y[n - 1 - i] = *(x + i)")
+    flip = await rt.elementwise("const int *x, int *y", "y[2 * (n - 1 - i) / 2] = x[i + 0]")
     flip(rt.devices[0], rt.array(ints(5)), y := rt.empty(5, "int32"))
     assert_array_equal(await y.read(), ints(5)[::-1])
     with pytest.raises(ValueError, match="has 5 elements, but x has 3"):
@@ -234,6 +261,8 @@ async def test_with_no_bare_index_all_buffers_give_the_length(rt):
         ("y[n - 1 - i] = x[i]", None),
         ("y[i] = AFTER(x[i])", None),
         ("y[i] += x[i] & x[i]", 2 * ints(16)),
+        ("int k = i; y[k] += *(x + i)", 2 * ints(16)),
+        ("int k = i; k /= 2; y[i] += x[k]", None),
         ("volatile int unused = y[i] + x[n - 1 - i]", ints(16)),
     ],
 )
@@ -249,6 +278,18 @@ async def test_one_buffer_is_input_and_output_only_at_the_same_index(rt, code, e
     else:
         kernel(rt.devices[0], m, m)
         assert_array_equal(await m.read(), expected)
+
+
+async def test_one_argument_is_not_read_where_another_element_writes_it(rt):
+    for code in "m[i] += m[i % 4 * 4 + i / 4]", "m[i] /= m[0]":
+        with pytest.raises(ValueError, match=r"\(m\) is written at \[i\] and also used elsewhere"):
+            (await rt.elementwise("int *m", code))(rt.devices[0], rt.array(ints(16, 1)))
+    for code, expected in [
+        ("if (i % 2) m[i] += m[i - 1]", [0, 0, 1, 2]),
+        ("m[i] = m[m[i]]", [0, 0, 0, 0]),
+    ]:
+        (await rt.elementwise("int *m", code))(rt.devices[0], m := rt.array(ints(4) // 2))
+        assert (await m.read()).tolist() == expected
 
 
 async def test_a_reduction_that_declares_no_argument_takes_only_its_own_numbers(rt):

@@ -75,6 +75,26 @@ async def test_in_a_queue_that_it_has_dropped_before_it_returns(rt, launch):
         await check(rt.devices[0], lambda queue, x, y: helper(x, y))
 
 
+async def test_in_a_queue_that_it_makes_and_drops_only_in_a_later_call(rt, launch):
+    device = rt.devices[0]
+
+    def library(queue, x, y):
+        launch(cl.CommandQueue(queue.context, device.cl) if len(x) == 40 else queue, x, y)
+
+    await check(device, library, at=8)
+    await check(device, library)
+
+
+async def test_in_a_queue_that_the_collector_has_frozen(rt, launch):
+    theirs = new_queue(rt.devices[0])
+    gc.freeze()
+    try:
+        await check(rt.devices[0], lambda queue, x, y: launch(theirs, x, y) and None)
+        assert gc.get_freeze_count() > 1000
+    finally:
+        gc.unfreeze()
+
+
 async def test_in_the_queue_that_it_got_from_another_device():
     async with aiocl.Runtime(two_devices()[-1:] * 2, shared_context=True) as rt:
         a, b = rt.devices
@@ -104,8 +124,8 @@ async def test_queues_are_searched_for_only_when_there_is_a_new_one_and_none_is_
     theirs = new_queue(device)
     theirs.tag = np.zeros(1)
     for _ in range(10):
-        await device.call(lambda queue: None)
-    assert 1 <= len(searches) <= 2
+        await device.call(lambda queue: cl.enqueue_marker(queue).command_queue and None)
+    assert 1 <= len(searches) <= 3
     tag = weakref.ref(theirs.tag)
     del theirs
     assert tag() is None

@@ -24,6 +24,7 @@ from aiocl._memory.storage import Storage
 from aiocl._plan.node import WRITE, Command
 from aiocl._source import expressions as text
 from aiocl._source.expressions import EACH, FINAL, LOOPING, SPREADING, Expression
+from aiocl._source.preprocess import code_of
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -49,7 +50,7 @@ class _Generated:
         self._code = code
         self._kernels = {each: kernel._called(name) for each, kernel in kernels.items()}
         self._group = group
-        self._reaches = reaches = code.reaches(kernels[EACH]._build.source.code)
+        self._reaches = reaches = code.reaches(code_of(kernels[EACH]._build.source))
         self._pointers = list(reaches)
         # Those that give the length. The others are tables.
         self._sizing = {at for at, reach in reaches.items() if reach.own} or set(reaches)
@@ -60,6 +61,7 @@ class _Generated:
             if (reaches[at].others or reaches[other].others)
             and (reaches[at].written or reaches[other].written)
         ]
+        self._racing = next((at for at, reach in reaches.items() if reach.races), None)
         signature = kernels[EACH]._signature()
         # Any other vector may be made of plain numbers, but here that would be a wrong sum.
         self._dtypes = {
@@ -137,6 +139,12 @@ class _Generated:
             raise ValueError(
                 f"{self._label(stray)} has one element where others have {length:,}, and the "
                 f"code may reach past it. Write only {name}[0] or {name}[i], or pass a longer one."
+            )
+        if self._racing is not None:
+            raise ValueError(
+                f"{self._label(self._racing)} is written at [i] and also used elsewhere, so the "
+                "result would depend on the order of the elements. Read from a second argument, "
+                "and pass a copy for that."
             )
         for at, other in self._rivals:
             a, b = args[at], args[other]

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiocl._driver.signatures import BUILT_IN, FORMATS
 from aiocl._exec.compute import Launch
+from aiocl._source.preprocess import code_of
 from aiocl._source.strides import row_dimension
 
 _MOST_ANSWERS = 256
@@ -32,7 +33,7 @@ class RowDimensions:
                 read = functools.partial(self._number, launch, position, FORMATS[match[1]])
                 numbers[parameter.name] = read
         work, group, _ = launch.sizes
-        code, kernel = launch.build.source.code, launch.entry.name
+        code, kernel = code_of(launch.build.source), launch.entry.name
         answer = row_dimension(code, kernel, written, numbers, work, group or (1,) * len(work))
         if len(self._answers) >= _MOST_ANSWERS:
             self._answers.clear()

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from aiocl._api.device import Device, Devices
     from aiocl._api.program import Kernel
 
-_ONLY_READ = "If the kernel only reads it, add const, or use aiocl.In() or kernel.declare()."
-
 
 @dataclass(frozen=True, slots=True)
 class Rows:
@@ -162,15 +160,19 @@ class SplitKernel:
 
     def _check_written(self, converter: DataConverter, data: Data, rows: Rows | None) -> None:
         label, name = converter.label, converter.parameter.name
+        const = (
+            "though the program drops a const," if converter.parameter.const else "add const, or"
+        )
+        only_read = f"If the kernel only reads it, {const} use aiocl.In() or kernel.declare()."
         if isinstance(data, Image):
             self._refuse(f"{label} is an image that is written. Only buffers are cut into rows.")
         if rows is None:
             self._refuse(
                 f"{label} counts as written, so the bands would overwrite each other's work. "
-                f"Split with {name}=aiocl.Rows(). {_ONLY_READ}"
+                f"Split with {name}=aiocl.Rows(). {only_read}"
             )
         if rows.halo:
-            self._refuse(f"{label} counts as written, and so can have no halo. {_ONLY_READ}")
+            self._refuse(f"{label} counts as written, and so can have no halo. {only_read}")
 
     def _check_count(
         self, converter: DataConverter, rows: int, work: Size, group: Size | None, dim: int

@@ -18,6 +18,7 @@ from aiocl._driver.quirks import cache_sees_headers, source_name
 from aiocl._driver.release import last_release
 from aiocl._driver.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._errors import BuildError
+from aiocl._source.preprocess import code_of
 from aiocl._source.scan import Source
 from aiocl._source.staging import Edit, Stage
 from aiocl._source.text import encoded, without_comments
@@ -36,7 +37,10 @@ _NO_PARAMETERS = re.compile(r"(\b(?:__)?kernel\b[^;{}]*?\bvoid\s+\w+\s*\(\s*)(?:
 # Errors, since the log of a build that succeeds may lack its warnings.
 _KEEP_CONST = "".join(
     f'#pragma clang diagnostic error "-W{name}"\n'
-    for name in ("cast-qual", "incompatible-pointer-types-discards-qualifiers")
+    for name in (
+        "cast-qual",
+        "incompatible-pointer-types",
+    )  # The second includes a discarded const.
 )
 _SILENCES = re.compile(
     r"diagnostic\s+(?:ignored|warning)\s+\S*-W(?:cast|incompat|every)|system_header"
@@ -163,7 +167,7 @@ class Recipe:
         ]
         if not asked:
             return signatures
-        pointers = Pointers(self._source.code)
+        pointers = Pointers(code_of(self._source))
         fates = {each: pointers.fate_of(*each) for each in asked}
         written = {each for each in asked if Fate.WRITTEN in fates[each]}
         doubtful = {each for each in asked if Fate.DOUBTFUL in fates[each]} - written

@@ -34,6 +34,10 @@ pack = struct.Struct("=q").pack  # An offset as an argument.
 _GAP = r"[\s\\]*+"
 _BRACKETED = r"\((?:[^(){};]++|\((?:[^(){};]++|\((?:[^(){};]++|\([^(){};]*+\))*+\))*+\))*+\)"
 _ATTRIBUTES = rf"(?:__attribute__{_GAP}{_BRACKETED}{_GAP})*+"
+_FIRST_PRAGMAS = (
+    r"(?:\s*+\#\s*+pragma\s++(?:OPENCL|STDC|clang\s++fp)\b.*\n)*+"  # No statement precedes them.
+)
+_OTHER_HEADS = r"(?:(?:\#\s*+el[^{};]*?)?\#\s*+endif\s*+)?"  # Where an `#if` chooses the head.
 _NAME = rf"\w++(?:{_GAP}\#\#{_GAP}\w++)*+(?:{_GAP}{_BRACKETED}(?={_GAP}\())?"
 # Macros may make a kernel's name. So every function that may be one is edited, and the compiler
 # picks its additions by that name: AIOCL_ADD(more, k) is aiocl_more_of_k() if that is listed.
@@ -78,20 +82,28 @@ class Additions:
     prelude: str  # The macros that `edit` uses.
     edited: tuple[str, ...]
 
+    def fewer(self) -> Additions | None:
+        """What to try if these do not build."""
+        return Additions(self.appendix, "", ()) if self.edited and self.appendix else None
+
     def edit(self, text: str) -> str:
         """Mark the end of each kernel's parameters, and the start of its body."""
         text = without_comments(text)
         names = "|".join(map(re.escape, self.edited))
         heads = rf"""(?: \bvoid\b{_GAP}{_ATTRIBUTES} | \b(?=(?:{names})\b) )
-            (?P<name>{_NAME}) {_GAP} (?P<parameters>{_BRACKETED}) {_GAP}{_ATTRIBUTES}
-            (?: (?P<body>\{{) | ; )"""
+            (?P<name>{_NAME}) {_GAP} (?:\){_GAP})? (?P<parameters>{_BRACKETED}) {_GAP}{_ATTRIBUTES}
+            (?= (?P<opening> {_OTHER_HEADS} \{{ {_FIRST_PRAGMAS}) | ; )"""
+        marks: set[tuple[int, str]] = set()
+        for head in re.finditer(heads, without_literals(text), re.VERBOSE):
+            name = re.sub(r"[\s\\]+", " ", head["name"])
+            marks.add((head.end("parameters") - 1, f" AIOCL_ADD(more, {name})"))
+            if head["opening"]:
+                marks.add((head.end("opening"), f" AIOCL_ADD(first, {name}) "))
         parts: list[str] = []
         done = 0
-        for head in re.finditer(heads, without_literals(text), re.VERBOSE):
-            name, last = re.sub(r"[\s\\]+", " ", head["name"]), head.end("parameters") - 1
-            parts += text[done:last], f" AIOCL_ADD(more, {name})", text[last : head.end()]
-            parts += [f" AIOCL_ADD(first, {name}) "] if head["body"] else []
-            done = head.end()
+        for at, mark in sorted(marks):
+            parts += text[done:at], mark
+            done = at
         return "".join([*parts, text[done:]])
 
 
@@ -113,6 +125,7 @@ def _macros(name: str, signature: tuple[Parameter, ...]) -> str:
         first += (
             f"*(__typeof__(((void)0, {pointer})) *)&{pointer} = "
             f"(__{space} void *)((__{space} char *){pointer} + aiocl_offset_{index}); "
+            f"aiocl_offset_{index} = 0; "  # Two spellings of its name may both mark one body.
         )
     return "".join(
         f"#define aiocl_{part}_for_{name} ~, aiocl_{part}_of_{name}\n"

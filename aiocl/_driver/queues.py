@@ -13,6 +13,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any, TypeVar
 
 import pyopencl as cl
@@ -27,7 +28,8 @@ _ATTRIBUTE = "_aiocl_handle"
 class _Handle:
     """Hangs on a queue object, which allows no weak reference, and so lasts as long as that."""
 
-    def __init__(self, queue: api.Queue | None) -> None:
+    def __init__(self, pointer: int, queue: api.Queue | None) -> None:
+        self.pointer = pointer
         self.queue = queue  # A second object for it. None for a queue that only aiocl uses.
         self.context = None if queue is None else queue.context.int_ptr
 
@@ -36,13 +38,14 @@ _handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
 _shared: weakref.WeakSet[_Handle] = weakref.WeakSet()  # Those that have a queue.
 _lock = threading.Lock()
 _unexplained = -1  # The references to the class that were no queues, at the last search.
-# Whether each kind of function made a queue in its first call.
+_newest: list[object] = [_Handle]  # Made at the last search. `gc.freeze()` hides it, as any queue.
+# Whether each kind of function, in its first call, made a queue or ran code that could.
 _makes_queues: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def keep_private(queue: api.Queue) -> api.Queue:
     """No function gets this queue, so no call waits for it."""
-    _handles.add(handle := _Handle(None))
+    _handles.add(handle := _Handle(queue.int_ptr, None))
     setattr(queue, _ATTRIBUTE, handle)
     return queue
 
@@ -60,7 +63,7 @@ def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T
 
     A queue may be released while its work goes on, and then nothing can wait for that. Only a
     profiling hook can step in before. That is slow, so it is used in a function's first call,
-    and after that only if it has made a queue.
+    and after that only if that call made a queue or ran code that names their class.
     """
     if not _makes_queues.get(kind, True):
         return function()
@@ -68,8 +71,12 @@ def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T
         _search()
     count, former = sys.getrefcount(api.Queue), sys.getprofile()
 
-    def look(*_: object) -> None:
-        nonlocal count
+    names_the_class = False
+
+    def look(frame: FrameType, event: str, _: object) -> None:
+        nonlocal count, names_the_class
+        if event == "call" and "CommandQueue" in frame.f_code.co_names:
+            names_the_class |= not str(frame.f_globals.get("__name__")).startswith("pyopencl")
         if sys.getrefcount(api.Queue) != count:
             with _lock:
                 kept.extend(_search())
@@ -80,26 +87,43 @@ def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T
         result = function()
     finally:
         sys.setprofile(former)
-    _makes_queues.setdefault(kind, bool(kept))
+    _makes_queues.setdefault(kind, names_the_class or bool(kept))
     return result
 
 
 def _search() -> list[api.Queue]:
-    """Under the lock. Returns the queue objects that are new."""
+    """Under the lock. Returns the objects of the queues that are new."""
     global _unexplained
     if _count() == _unexplained:
         return []
-    found = [each for each in gc.get_referrers(*_classes()) if isinstance(each, api.Queue)]
-    new = [queue for queue in found if _ATTRIBUTE not in vars(queue)]
-    for queue in new:
+    known, new = {handle.pointer: handle.queue for handle in _handles}, []
+    known |= {handle.pointer: handle.queue for handle in _shared}
+    for queue in _queue_objects():
+        if _ATTRIBUTE in vars(queue):
+            continue
         # One whose `with` block has ended still works, but warns of each use.
         with warnings.catch_warnings(action="ignore", category=cl.CommandQueueUsedAfterExit):
-            handle = _Handle(keep_private(api.Queue.from_int_ptr(queue.int_ptr)))
-        setattr(queue, _ATTRIBUTE, handle)
+            pointer = queue.int_ptr
+        if pointer not in known:  # Others are only further objects, as `event.command_queue` gives.
+            known[pointer] = keep_private(api.Queue.from_int_ptr(pointer))
+            new.append(queue)
+        setattr(queue, _ATTRIBUTE, handle := _Handle(pointer, known[pointer]))
         _handles.add(handle)
-        _shared.add(handle)
+        if handle.queue is not None:
+            _shared.add(handle)
     _unexplained = _count()
     return new
+
+
+def _queue_objects() -> list[api.Queue]:
+    global _newest
+    found = gc.get_referrers(_Handle, *_classes())
+    if not any(each is _newest for each in found):
+        gc.unfreeze()
+        found = gc.get_referrers(*_classes())
+        gc.freeze()
+    _newest = [_Handle]
+    return [each for each in found if isinstance(each, api.Queue)]
 
 
 def _classes() -> list[type]:

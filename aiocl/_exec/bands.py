@@ -104,8 +104,9 @@ class Band(Launch):
         return (
             "A band of this program needs room for all the rows before its own, because its "
             "kernels cannot be given offsets, as with -cl-std=CL2.0 or a required sub-group size. "
-            "Build it without those. If the kernel declares local variables, write its parameters "
-            "and its opening brace side by side, or pass aiocl.LocalMemory instead"
+            "Build it without those. If the kernel declares local variables, pass "
+            "aiocl.LocalMemory instead, or write its parameters right before its body, and call "
+            "it from no other kernel"
         )
 
     def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:

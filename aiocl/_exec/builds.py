@@ -197,10 +197,10 @@ class Build:
     ) -> None:
         def end(error: Exception | None) -> None:
             if error is not None and additions is not None:
-                message = "Views are copied for this program, as its entry points did not build: %s"
+                message = "Some views are copied, as the program does not build with offsets: %s"
                 self._tool.lock.outside(functools.partial(_log.info, message, error))
-                if prelude:
-                    self._start_variant(group, prelude, None, node)
+                if (fewer := additions.fewer()) or prelude:
+                    self._start_variant(group, prelude, fewer, node)
                     return
             self._variants[group, prelude] = error
             group[0].graph.retire((node,))

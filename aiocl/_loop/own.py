@@ -48,5 +48,7 @@ class OwnLoop:
                     # Either of these leaves the loop from any task, whose waiters get it too.
                     with contextlib.suppress(SystemExit, KeyboardInterrupt):
                         runner.get_loop().run_until_complete(task)
-        except OSError as error:  # The process has no descriptors left for a loop.
+        except Exception as error:  # As when the process has no descriptors left for a loop.
+            if self._made.done():
+                raise
             self._made.set_exception(error)

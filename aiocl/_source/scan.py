@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiocl._errors import BuildError
-from aiocl._source.code import Code
 from aiocl._source.text import check_size, clean, read, refuse, without_comments
 
 MOST_DEPTH = 200  # As in Clang.
@@ -50,6 +49,11 @@ class File:
         self.code = without_comments(self.text) if _may_include(self.text) else ""
         if obscure := _OBSCURE.search(self.code):
             self.macros[obscure[0]] = None
+
+    @functools.cached_property
+    def spliced(self) -> str:
+        """With no comments and no continued lines."""
+        return re.sub(r"\\[^\S\n]*\n", "", self.code or without_comments(self.text))
 
     def header_at(self, include: re.Match[str]) -> File | None:
         return self.headers.get((include["operand"], bool(include["next"])))
@@ -102,14 +106,9 @@ class Source:
             return True
 
     def text(self) -> str:
-        """Its macros and files in a row, with no comments and no continued lines."""
-        texts = [f"#define {name} {value}" for name, value in self.macros.items()]
-        texts += [file.code or without_comments(file.text) for file in self.files.values()]
-        return re.sub(r"\\[^\S\n]*\n", "", "\n".join(texts))
-
-    @functools.cached_property
-    def code(self) -> Code:
-        return Code("" if self.open_ended else self.text())
+        """Its macros and files in a row."""
+        macros = [f"#define {name} {value}" for name, value in self.macros.items()]
+        return "\n".join([*macros, *(file.spliced for file in self.files.values())])
 
     def mentions(self, word: str) -> bool:
         texts = [*self.macros.values(), *(file.text for file in self.files.values())]

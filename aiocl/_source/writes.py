@@ -15,7 +15,10 @@ from aiocl._source.code import ASSIGNMENTS, CONTROLS, Code, Function, is_name
 _READERS = re.compile(r"vloada?(_half)?\d*|prefetch|printf|sizeof|intel_sub_group_block_read\w*")
 _COPIERS = re.compile(r"async_work_group_\w*copy")
 _ASSEMBLY = frozenset({"asm", "__asm", "__asm__", "volatile", "__volatile__"})
-_TESTS = frozenset({"==", "!=", "<", ">", "<=", ">=", "&&", "||", "!", "%"})
+_TESTS = frozenset({"==", "!=", "<", ">", "<=", ">=", "&&", "||", "!", "%", "/"})
+_TOO_NARROW = re.compile(
+    r"(?:unsigned )?(?:u?(?:char|short|int)|unsigned|bool|float)"
+)  # For an address.
 _STEPS = "++", "--"
 
 
@@ -34,17 +37,20 @@ class Pointers:
         self._outside = {code.tokens[at] for at in code.level(0, len(code.tokens))}
         # A member that is an array gives a pointer with no `&` to show it, and so does a row.
         self._ranks: dict[str, int] = {}
-        self._has_rows = False
+        self._row_types: set[str] = set()
+        self._with_rows: dict[Function, bool] = {}
         for at, token in enumerate(code.tokens):
             if token == "[":
                 self._note_array(at)
+            elif token in self._row_types:  # What it declares is an array, as a member too.
+                self._ranks[code.tokens[at + 1]] = 4
             elif token == "{" and "union" in self._head_of(at):
                 members = code.tokens[at : code.partner[at]]
                 self._has_unions |= not {"*", *code.typedefs}.isdisjoint(members)
 
     def fate_of(self, kernel: str, parameter: str) -> Fate:
         functions = self._code.functions.get(kernel, [])
-        if self._has_rows or not any(parameter in each.parameters for each in functions):
+        if not any(parameter in each.parameters for each in functions):
             return Fate.DOUBTFUL
         fate = Fate.READ
         self._known.clear()  # What was noted within a cycle holds only with the cycle's start.
@@ -58,17 +64,26 @@ class Pointers:
     def _note_array(self, at: int) -> None:
         code, tokens = self._code, self._tokens
         before, outer = tokens[at - 1], code.parent[at]
-        if before == ")":  # As in `(*rows)[4]`.
-            self._has_rows |= tokens[code.partner[at - 1] + 1] == "*"
-        elif outer < 0:
-            self._has_rows |= "typedef" in tokens[self._start_of(at, {";"}) : at]
-        elif tokens[outer] == "(":  # As in the parameter `rows[][4]`.
-            self._has_rows |= before == "]" and code.parent[outer] < 0
+        if outer < 0:
+            if "typedef" in tokens[self._start_of(at, {";"}) : at]:
+                self._row_types.add(before)
         elif not {"struct", "union"}.isdisjoint(self._head_of(outer)):
             rank = 0
             while tokens[at] == "[":
                 rank, at = rank + 1, code.partner[at] + 1
             self._ranks[before] = max(self._ranks.get(before, 0), rank)
+
+    def _has_rows(self, function: Function) -> bool:
+        """Whether it has a pointer to arrays, as in `(*rows)[4]`, or the parameter `rows[][4]`."""
+        if function not in self._with_rows:
+            code, tokens = self._code, self._tokens
+            self._with_rows[function] = any(
+                tokens[at] in self._row_types
+                or (tokens[at : at + 2] == [")", "["] and tokens[code.partner[at] + 1] == "*")
+                or (tokens[at : at + 2] == ["]", "["] and at < function.start)
+                for at in range(function.head, code.partner[function.start])
+            )
+        return self._with_rows[function]
 
     def _head_of(self, brace: int) -> list[str]:
         """The few tokens in front of it, unless it opens a function or a block."""
@@ -83,9 +98,9 @@ class Pointers:
         key = function, name, min(rank, 8), hidden
         if key not in self._known:
             self._known[key] = fate = Fate.READ
-            if not name or name in self._code.obscured:
+            if not name or self._code.obscures(function, name) or self._has_rows(function):
                 fate = _doubt(hidden)
-            for at in self._code.mentions(function, name):
+            for at in self._code.mentions(function).get(name, ()):
                 fate |= self._outwards(function, at, rank, hidden)
             self._known[key] = fate
         return self._known[key]
@@ -96,7 +111,7 @@ class Pointers:
         code, tokens = self._code, self._tokens
         if self._is_declared(at):
             return Fate.READ
-        if not code.opaque.isdisjoint(code.callees(at)):
+        if code.is_exposed(at):
             return _doubt(hidden)
         lo = hi = at
         fate, is_variable = Fate.READ, True
@@ -114,8 +129,8 @@ class Pointers:
             elif before == "*" and rank and (is_unary or not hidden):
                 lo, rank, is_variable = lo - 1, rank - 1, False
             elif before == "&" and is_unary:
-                if is_variable:
-                    return Fate.WRITTEN
+                if is_variable:  # A cast of its address hides what it points to.
+                    return fate | _doubt(hidden or tokens[lo - 2] == ")")
                 lo, rank = lo - 1, rank + 1
             elif before == "sizeof":
                 return fate
@@ -128,10 +143,14 @@ class Pointers:
                 return fate | (Fate.DOUBTFUL if unsure else Fate.READ)
             elif before == ")" and tokens[code.partner[lo - 1] - 1] not in CONTROLS:
                 start = code.partner[lo - 1]
+                if _TOO_NARROW.fullmatch(" ".join(tokens[start + 1 : lo - 1])):
+                    return fate
                 hidden |= "*" not in tokens[start:lo] and tokens[lo - 2] not in code.opaque
                 lo, rank = start, 1
             elif before in _TESTS or after in _TESTS or after == "?":
                 return fate
+            elif after == "&" and tokens[hi + 2][0].isdigit() and len(tokens[hi + 2]) < 5:
+                return fate  # An address's last bits.
             else:
                 found, whole = self._in_context(function, lo, hi, rank, hidden)
                 if whole is None:
@@ -155,11 +174,11 @@ class Pointers:
         if not _ASSEMBLY.isdisjoint(code.callees(lo)):
             return Fate.WRITTEN, None
         if tokens[outer] != "(":
-            return fate | _doubt(hidden or (self._has_unions and tokens[outer] == "{")), None
+            return fate | _doubt((hidden or self._has_unions) and tokens[outer] == "{"), None
         if not is_name(callee):
             return fate, (outer, end)
         position = sum(tokens[at] == "," for at in code.level(outer + 1, lo))
-        called = self._called(callee, position, rank, hidden)
+        called = self._called(outer, position, rank, hidden)
         return fate | called & ~Fate.RETURNED, (outer - 1, end) if Fate.RETURNED in called else None
 
     def _assigned(self, function: Function, at: int, rank: int, hidden: bool) -> Fate:
@@ -169,15 +188,17 @@ class Pointers:
             return _doubt(hidden or self._has_unions)
         return self._follow(function, name, rank, hidden)
 
-    def _called(self, name: str, position: int, rank: int, hidden: bool) -> Fate:
+    def _called(self, bracket: int, position: int, rank: int, hidden: bool) -> Fate:
+        name, count = self._tokens[bracket - 1], len(self._code.arguments(bracket))
         if name not in self._code.functions:
             if _READERS.fullmatch(name) or (position == 1 and _COPIERS.fullmatch(name)):
                 return Fate.READ
             return _doubt(hidden or name.startswith("as_"))
-        fate = Fate.READ
-        for function in self._code.functions[name]:  # Of any branch, or overloaded.
-            parameter = "".join(function.parameters[position : position + 1])
-            fate |= self._follow(function, parameter, rank, hidden)
+        # Of any branch, or overloaded. With another count, a macro or a branch hides parameters.
+        functions = [each for each in self._code.functions[name] if len(each.parameters) == count]
+        fate = Fate.READ if functions and name not in self._code.opaque else _doubt(hidden)
+        for function in functions:
+            fate |= self._follow(function, function.parameters[position], rank, hidden)
         return fate
 
     def _is_declared(self, at: int) -> bool:

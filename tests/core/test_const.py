@@ -13,11 +13,23 @@ HELPERS = """
 #define SET(element, value) *(global int *)&(element) = value
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 #ifdef NEVER
+#define note(p)
+#else
+void note(global int *p) { *p = 7; }
+#endif
+#ifdef __NO_SUCH_COMPILER__
+#define TWICE(v) (2 * (v))
+#define FIRST int unused
 #define UNSURE(element) 0
 #else
+#define TWICE(v) ((v) + (v))
+#define FIRST int a, int b
 #define UNSURE(element) SET(element, 7)
 #endif
 typedef global int *pointer;
+typedef int row[2];
+float corner(float m[2][2]) { return m[0][0]; }
+void put_last(FIRST, global int *p, global int *q) { *p = 7; }
 typedef struct { int all[2]; } pair;
 int peek(global int *p) { return *p; }
 void put(int value, global int *p) { *p = value; }
@@ -26,6 +38,10 @@ global int *plain(global const int *p) { return (global int *)p; }
 """
 WRITES = [
     "put(7, x);",
+    "note((global int *)x);",
+    "put_last(0, 0, (global int *)x, y);",
+    "put(7, ((global row *)x)[0]);",
+    "put(7, ((global int (*)[2])x)[0]);",
     "put_next(x + 1);",
     "*(global int *)x = 7;",
     "((global int2 *)x)[0].x = 7;",
@@ -62,6 +78,8 @@ READS = [
     "y[x[0]] = LARGER(x[0], 1) * x[1] & x[0];",
     "*y = ((y[1] >> 1) & x[0]) + sizeof(*x);",
     "*y = (size_t)x % 16 ? 0 : ((global pair *)x)->all[1];",
+    "*y = TWICE((int)((global int2 *)x)[0].x);",
+    "global const int *p = x + 2; *y = (int)(p - x) + x[((size_t)x & 15) / 4];",
     "if (x != 0) *(global int *)y = x[0];",
 ]
 
@@ -117,10 +135,17 @@ async def test_only_the_parameter_that_is_written_counts_and_the_user_has_the_la
 
 
 @pytest.mark.parametrize(("cast", "written"), [("", False), ("(global int *)", True)])
-async def test_the_compiler_decides_where_the_text_cannot_be_followed(rt, tmp_path, cast, written):
-    (tmp_path / "body.h").write_text(f"*y = *{cast}x;")
-    program = await rt.build(kernels(['\n#include "body.h"\n']), include_dirs=tmp_path)
+async def test_the_compiler_decides_where_the_text_cannot_be_followed(rt, cast, written):
+    braces = "\n#ifdef __NO_SUCH_COMPILER__\n{\n#else\n{\n#endif\n"
+    program = await rt.build(kernels([f"{braces} *y = *{cast}x; }}"]))
     assert await counts_as_written(rt, program.k0) == written
+
+
+@pytest.mark.parametrize("body", ['\n#include "body.h"\n', "global int2 *p = x; p->x = 7;"])
+async def test_a_write_in_a_header_or_through_another_type_counts(rt, tmp_path, body):
+    (tmp_path / "body.h").write_text("*(global int *)x = 7;")
+    program = await rt.build(kernels([body]), include_dirs=tmp_path)
+    assert await counts_as_written(rt, program.k0)
 
 
 async def test_a_pragma_or_a_macro_that_makes_the_kernel_hides_nothing(rt):

@@ -39,6 +39,19 @@ FORMS = {
     "name from a macro": f"#define CAT(a, b) a##b\n#define ALL {PARAMETERS}\n"
     f"kernel void CAT(su, ms)(ALL) {{ {LOCAL} }}",
     "type from a macro": f"#define KERNEL kernel void\nKERNEL sums({PARAMETERS}) {{ {LOCAL} }}",
+    "head from a macro": f"#define KERNEL(k) kernel void k\n"
+    f"KERNEL(sums)({PARAMETERS}) {{ {LOCAL} }}",
+    "two heads": f"#define SUMS sums\n#ifndef NEVER\nkernel void sums({PARAMETERS})\n#else\n"
+    f"kernel void SUMS(global const uint *x, global uint *y)\n#endif\n{{ {LOCAL} }}",
+    "pragma": f"kernel void sums({PARAMETERS}) {{\n#pragma OPENCL FP_CONTRACT OFF\n{LOCAL} }}",
+    "beside one that fails": f"""
+        kernel void inner({PARAMETERS}) {{ {LOCAL} }}
+        kernel void outer({PARAMETERS}) {{ inner(x, y); }}
+        kernel void sums({PARAMETERS}) {{
+            int g = get_global_id(0);
+            y[g] = 0;
+            for (int k = 0; k < 32; k++) y[g] += x[g / 32 * 32 + k];
+        }}""",
     "one byte": f"""kernel void sums({PARAMETERS}) {{
         local char mine;
         int g = get_global_id(0), first = g - get_local_id(0), sum = 0;

@@ -18,7 +18,13 @@ HELPERS = """
 #ifndef SIDE
 #define SIDE 32
 #endif
+#if defined(COLUMN_MAJOR) || SIDE < 8
+#define place(r, c, n) ((c) * (n) + (r))
+#else
 int place(int r, int c, int n) { return mad24(r, n, c); }
+#endif
+constant int WIDTH = 32;
+enum { HALF = 16, FULL = 2 * HALF };
 void put(global int *to, int value) { *to = value; }
 """
 IDS = "int row = get_global_id(ROW), column = get_global_id(1 - ROW);"
@@ -29,6 +35,12 @@ FORMS = [
     IDS + "size_t i = row; i *= SIDE; i += column; *(b + i) = a[i] + 1;",
     IDS + "global int *line = b + (row << 5); a += row * n; line[column] = a[column] + 1;",
     IDS + "row = min(row, n - 1); atomic_xchg(b + column + row * n, AT(a, row, column) + 1);",
+    IDS + "int i = 0; i = convert_int(row) * WIDTH + column; b[i] = a[i] + 1;",
+    IDS + "if (row >= n) row = n - 1; b[row * FULL + column] = AT(a, row, column) + 1;",
+    IDS + "int2 p, q = {row, column}; p.x = column; p.y = q.x;"
+    "AT(b, p.y, p.x) = AT(a, row, column) + 1;",
+    IDS + "size_t pitch = (n * sizeof(int) + 15) & ~15;"
+    "*(global int *)((global char *)b + row * pitch + 4 * column) = AT(a, row, column) + 1;",
     """int2 at = (int2)(get_group_id(1 - ROW) * get_local_size(1 - ROW) + get_local_id(1 - ROW),
                         get_global_id(ROW));
        for (int k = 0; k < 1; k++) b[at.y * n + at.x + k] = a[at.y * n + at.x] + 1;""",
@@ -36,6 +48,8 @@ FORMS = [
 UNCLEAR = [
     IDS + "int w = a[1] - a[0] + n - 1; b[row * w + column] = a[row * w + column] + 1;",
     IDS + "int i = row * n + column; if (!n) i = column * SIDE + row; b[i] = a[i] + 1;",
+    IDS + "global int *line = b + row * (a[1] - a[0]) * n;"
+    "if (n < 0) AT(b, column, row) = 0; else line[column] = AT(a, row, column) + 1;",
 ]
 
 
@@ -93,12 +107,12 @@ async def test_sizes_that_are_rounded_up_can_make_a_square(twins, seconds):
     assert_array_equal(await out.read(), host + 1)
 
 
-@pytest.mark.parametrize("name", ["k0", "k1"])
+@pytest.mark.parametrize("name", ["k0", "k1", "k2"])
 async def test_a_kernel_that_does_not_show_it_runs_whole_until_it_is_told(twins, seconds, name):
     kernel = (await twins.build(source_of(UNCLEAR), defines={"ROW": 0}))[name]
     with pytest.warns(aiocl.PerformanceWarning, match=r"one device.*split\(dim=\.\.\.\)"):
         assert (await run(twins, kernel, N)).device is not None
-    if name == "k1":  # The other reads the first row.
+    if name == "k1":  # The others read the first row.
         assert (await run(twins, kernel, N, dim=0)).device is None
 
 
