@@ -141,6 +141,8 @@ async def soak(requests, faults):
         service = Service(rt, await rt.build(SOURCE), index, matrix)
         for device in rt.devices:
             await device.prefetch(service.table)
+        # The copy threads take their slabs at their first copy, which might come in any round.
+        await rt.devices[0].write(rt.empty(1 << 22, "int32"), np.zeros(1 << 22, "int32"))
         load = Load(service)
         for number in range(ROUNDS):
             injected["on"] = True

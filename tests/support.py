@@ -272,6 +272,16 @@ def launches_reach(monkeypatch, items):
     wrap_driver(monkeypatch, "launch", launching)
 
 
+def reports_no_local_memory(monkeypatch):
+    """As PoCL 5, whatever variables a kernel declares."""
+    real = cl.Kernel.get_work_group_info
+
+    def telling(kernel, what, device):
+        return 0 if what == cl.kernel_work_group_info.LOCAL_MEM_SIZE else real(kernel, what, device)
+
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", telling)
+
+
 def no_timers(monkeypatch):
     """As on any system but Linux."""
 

@@ -24,7 +24,7 @@ class Limits:
     sides: Size  # and along each of its dimensions.
     required: Size  # Its `reqd_work_group_size`, if it has one.
     own_local_memory: int  # For the `local` variables that it declares.
-    declares_local: bool  # It has some, however small.
+    declares_local: bool  # The driver tells of some, however small.
 
     def default_group(self, dimensions: int) -> Size | None:
         return self.required[:dimensions] or None

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 
 from aiocl._driver.limits import Limits
 from aiocl._driver.signatures import Parameter, Signatures
+from aiocl._source.preprocess import code_of
 from aiocl._source.scan import Source
 from aiocl._source.text import without_comments, without_literals
 
@@ -107,13 +108,35 @@ class Additions:
         return "".join([*parts, text[done:]])
 
 
-def additions_for(signatures: Signatures, limits: Mapping[str, Limits]) -> Additions | None:
+def additions_for(
+    source: Source, signatures: Signatures, limits: Mapping[str, Limits]
+) -> Additions | None:
     names = [name for name, signature in signatures.items() if pointers_of(signature)]
-    edited = tuple(name for name in names if limits[name].declares_local)
-    called = [name for name in names if not limits[name].declares_local]
+    # PoCL 5 reports no local memory for any kernel, so the text is asked too.
+    in_text = _with_local_variables(source, names)
+    edited = tuple(name for name in names if limits[name].declares_local or name in in_text)
+    called = [name for name in names if name not in edited]
     appendix = "".join(_entry_point(k, signatures[k], limits[k].required) for k in called)
     prelude = "".join(_macros(name, signatures[name]) for name in edited)
     return Additions(appendix, prelude and _CHOICE + prelude, edited) if names else None
+
+
+def _with_local_variables(source: Source, names: list[str]) -> set[str]:
+    """The kernels that may declare some: by that word, or by a typedef or a macro that has it."""
+    if not re.search(r"\b(?:__)?local\b", source.text()):
+        return set()
+    code, words, in_typedef = code_of(source), {"local", "__local"}, False
+    for at in code.level(0, len(code.tokens)):
+        in_typedef = code.tokens[at] == "typedef" or (in_typedef and code.tokens[at] != ";")
+        if in_typedef and code.tokens[at] in words:
+            words |= code.typedefs
+    words |= {macro for macro, brought in code.opaque.items() if not words.isdisjoint(brought)}
+    return {
+        name
+        for name in names
+        if name not in code.functions
+        or any(not words.isdisjoint(code.mentions(each)) for each in code.functions[name])
+    }
 
 
 def _macros(name: str, signature: tuple[Parameter, ...]) -> str:

@@ -149,7 +149,9 @@ class Build:
         again = offsets.are_safe_for(self.source, self._flags)
         self.needs_prelude, self.why_no_bands = bands.study(self.source, again)
         limits = {name: entry.limits for name, entry in self.entries[group[0]].items()}
-        self._additions[group] = offsets.additions_for(signatures, limits) if again else None
+        self._additions[group] = (
+            offsets.additions_for(self.source, signatures, limits) if again else None
+        )
 
     def _end_group(self, group: Group, error: Exception | None) -> None:
         if isinstance(error, BuildError) and not has_doubles(group[0].hardware):

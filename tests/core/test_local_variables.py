@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
-from tests.support import has_offsets, ints, until
+from tests.support import has_offsets, ints, reports_no_local_memory, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::aiocl.PerformanceWarning")]
 
@@ -65,6 +65,7 @@ FORMS = {
     }}""",
 }
 OUT_OF_SIGHT = f"#define HEAD kernel void sums({PARAMETERS})\nHEAD {{ {LOCAL} }}"
+CHOSEN_BY_THE_COMPILER = "#ifdef __OPENCL_VERSION__\n#define SHARED local\n#endif\n"
 DATA = ints(1 << 16) % 101
 SUMS = np.repeat(DATA.reshape(-1, 32).sum(axis=1), 32)
 
@@ -74,18 +75,19 @@ def anyio_backend():
     return "asyncio"
 
 
-async def in_bands(rt, kernel, *more):
+async def in_bands(rt, kernel, *more, on=0):
     y = rt.empty(DATA.shape, "int32")
     split = kernel.split(x=aiocl.Rows(), y=aiocl.Rows())
-    await split(rt.devices[0], DATA.shape, (32,), rt.array(DATA), aiocl.Out(y), *more)
+    await split(rt.devices[on], DATA.shape, (32,), rt.array(DATA), aiocl.Out(y), *more)
     return await y.read()
 
 
 @pytest.mark.limits(memory_limit=DATA.nbytes)
 @pytest.mark.parametrize("form", FORMS)
 async def test_it_works_through_data_larger_than_the_device(rt, form):
-    program = await rt.build(FORMS[form], options="-Werror", devices=rt.devices[0])
-    assert_array_equal(await in_bands(rt, program.sums), SUMS)
+    program = await rt.build(FORMS[form], options="-Werror")
+    for on in 0, 1:
+        assert_array_equal(await in_bands(rt, program.sums, on=on), SUMS)
 
 
 @pytest.mark.limits(memory_limit=DATA.nbytes)
@@ -105,8 +107,20 @@ async def test_debug_mode_checks_its_bands(rt):
     assert_array_equal(await y.read(), SUMS)
 
 
-@pytest.mark.parametrize(("source", "copies"), [(FORMS["plain"], 0), (OUT_OF_SIGHT, 2)], ids=[0, 2])
-async def test_a_view_is_copied_only_if_the_kernel_cannot_be_edited(like_a_gpu, rt, source, copies):
+@pytest.mark.parametrize(
+    ("source", "copies"),
+    [
+        (FORMS["plain"], 0),
+        (OUT_OF_SIGHT, 2),
+        ("typedef local int shared;\n" + OUT_OF_SIGHT.replace("local int", "shared"), 2),
+        (CHOSEN_BY_THE_COMPILER + OUT_OF_SIGHT.replace("local int", "SHARED int"), 2),
+    ],
+    ids=["edited", "out of sight", "by a typedef", "by a macro"],
+)
+async def test_a_view_is_copied_only_if_the_kernel_cannot_be_edited(
+    like_a_gpu, rt, monkeypatch, source, copies
+):
+    reports_no_local_memory(monkeypatch)
     x, y = rt.array(DATA), rt.zeros(DATA.shape, "int32")
     (await rt.build(source)).sums(rt.devices[0], (len(x) - 64,), (32,), x[64:], y[64:])
     assert_array_equal(await y.read(), np.where(ints(len(x)) < 64, 0, SUMS))
