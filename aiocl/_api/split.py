@@ -160,10 +160,9 @@ class SplitKernel:
 
     def _check_written(self, converter: DataConverter, data: Data, rows: Rows | None) -> None:
         label, name = converter.label, converter.parameter.name
-        const = (
-            "though the program drops a const," if converter.parameter.const else "add const, or"
-        )
-        only_read = f"If the kernel only reads it, {const} use aiocl.In() or kernel.declare()."
+        const = "" if converter.parameter.const else "add const, or "
+        only_read = f"If the kernel only reads it, {const}use aiocl.In() or kernel.declare()."
+        label += ", whose const the program may drop," if converter.parameter.const else ""
         if isinstance(data, Image):
             self._refuse(f"{label} is an image that is written. Only buffers are cut into rows.")
         if rows is None:

@@ -36,7 +36,7 @@ class _Handle:
 
 _handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
 _shared: weakref.WeakSet[_Handle] = weakref.WeakSet()  # Those that have a queue.
-_lock = threading.Lock()
+_lock = threading.RLock()
 _unexplained = -1  # The references to the class that were no queues, at the last search.
 _newest: list[object] = [_Handle]  # Made at the last search. `gc.freeze()` hides it, as any queue.
 # Whether each kind of function, in its first call, made a queue or ran code that could.
@@ -45,8 +45,9 @@ _makes_queues: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary(
 
 def keep_private(queue: api.Queue) -> api.Queue:
     """No function gets this queue, so no call waits for it."""
-    _handles.add(handle := _Handle(queue.int_ptr, None))
-    setattr(queue, _ATTRIBUTE, handle)
+    with _lock:
+        _handles.add(handle := _Handle(queue.int_ptr, None))
+        setattr(queue, _ATTRIBUTE, handle)
     return queue
 
 
@@ -70,7 +71,6 @@ def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T
     with _lock:
         _search()
     count, former = sys.getrefcount(api.Queue), sys.getprofile()
-
     names_the_class = False
 
     def look(frame: FrameType, event: str, _: object) -> None:

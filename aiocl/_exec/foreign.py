@@ -173,20 +173,19 @@ class _Run:
         start = perf_counter_ns()
         try:
             self._prepare()
-            call = self._call()
-            if call.kind == "call":
-                result = queues.watching(kind_of(call.function), self._invoke, self._new_queues)
-            else:
-                result = self._invoke()
-            call.result.append(result)
+            self._call().result.append(self._invoke())
         except BaseException as error:
             self._raised = error
-        call = result = None  # type: ignore[assignment]
         status = self._finish()
         self._progress.deliver(self._end, status, (start, perf_counter_ns()))
 
     def _invoke(self) -> object:
-        return self._call().function(self._device.call_queue, *self._args, **self._kwargs)
+        def run() -> object:
+            return self._call().function(self._device.call_queue, *self._args, **self._kwargs)
+
+        if self._call().kind != "call":  # The function is aiocl's own.
+            return run()
+        return queues.watching(kind_of(self._call().function), run, self._new_queues)
 
     def _call(self) -> Call:
         call = self._node.command

@@ -16,9 +16,8 @@ _READERS = re.compile(r"vloada?(_half)?\d*|prefetch|printf|sizeof|intel_sub_grou
 _COPIERS = re.compile(r"async_work_group_\w*copy")
 _ASSEMBLY = frozenset({"asm", "__asm", "__asm__", "volatile", "__volatile__"})
 _TESTS = frozenset({"==", "!=", "<", ">", "<=", ">=", "&&", "||", "!", "%", "/"})
-_TOO_NARROW = re.compile(
-    r"(?:unsigned )?(?:u?(?:char|short|int)|unsigned|bool|float)"
-)  # For an address.
+# Types that cannot hold an address.
+_TOO_NARROW = re.compile(r"(?:unsigned )?(?:u?(?:char|short|int)|unsigned|bool|float)")
 _STEPS = "++", "--"
 
 
