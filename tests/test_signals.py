@@ -199,3 +199,24 @@ def test_a_signal_at_each_line_of_opening_leaves_no_thread(anyio_backend, openin
         print(at > 50, threading.enumerate()[1:])
     """)
     assert child.stdout == "True []\n", child.stderr
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+def test_a_signal_that_is_sent_again_just_as_the_loop_falls_asleep_is_not_lost(anyio_backend):
+    """Python then notes it, but nothing interrupts the sleep. `interrupt_main` does the same."""
+    child = run_python(
+        """
+        import _thread, asyncio, signal, time, aiocl
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_kill = lambda _, number: time.sleep(0.01) or _thread.interrupt_main(number)
+
+        async def main():
+            async with aiocl.Runtime("cpu"):
+                asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+                await asyncio.sleep(600)
+
+        asyncio.run(main())
+        """,
+        timeout=20,
+    )
+    assert child.stderr.endswith("KeyboardInterrupt\n")

@@ -47,7 +47,7 @@ class _Guarded:
             deferred.append(number)
         elif self._resent < _RESENDS and _is_fragile(frame):
             self._resent += 1
-            _thread.start_new_thread(_send_again, (number,))
+            _thread.start_new_thread(_send_again, (number, asyncio._get_running_loop()))
         else:
             self._resent = 0
             self.handler(number, frame)
@@ -67,11 +67,16 @@ def _is_fragile(frame: FrameType | None) -> bool:
     return False
 
 
-def _send_again(number: int) -> None:
-    if hasattr(signal, "pthread_kill"):  # This also wakes a loop that sleeps.
+def _send_again(number: int, loop: asyncio.AbstractEventLoop | None) -> None:
+    if hasattr(signal, "pthread_kill"):  # This also interrupts a call that sleeps.
         signal.pthread_kill(threading.main_thread().ident or 0, number)
     else:
         _thread.interrupt_main(signal.Signals(number))
+    # This thread gets the GIL just as the loop goes to sleep. A signal that comes before the sleep
+    # has begun does not interrupt it, and its handler would wait for the loop's next event.
+    if loop is not None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(lambda: None)
 
 
 def on_main_thread() -> bool:
