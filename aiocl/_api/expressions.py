@@ -99,7 +99,7 @@ class _Generated:
         for at in self._pointers:
             data = args[at]
             if type(data) is not Buffer:
-                data = data._data if isinstance(data, Access) else data
+                data = _buffer_of(data)
                 if type(data) is not Buffer:
                     raise TypeError(
                         f"{self._label(at)} must be a Buffer, not {type(data).__name__}. Make "

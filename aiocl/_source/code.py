@@ -92,6 +92,9 @@ class Code:
         """Whether it is given to an opaque macro that may assign to it, or take its address."""
         return any(not _CHANGES.isdisjoint(self.opaque.get(each, ())) for each in self.callees(at))
 
+    def opens_an_atomic(self, at: int) -> bool:
+        return self.tokens[at] == "(" and self.tokens[at - 1].startswith(("atom_", "atomic_"))
+
     def ends_a_cast(self, at: int) -> bool:
         """Whether this token surely closes the brackets round a type."""
         if self.tokens[at] != ")" or is_name(self.tokens[(start := self.partner[at]) - 1]):

@@ -72,11 +72,11 @@ def _index_at(code: Code, at: int) -> list[str] | None:
     tokens, (lo, hi) = code.tokens, _unbracketed(code, at)
     if tokens[hi] == "[":
         return _outside_indices(code, hi + 1, code.partner[hi])
-    is_reached = tokens[lo - 1] == "*" or _opens_an_atomic(code, lo)
+    is_reached = tokens[lo - 1] == "*" or code.opens_an_atomic(lo)
     if (tokens[lo], tokens[hi]) == ("(", "+") and is_reached:  # As in `*(x + i)`.
         return _outside_indices(code, hi + 1, code.end_of(hi + 1))
     is_first = tokens[hi] == "->" or (tokens[lo] == "*" and tokens[hi] not in ("++", "--"))
-    return ["0"] if is_first or (_opens_an_atomic(code, lo) and tokens[hi] in ",)") else None
+    return ["0"] if is_first or (code.opens_an_atomic(lo) and tokens[hi] in ",)") else None
 
 
 def _escapes(code: Code, at: int) -> bool:
@@ -85,23 +85,17 @@ def _escapes(code: Code, at: int) -> bool:
     while tokens[lo] == "*" or (tokens[lo] == "(" and not is_name(tokens[lo - 1])):
         lo -= 1
     is_address = tokens[lo] == "&" and not code.ends_an_operand(lo - 1)
-    return code.is_exposed(at) or (is_address and not _opens_an_atomic(code, lo - 1))
-
-
-def _opens_an_atomic(code: Code, at: int) -> bool:
-    return code.tokens[at] == "(" and code.tokens[at - 1].startswith(("atom_", "atomic_"))
+    return code.is_exposed(at) or (is_address and not code.opens_an_atomic(lo - 1))
 
 
 def _outside_indices(code: Code, lo: int, hi: int) -> list[str]:
     """These tokens, less casts, round brackets and what stands in square ones."""
     kept = []
     while lo < hi:
-        kept += (
-            []
-            if code.tokens[lo] in "()" or TYPE_WORD.fullmatch(code.tokens[lo])
-            else [code.tokens[lo]]
-        )
-        lo = (code.partner[lo] if code.tokens[lo] == "[" else lo) + 1
+        token = code.tokens[lo]
+        if token not in "()" and not TYPE_WORD.fullmatch(token):
+            kept.append(token)
+        lo = (code.partner[lo] if token == "[" else lo) + 1
     return kept
 
 

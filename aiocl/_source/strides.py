@@ -152,7 +152,7 @@ class _WorkItem(Arithmetic):
         if token == "(" and (store := _STORE.fullmatch(before)) and len(code.arguments(at)) == 3:
             _, index, pointer = code.arguments(at)
             return pointer, index, int(store[1] or 1)
-        if token == "(" and before.startswith(("atom_", "atomic_")):
+        if code.opens_an_atomic(at):
             return code.arguments(at)[0], None, 1
         return None
 
