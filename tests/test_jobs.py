@@ -226,6 +226,7 @@ async def test_imap_gives_the_earlier_results_before_the_error_of_its_items(rt, 
     await assert_every_slot_is_free(rt)
 
 
+@everywhere
 async def test_errors_of_the_items_the_body_and_the_progress_function_are_bare(rt):
     with pytest.raises(ZeroDivisionError):
         await rt.map(echo, (1 / (70 - item) for item in range(100)))
