@@ -4,17 +4,12 @@ import importlib as _importlib
 import typing as _typing
 
 from aiocl._api.access import In, InOut, Out
-from aiocl._api.auto import Auto
-from aiocl._api.batcher import Batcher
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.device import Device
-from aiocl._api.expressions import ElementwiseKernel, ReductionKernel
 from aiocl._api.op import Op, Profile
 from aiocl._api.program import Kernel, Program
-from aiocl._api.recording import Recording
 from aiocl._api.runtime import Runtime
 from aiocl._api.sampler import Sampler
-from aiocl._api.split import Rows, SplitKernel
 from aiocl._api.stats import DeviceStats, Stats
 from aiocl._api.waiting import as_completed, gather, wrap
 from aiocl._driver.api import LocalMemory
@@ -33,8 +28,13 @@ from aiocl._errors import (
     WithdrawnError,
     WrongLoopError,
 )
-from aiocl._trace.recorder import Trace
-from aiocl._trace.summary import TraceSummary
+from aiocl._features.expressions.kernels import ElementwiseKernel, ReductionKernel
+from aiocl._features.jobs.batcher import Batcher
+from aiocl._features.placing.candidates import Auto
+from aiocl._features.placing.split import Rows, SplitKernel
+from aiocl._features.replay.recording import Recording
+from aiocl._features.trace.recorder import Trace
+from aiocl._features.trace.summary import TraceSummary
 
 __version__ = "0.3.0"
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from aiocl._cli import main
+from aiocl._features.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -9,8 +9,8 @@ if _find_spec("distributed") is None:
         name="distributed",
     )
 
-from aiocl._dask.mapping import imap, map
-from aiocl._dask.sharing import Shared, share
-from aiocl._dask.worker import RuntimePlugin
+from aiocl._features.dask.mapping import imap, map
+from aiocl._features.dask.sharing import Shared, share
+from aiocl._features.dask.worker import RuntimePlugin
 
 __all__ = ["RuntimePlugin", "Shared", "imap", "map", "share"]

@@ -19,14 +19,17 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._api import expressions
-from aiocl._driver import api, blocks, compiler, fills, gil, threads
+from aiocl._build import compiler
+from aiocl._commands import device as device_state
+from aiocl._commands import routes, staging
+from aiocl._core import progress
+from aiocl._driver import api, blocks, fills, gil, threads
 from aiocl._driver.quirks import Quirks, kind_of
-from aiocl._exec import device as device_state
-from aiocl._exec import progress, routes, staging, waiting
+from aiocl._features.expressions import kernels as expressions
+from aiocl._features.placing import costs
 from aiocl._loop import Timer
 from aiocl._memory import bounce, budget, pool
-from aiocl._placing import costs
+from aiocl._runtime import waiting
 
 ROOT = Path(__file__).parent.parent
 

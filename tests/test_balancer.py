@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import aiocl
-from aiocl._jobs import balancer
+from aiocl._features.jobs import balancer
 from tests.support import counting_steps, two_devices
 
 trio = pytest.importorskip("trio")

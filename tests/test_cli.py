@@ -8,8 +8,8 @@ import textwrap
 import pyopencl as cl
 import pytest
 
-from aiocl._cli import main
 from aiocl._driver import discovery
+from aiocl._features.cli import main
 from tests.support import ROOT
 
 
@@ -112,14 +112,14 @@ def test_check_outlives_a_crash_and_goes_on_to_the_next_device(in_children, tmp_
             ["--timeout", "1"],
             "no answer within 1 s",
         ),
-        ("_cli._SOURCE = 'no compiler takes this'", [], "compiler is installed"),
-        ("_cli._SOURCE = _cli._SOURCE.replace('3 *', '4 *')", [], "wrong results"),
+        ("cli._SOURCE = 'no compiler takes this'", [], "compiler is installed"),
+        ("cli._SOURCE = cli._SOURCE.replace('3 *', '4 *')", [], "wrong results"),
     ],
     ids=["no driver", "hang", "build", "wrong"],
 )
 def test_check_names_what_failed(in_children, capsys, fault, arguments, words):
     only_one = "one = discovery.find_devices()[:1]\ndiscovery.installed = lambda: one"
-    in_children(f"from aiocl import _cli\n{only_one}\n{fault}")
+    in_children(f"from aiocl._features import cli\n{only_one}\n{fault}")
     assert main(["check", *arguments]) == 1
     printed = capsys.readouterr().out
     assert printed.startswith("FAILED")

@@ -81,12 +81,12 @@ def test_without_ld_on_the_path_pocl_runs_or_is_refused_and_never_aborts(tmp_pat
         child = run_python(
             f"""
             import anyio, aiocl
-            from aiocl import _cli
+            from aiocl._features import cli
             from aiocl._driver.discovery import installed
 
             device = next(d for d in installed() if d.platform.version == {version!r})
             try:
-                print(anyio.run(_cli._compute, device))
+                print(anyio.run(cli._compute, device))
             except aiocl.NoDeviceError as error:
                 print("binutils" in str(error))
             """,

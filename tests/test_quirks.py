@@ -9,7 +9,8 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._driver import api, blocks, compiler, signatures
+from aiocl._build import compiler, signatures
+from aiocl._driver import api, blocks
 from aiocl._memory.pinned import SLAB
 from tests.support import (
     SOURCE,

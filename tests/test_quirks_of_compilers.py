@@ -8,9 +8,9 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._driver import compiler
+from aiocl._build import compiler
+from aiocl._commands import builds
 from aiocl._driver.quirks import has_doubles
-from aiocl._exec import builds
 from tests.support import SOURCE, driver_error, spins_for, two_devices
 
 pytestmark = pytest.mark.anyio

@@ -7,8 +7,8 @@ import pyopencl as cl
 import pytest
 
 import aiocl
+from aiocl._commands import device as device_state
 from aiocl._driver import api
-from aiocl._exec import device as device_state
 from tests.support import driver_error, imitate_gpu, ints, two_devices, wrap_driver
 
 pytestmark = pytest.mark.anyio

@@ -25,8 +25,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 import aiocl
+from aiocl._core import node
 from aiocl._driver import api, bare
-from aiocl._plan import node
 from tests.support import (
     SOURCE,
     Gates,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import ClassVar
 
 from aiocl._api.buffer import Data
-from aiocl._exec.device import DeviceState
-from aiocl._plan.node import READ, READ_WRITE, WRITE, Use
+from aiocl._commands.device import DeviceState
+from aiocl._core.node import READ, READ_WRITE, WRITE, Use
 
 
 class Access:

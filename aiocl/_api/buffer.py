@@ -21,10 +21,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._core.node import READ, Command
 from aiocl._driver import layout
 from aiocl._driver.threads import in_helper_thread
 from aiocl._memory.storage import Storage
-from aiocl._plan.node import READ, Command
 
 if TYPE_CHECKING:
     import typing_extensions

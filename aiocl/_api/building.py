@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiocl._api.program import Program
-from aiocl._driver.compiler import PYOPENCL_HEADERS
+from aiocl._build.compiler import PYOPENCL_HEADERS
+from aiocl._build.options import macros_of, parse
+from aiocl._build.scan import Source, is_quick
+from aiocl._commands.device import DeviceState
 from aiocl._errors import copy_error
-from aiocl._exec.device import DeviceState
-from aiocl._source.options import macros_of, parse
-from aiocl._source.scan import Source, is_quick
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime

@@ -15,12 +15,12 @@ from aiocl._api.access import Access, add_use, check_usable
 from aiocl._api.buffer import Data, Image
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.scope import ScopeManager
+from aiocl._commands.compute import Copy, Fill, Prefetch
+from aiocl._commands.device import DeviceState
+from aiocl._commands.foreign import ArrayArgument, Call
+from aiocl._commands.transfers import Write
+from aiocl._core.node import READ, READ_WRITE, WRITE, Command, Use
 from aiocl._driver import discovery, layout
-from aiocl._exec.compute import Copy, Fill, Prefetch
-from aiocl._exec.device import DeviceState
-from aiocl._exec.foreign import ArrayArgument, Call
-from aiocl._exec.transfers import Write
-from aiocl._plan.node import READ, READ_WRITE, WRITE, Command, Use
 
 if TYPE_CHECKING:
     import pyopencl

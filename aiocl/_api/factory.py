@@ -12,14 +12,15 @@ import anyio.lowlevel
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from aiocl._api import building, checks, expressions, making
+from aiocl._api import building, checks, making
 from aiocl._api.buffer import Buffer, Data, Image, S
 from aiocl._api.building import StrPath
 from aiocl._api.device import Devices
-from aiocl._api.expressions import ElementwiseKernel, ReductionKernel
 from aiocl._api.program import Program
 from aiocl._driver import api
 from aiocl._errors import OutOfMemoryError
+from aiocl._features.expressions import kernels as expressions
+from aiocl._features.expressions.kernels import ElementwiseKernel, ReductionKernel
 from aiocl._memory.storage import ZEROS
 
 if TYPE_CHECKING:

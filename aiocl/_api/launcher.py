@@ -9,14 +9,14 @@ from aiocl._api import checks
 from aiocl._api.access import Access, add_use
 from aiocl._api.buffer import Buffer, Data
 from aiocl._api.parameters import DataConverter, LocalConverter, Target, converter_for
-from aiocl._driver.signatures import Parameter
-from aiocl._engine.planner import Planner, Prerequisites
+from aiocl._build.signatures import Parameter
+from aiocl._commands.builds import Build
+from aiocl._commands.compute import Launch, Size, Sizes, View
+from aiocl._commands.kernels import Entry
+from aiocl._core.node import Command, Node, Use
 from aiocl._errors import warn_of_performance
-from aiocl._exec.builds import Build
-from aiocl._exec.compute import Launch, Size, Sizes, View
-from aiocl._exec.kernels import Entry
 from aiocl._memory.storage import Storage
-from aiocl._plan.node import Command, Node, Use
+from aiocl._runtime.planner import Planner, Prerequisites
 
 _BOUNCES = 8
 _next_call = itertools.count(1).__next__

@@ -9,11 +9,11 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from aiocl._api import checks
+from aiocl._core.node import FAILED, HELD, RETIRED, Node
+from aiocl._core.pace import times_of
 from aiocl._driver import api
-from aiocl._engine.recorders import is_recorded, no_run
 from aiocl._errors import WithdrawnError
-from aiocl._exec.pace import times_of
-from aiocl._plan.node import FAILED, HELD, RETIRED, Node
+from aiocl._features.replay.recorders import is_recorded, no_run
 
 if TYPE_CHECKING:
     import pyopencl

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import numpy as np
 
 from aiocl._api import checks
-from aiocl._api.auto import Auto, Candidates
 from aiocl._api.device import Device
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import takes_data
-from aiocl._api.split import Rows, SplitKernel
+from aiocl._build.signatures import Parameter
 from aiocl._checks import Integer
+from aiocl._commands.builds import Build
+from aiocl._commands.kernels import Entry
+from aiocl._core.node import READ, READ_WRITE, WRITE
 from aiocl._driver import api
-from aiocl._driver.signatures import Parameter
 from aiocl._errors import BuildError, Error
-from aiocl._exec.builds import Build
-from aiocl._exec.kernels import Entry
-from aiocl._plan.node import READ, READ_WRITE, WRITE
+from aiocl._features.placing.candidates import Auto, Candidates
+from aiocl._features.placing.split import Rows, SplitKernel
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime

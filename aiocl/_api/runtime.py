@@ -16,25 +16,25 @@ import anyio
 import anyio.lowlevel
 
 from aiocl._api import checks, stats
-from aiocl._api.auto import Auto, distances
 from aiocl._api.device import Device, Devices
 from aiocl._api.factory import Factory
-from aiocl._api.recording import Recording
 from aiocl._api.scope import ScopeManager
 from aiocl._api.threads import Errands, discard, run_on
 from aiocl._checks import count_of
 from aiocl._driver import discovery, process
 from aiocl._driver.discovery import Selector
-from aiocl._engine import lifecycle
-from aiocl._engine.engine import Engine, Settings
 from aiocl._errors import ClosedError
-from aiocl._jobs import mapping
-from aiocl._jobs.balancer import Balancer
-from aiocl._jobs.lines import Terms
-from aiocl._jobs.progress import Progress
-from aiocl._jobs.running import run_job
+from aiocl._features.jobs import mapping
+from aiocl._features.jobs.balancer import Balancer
+from aiocl._features.jobs.lines import Terms
+from aiocl._features.jobs.progress import Progress
+from aiocl._features.jobs.running import run_job
+from aiocl._features.placing.candidates import Auto, distances
+from aiocl._features.replay.recording import Recording
+from aiocl._features.trace.recorder import Trace, recording
 from aiocl._loop import Loop, OwnLoop, current_loop, signals
-from aiocl._trace.recorder import Trace, recording
+from aiocl._runtime import lifecycle
+from aiocl._runtime.engine import Engine, Settings
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,8 +6,8 @@ import functools
 import math
 from types import TracebackType
 
-from aiocl._engine.engine import Engine
-from aiocl._plan.scopes import Scope, current_scope
+from aiocl._core.scopes import Scope, current_scope
+from aiocl._runtime.engine import Engine
 
 
 def leave_all_scopes() -> None:

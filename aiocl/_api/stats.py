@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from aiocl._engine.engine import Engine
+from aiocl._runtime.engine import Engine
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -17,10 +17,10 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from aiocl._api.op import Op
-from aiocl._engine.admission import Admission
-from aiocl._engine.engine import Engine
 from aiocl._errors import ClosedError, WithdrawnError, WrongLoopError
 from aiocl._loop import Loop, Waiters, sleep_until, wake_all
+from aiocl._runtime.admission import Admission
+from aiocl._runtime.engine import Engine
 
 T = TypeVar("T")
 

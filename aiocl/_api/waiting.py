@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 import anyio.lowlevel
 
 from aiocl._api.op import Op
+from aiocl._commands.foreign import event_error
+from aiocl._core.node import FAILED
 from aiocl._driver import api
 from aiocl._driver.threads import SPIN_SECONDS, Poller, Watch, yield_core
-from aiocl._engine.recorders import is_recorded, no_run
-from aiocl._exec.foreign import event_error
+from aiocl._features.replay.recorders import is_recorded, no_run
 from aiocl._loop import Waiters, current_loop, wake_all
-from aiocl._plan.node import FAILED
 
 if TYPE_CHECKING:
     import pyopencl

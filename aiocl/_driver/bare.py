@@ -15,8 +15,8 @@ import pyopencl as cl
 
 from aiocl._driver import api
 from aiocl._driver.gil import call, check, library
-from aiocl._driver.limits import Size
 
+Size = tuple[int, ...]
 _Pointer = ctypes.c_void_p
 _Size = ctypes.c_size_t
 

@@ -17,14 +17,14 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
+from aiocl._core.coherence import Place
+from aiocl._core.node import Node
 from aiocl._driver import api, blocks
 from aiocl._driver.blocks import Block, size_class
 from aiocl._driver.images import ImageSpec
 from aiocl._memory.pool import Pool, Sweeper
 from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._native import mypyc_attr
-from aiocl._plan.coherence import Place
-from aiocl._plan.node import Node
 
 RELEASE_PATIENCE = 0.25  # Seconds that a release may wait for a moment that suits the driver.
 # A smaller block over a snapshot is simply dropped: waking a thread would cost a small job a third.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import Any, ClassVar, TypeAlias
 
+from aiocl._core.coherence import Coherence
+from aiocl._core.node import GIVEN, Node
+from aiocl._core.scopes import current_scope
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.images import ImageSpec
 from aiocl._driver.layout import Unpacked
 from aiocl._native import mypyc_attr
-from aiocl._plan.coherence import Coherence
-from aiocl._plan.node import GIVEN, Node
-from aiocl._plan.scopes import current_scope
 
 OnHost: TypeAlias = Bytes | Unpacked | None  # None stands for zeros.
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from aiocl._commands.device import DeviceState
 from aiocl._driver import api
 from aiocl._errors import OutOfMemoryError
-from aiocl._exec.device import DeviceState
 from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
 from aiocl._paging.spill import SpillStore

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 
+from aiocl._commands.transfers import unfinished_before
+from aiocl._core.graph import Graph
+from aiocl._core.node import SUBMITTED, Node
 from aiocl._errors import WithdrawnError
-from aiocl._exec.transfers import unfinished_before
 from aiocl._paging import spill
 from aiocl._paging.line import Line
 from aiocl._paging.register import Register
 from aiocl._paging.request import Division, Request
-from aiocl._plan.graph import Graph
-from aiocl._plan.node import SUBMITTED, Node
 
 _PARTS_AHEAD = 4
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
-from aiocl._exec.progress import Progress
+from aiocl._core.progress import Progress
 from aiocl._loop import Lock, Loop
 
 _TURNS = 8  # From the wake-up to the end of a job, through its scope and its task group.

@@ -18,12 +18,12 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from aiocl._core.coherence import Place
+from aiocl._core.labels import Labels
+from aiocl._core.node import Node
 from aiocl._driver.blocks import Block
 from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._paging.spill import Spill, SpillStore
-from aiocl._plan.coherence import Place
-from aiocl._plan.labels import Labels
-from aiocl._plan.node import Node
 
 _lo, _hi = attrgetter("lo"), attrgetter("hi")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 
+from aiocl._core.node import WRITE
 from aiocl._paging.holding import Extent, Holding
 from aiocl._paging.request import Request
-from aiocl._plan.node import WRITE
 
 
 @dataclass(slots=True)

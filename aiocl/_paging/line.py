@@ -7,14 +7,14 @@ import itertools
 from collections import OrderedDict, deque
 from time import perf_counter
 
+from aiocl._core.node import Node
+from aiocl._core.priorities import NodeLine
 from aiocl._paging.grace import Grace
 from aiocl._paging.holding import Holding
 from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
-from aiocl._plan.node import Node
-from aiocl._plan.priorities import NodeLine
 
 _CEILING_LASTS = 5.0  # Seconds. By then other processes may have given memory back.
 

@@ -10,10 +10,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aiocl._exec.compute import Evict
-from aiocl._exec.device import DeviceState
-from aiocl._exec.progress import Progress
-from aiocl._exec.transfers import Means, unfinished_before
+from aiocl._commands.compute import Evict
+from aiocl._commands.device import DeviceState
+from aiocl._commands.transfers import Means, unfinished_before
+from aiocl._core.groups import Group
+from aiocl._core.node import SUBMITTED, WRITE, Node
+from aiocl._core.progress import Progress
 from aiocl._loop import Loop
 from aiocl._memory.storage import Storage
 from aiocl._paging.divider import Divider
@@ -23,8 +25,6 @@ from aiocl._paging.policy import Policy
 from aiocl._paging.register import Register
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
-from aiocl._plan.groups import Group
-from aiocl._plan.node import SUBMITTED, WRITE, Node
 
 _SPILLS_KEPT_FOR = 1000  # Nodes. Sleeping forgets which data is unchanged since it came back.
 

@@ -19,10 +19,11 @@ import functools
 import math
 from collections.abc import Callable
 
+from aiocl._commands.transfers import Means
+from aiocl._core.node import HELD, Node
+from aiocl._core.progress import Progress
 from aiocl._driver import api
 from aiocl._errors import warn_of_performance
-from aiocl._exec.progress import Progress
-from aiocl._exec.transfers import Means
 from aiocl._paging import complaints
 from aiocl._paging.divider import Divider
 from aiocl._paging.layout import Layout
@@ -31,7 +32,6 @@ from aiocl._paging.register import Register
 from aiocl._paging.request import Request
 from aiocl._paging.room import DONE, FULL, WAIT, WOULD_SPILL, Outcome
 from aiocl._paging.spill import SpillStore
-from aiocl._plan.node import HELD, Node
 
 _WINDOW_SHARE = 8  # The admitted nodes may pin this part of a device,
 _FEWEST, _MOST = 2, 256  # if their number is between these.

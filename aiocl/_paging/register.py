@@ -7,13 +7,13 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from aiocl._exec.compute import Evict
+from aiocl._commands.compute import Evict
+from aiocl._core.graph import Graph
+from aiocl._core.groups import Group
+from aiocl._core.node import READ, WRITE, Command, Node
+from aiocl._core.priorities import HIGHEST
 from aiocl._paging.line import Line
 from aiocl._paging.request import Request
-from aiocl._plan.graph import Graph
-from aiocl._plan.groups import Group
-from aiocl._plan.node import READ, WRITE, Command, Node
-from aiocl._plan.priorities import HIGHEST
 
 _EVICTIONS_AT_ONCE = 8
 

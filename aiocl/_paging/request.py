@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from aiocl._core.failures import Failure
+from aiocl._core.node import Command, Node
 from aiocl._paging.holding import Extent, Holding
-from aiocl._plan.failures import Failure
-from aiocl._plan.node import Command, Node
 
 Need = tuple[Holding, int, int, int]  # A range, and READ or WRITE.
 

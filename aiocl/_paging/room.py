@@ -9,17 +9,17 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+from aiocl._commands.compute import Fill
+from aiocl._commands.device import DeviceState
+from aiocl._commands.transfers import Means, Read, Write
+from aiocl._core.node import READ, WRITE, Command, Node
 from aiocl._driver.blocks import Block
-from aiocl._exec.compute import Fill
-from aiocl._exec.device import DeviceState
-from aiocl._exec.transfers import Means, Read, Write
 from aiocl._memory.storage import ZEROS, OnHost, Storage
 from aiocl._paging.holding import Extent, Holding, on_host
 from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
 from aiocl._paging.spill import Spill, SpillStore
 from aiocl._paging.victims import Victims
-from aiocl._plan.node import READ, WRITE, Command, Node
 
 # Adds the pager's own node to the graph, with the function to call at its end.
 Spawn = Callable[[Command, Callable[[Node], None]], Request]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from aiocl._driver import compiler
+from aiocl._build import compiler
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from aiocl._exec.deadline import Deadline
+from aiocl._core.deadline import Deadline
 from tests.support import naps_taken, no_timers
 
 

@@ -10,9 +10,9 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._source import options
-from aiocl._source.scan import Source
-from aiocl._source.staging import Stage
+from aiocl._build import options
+from aiocl._build.headers import Stage
+from aiocl._build.scan import Source
 from tests.core.building import ANSWER, answer, save
 from tests.support import ints, two_devices
 

@@ -3,7 +3,7 @@
 import pytest
 
 import aiocl
-from aiocl._driver.limits import Limits
+from aiocl._build.limits import Limits
 
 pytestmark = pytest.mark.anyio
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from aiocl._core.pace import UNKNOWN, Pace
 from aiocl._driver import api
-from aiocl._exec.pace import UNKNOWN, Pace
 
 
 def test_the_first_timing_and_a_longer_one_are_believed_at_once():

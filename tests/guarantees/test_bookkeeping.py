@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from aiocl._exec import builds
+from aiocl._commands import builds
 from tests.support import ints, until
 
 pytestmark = pytest.mark.anyio

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from aiocl._driver import api, blocks, compiler
+from aiocl._build import compiler
+from aiocl._driver import api, blocks
 from tests.guarantees.sizes import LARGE, SIZES
 from tests.support import SOURCE, ints, pool_nothing, settle, until
 

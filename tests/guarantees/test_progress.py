@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
-from aiocl._exec import progress
+from aiocl._core import progress
 from tests.guarantees.sizes import SIZES
 from tests.support import (
     SOURCE,

@@ -5,7 +5,7 @@ import pytest
 
 import aiocl
 from aiocl import Rows
-from aiocl._exec import staging
+from aiocl._commands import staging
 from tests.support import (
     imitate_gpu,
     pretend_bandwidth,

@@ -1,9 +1,9 @@
 """The plan with no driver and no loop: commands only note that they were started."""
 
-from aiocl._plan.coherence import record
-from aiocl._plan.failures import Ledger
-from aiocl._plan.graph import Graph
-from aiocl._plan.node import NO_QUEUE, READ, Command, Node
+from aiocl._core.coherence import record
+from aiocl._core.failures import Ledger
+from aiocl._core.graph import Graph
+from aiocl._core.node import NO_QUEUE, READ, Command, Node
 
 
 class Place:

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from aiocl._plan.coherence import Coherence
-from aiocl._plan.node import READ, READ_WRITE, RETIRED, WRITE
+from aiocl._core.coherence import Coherence
+from aiocl._core.node import READ, READ_WRITE, RETIRED, WRITE
 from tests.plan.support import Place
 
 A, B = Place("a"), Place("b")

@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from aiocl._plan import node as nodes
-from aiocl._plan.coherence import Coherence
-from aiocl._plan.footprints import FootprintMap, footprint_of
-from aiocl._plan.node import GIVEN, READ, READ_WRITE, RETIRED, WRITE
+from aiocl._core import node as nodes
+from aiocl._core.coherence import Coherence
+from aiocl._core.footprints import FootprintMap, footprint_of
+from aiocl._core.node import GIVEN, READ, READ_WRITE, RETIRED, WRITE
 from tests.plan.support import Place, Plan
 from tests.support import counting_steps
 

@@ -2,8 +2,8 @@
 
 import contextvars
 
-from aiocl._plan.node import FAILED, HELD, RETIRED, SUBMITTED
-from aiocl._plan.scopes import current_scope
+from aiocl._core.node import FAILED, HELD, RETIRED, SUBMITTED
+from aiocl._core.scopes import current_scope
 
 
 def test_a_node_starts_when_all_its_prerequisites_have_retired(plan):

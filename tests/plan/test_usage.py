@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from aiocl._plan.coherence import Coherence
-from aiocl._plan.node import READ, READ_WRITE, WRITE
-from aiocl._plan.usage import Usage
+from aiocl._core.coherence import Coherence
+from aiocl._core.node import READ, READ_WRITE, WRITE
+from aiocl._features.replay.usage import Usage
 from tests.plan.support import Place
 from tests.support import counting_steps
 

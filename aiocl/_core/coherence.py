@@ -1,0 +1,377 @@
+"""Which places hold each range of a buffer, and what an access must wait for.
+
+The map shows the state *after* all enqueued work. Its rules:
+
+1. A segment lists its replicas: each place that holds the current data, with the node
+   that puts it there. A segment with no replica was never written.
+2. A read at a place needs the data of that place's node. If the place has no replica, a
+   migration from another becomes that node.
+3. A write comes after every replica's node and every reader. It leaves one replica.
+4. A replica whose node failed is no good. If no other is, the range is spoiled: a reader
+   gets the failed node as its source, and so fails. Rule 3 heals it.
+
+Readers are kept apart from the segments, so that a read cuts none. `readers.py` and `summary.py`
+keep a use cheap however many readers and segments there are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, Self
+
+from aiocl._core import node as nodes
+from aiocl._core.intervals import Intervals, Span
+from aiocl._core.node import READ, RETIRED, WRITE, Join, Node, Use, is_sound
+from aiocl._core.ranges import RangeMap
+from aiocl._core.readers import order_write
+from aiocl._core.summary import Summary
+
+
+class Place(Protocol):
+    """A device, or a source on the host."""
+
+    @property
+    def lost(self) -> bool: ...
+
+
+class Segment:
+    __slots__ = ("hi", "lo", "replicas")
+
+    def __init__(self, lo: int, hi: int, replicas: dict[Any, Node]) -> None:
+        self.lo = lo
+        self.hi = hi
+        self.replicas = replicas
+
+    def clone(self) -> Self:
+        return type(self)(self.lo, self.hi, self.replicas.copy())
+
+    def matches(self, other: Self) -> bool:
+        if len(self.replicas) != len(other.replicas):
+            return False
+        for place, node in self.replicas.items():
+            theirs = other.replicas.get(place)
+            if node is not theirs and not (theirs and is_sound(node) and is_sound(theirs)):
+                return False
+        return True
+
+    def can_be_brought_to(self, place: object) -> bool:
+        """Whether `place` lacks a good replica, and another place has one."""
+        here = self.replicas.get(place)
+        if not self.replicas or (here is not None and here.failure is None):
+            return False
+        return self.replicas[self.best_place()].failure is None
+
+    def can_do_without(self, place: object) -> bool:
+        """Whether `place` has no good replica, or another place has a finished one."""
+        mine = self.replicas.get(place)
+        if mine is None or mine.failure is not None:
+            return True
+        return any(
+            other is not place and not other.lost and is_sound(node)
+            for other, node in self.replicas.items()
+        )
+
+    def source_at(self, place: object) -> Node:
+        """Rules 2 and 4, once the data has been brought there if it can be."""
+        here = self.replicas.get(place)
+        if here is not None and here.failure is None:
+            return here
+        best = self.replicas[self.best_place()]
+        return best if here is None or best.failure is not None else here
+
+    def best_place(self) -> Any:
+        """Where to fetch this from: a sound replica, a finished one if possible.
+
+        Ties go to the oldest, so a migration never waits for another migration.
+        """
+        replicas = self.replicas
+        if len(replicas) == 1:
+            (place,) = replicas
+            return place
+        return min(replicas.items(), key=_unfitness)[0]
+
+
+def _unfitness(replica: tuple[Place, Node]) -> tuple[bool, bool, bool]:
+    place, node = replica
+    return node.failure is not None, place.lost, node.state != RETIRED
+
+
+class Run:
+    """Neighbouring segments that can be fetched from one place in one copy."""
+
+    __slots__ = ("hi", "lo", "place", "segments", "sources")
+
+    def __init__(self, place: Any, first: Segment) -> None:
+        self.place = place
+        self.lo = first.lo
+        self.hi = first.hi
+        self.segments = [first]
+        self.sources = [first.replicas[place]]  # One for each segment.
+
+
+# Plans the copy of a run for the node that needs it. Returns, for each of the run's segments,
+# the node with which its data has arrived.
+Migrate = Callable[[Any, Run, Node], Sequence[Node]]
+
+
+def record(
+    node: Node,
+    uses: Sequence[Use],
+    after: list[Node],
+    sources: list[Node],
+    migrate: Migrate,
+    join: Join,
+    place: Any = None,
+) -> None:
+    """Record that `node` makes these uses on its device, or these writes at another `place`.
+
+    The nodes whose data it needs are added to `sources`, and others that must come first to
+    `after`.
+    """
+    if place is None:
+        place = node.device
+    coherence: Coherence
+    segment: Segment | None
+    for coherence, lo, hi, mode in uses:
+        segment = coherence.whole or coherence.containing(lo, hi)
+        if mode != WRITE:
+            here = None if segment is None else segment.replicas.get(place)
+            if here is not None and here.failure is None:
+                sources.append(here)
+            elif segment is None or segment.replicas:
+                sources += coherence.bring(lo, hi, node, migrate, join)
+                segment = coherence.whole
+            if mode == READ:
+                if hi - lo == coherence.nbytes:
+                    coherence.readers[node] = None
+                else:
+                    coherence.add_reader(node, lo, hi)
+                continue
+        if segment is None or hi - lo != segment.hi - segment.lo or coherence.summary is not None:
+            segment = coherence.unite(lo, hi, after)
+        replicas = segment.replicas
+        after += replicas.values()
+        if len(replicas) != 1 or place not in replicas:
+            replicas.clear()
+        replicas[place] = node
+        if coherence.readers or coherence.part_readers is not None:
+            coherence.follow_readers(lo, hi, after, join)
+
+
+def _runs(segments: list[Segment]) -> list[Run]:
+    runs: list[Run] = []
+    run = None
+    for segment in segments:
+        if not segment.replicas:
+            continue
+        place = segment.best_place()
+        if run is None or run.place is not place or run.hi != segment.lo:
+            run = Run(place, segment)
+            runs.append(run)
+        else:
+            run.hi = segment.hi
+            run.sources.append(segment.replicas[place])
+            run.segments.append(segment)
+    return runs
+
+
+def _one_run(segments: list[Segment]) -> list[Run]:
+    """From a place that has all of them, if there is one."""
+    for place in segments[0].replicas:
+        if not place.lost and all(
+            place in segment.replicas and is_sound(segment.replicas[place]) for segment in segments
+        ):
+            run = Run(place, segments[0])
+            run.hi = segments[-1].hi
+            return [run]
+    return []
+
+
+def record_eviction(node: Node, use: Use, after: list[Node], join: Join) -> None:
+    """It comes after every use so far and before the next write, but needs nobody's data."""
+    coherence: Coherence
+    coherence, lo, hi, _ = use
+    for segment in coherence.overlapping(lo, hi):
+        after += segment.replicas.values()
+    coherence.follow_readers(lo, hi, after, join)
+    coherence.add_reader(node, lo, hi)
+
+
+def record_read(node: Node, use: Use, runs: list[Run], sources: list[Node]) -> None:
+    coherence: Coherence = use[0]
+    for run in runs:
+        sources += run.sources
+    coherence.add_reader(node, use[1], use[2])
+
+
+def settle(node: Node, uses: Sequence[Use]) -> None:
+    """Forget a retired node, and join the segments that only it kept apart."""
+    coherence: Coherence
+    for coherence, lo, hi, mode in uses:
+        if mode == READ and (hi - lo < coherence.nbytes or coherence.readers.pop(node, True)):
+            coherence.drop_part_reader(node, lo, hi)
+        if coherence.whole is None:
+            coherence.tidy(node, lo, hi)
+
+
+def spoil(node: Node, uses: Sequence[Use]) -> None:
+    """A node has failed, so whatever replicas it was to make are no good."""
+    coherence: Coherence
+    for coherence, lo, hi, mode in uses:
+        if mode != READ or node.internal:
+            coherence.changed(lo, hi)
+
+
+class Coherence(RangeMap[Segment]):
+    __slots__ = ("nbytes", "part_readers", "readers", "summary")
+
+    def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
+        RangeMap.__init__(self, Segment(0, nbytes, replicas))
+        self.nbytes = nbytes
+        # The readers that have not retired. Most read all of it, and need no index.
+        self.readers: dict[Node, None] = {}
+        self.part_readers: Intervals[Node] | None = None
+        self.summary: Summary | None = None
+
+    def bring(self, lo: int, hi: int, node: Node, migrate: Migrate, join: Join) -> list[Node]:
+        """Rule 2. Plan the migrations that a read needs, and return its sources."""
+        place = node.device
+        if self.whole is not None or self.count(lo, hi) <= nodes.FEW:
+            return [
+                s.source_at(place)
+                for s in self._fetch((lo, hi), lo, hi, node, migrate)
+                if s.replicas
+            ]
+        summary = self.summary = self.summary or Summary(0, self.nbytes)
+        gaps: list[Span] = []
+        summary.gaps(place, lo, hi, gaps)
+        for gap in gaps:
+            self._fetch(gap, lo, hi, node, migrate)
+        return summary.needs(place, lo, hi, functools.partial(self._look, place), join)
+
+    def _fetch(self, gap: Span, lo: int, hi: int, node: Node, migrate: Migrate) -> list[Segment]:
+        """Missing neighbours come in one migration, but none of their bytes outside `lo:hi`.
+
+        Returns the segments of the gap.
+        """
+        place, segments = node.device, self.overlapping(*gap)
+        missing = [s for s in segments if s.can_be_brought_to(place)]
+        if not missing:
+            return segments
+        if missing[0].lo < lo or hi < missing[-1].hi:
+            self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
+            segments = self.overlapping(*gap)
+            missing = [s for s in segments if s.can_be_brought_to(place)]
+        for run in _runs(missing):
+            for segment, arrival in zip(run.segments, migrate(self, run, node), strict=True):
+                segment.replicas[place] = arrival
+        if self.whole is None and is_sound(missing[0].replicas[place]):  # It took no time.
+            self.coalesce(*gap)
+            return self.overlapping(*gap)
+        return segments
+
+    def _look(self, place: object, lo: int, hi: int) -> list[Node] | None:
+        if self.count(lo, hi) > nodes.FEW:
+            return None
+        return [s.source_at(place) for s in self.overlapping(lo, hi) if s.replicas]
+
+    def unite(self, lo: int, hi: int, after: list[Node]) -> Segment:
+        """Make one segment of a range that is to be written. The replicas of the others go."""
+        self.changed(lo, hi)
+        segments = self.cut(lo, hi)
+        if len(segments) == 1:
+            return segments[0]
+        for segment in segments[1:]:
+            after += segment.replicas.values()
+        return self.fuse(segments)
+
+    def fuse(self, segments: list[Segment]) -> Segment:
+        segment = RangeMap.fuse(self, segments)
+        if self.whole is not None:
+            self.summary = None
+        return segment
+
+    def tidy(self, node: Node, lo: int, hi: int) -> None:
+        """Where there are many segments, the narrower nodes that made them see to it."""
+        if len(self.segments) <= nodes.FEW or self.count(lo, hi) <= nodes.FEW:
+            for segment in self.overlapping(lo, hi):
+                if node in segment.replicas.values():
+                    self.coalesce(lo, hi)
+                    return
+
+    def changed(self, lo: int, hi: int) -> None:
+        if self.summary is not None:
+            self.summary.forget(lo, hi)
+
+    def add_reader(self, node: Node, lo: int, hi: int) -> None:
+        if hi - lo == self.nbytes:
+            self.readers[node] = None
+        else:
+            self._index().add(lo, hi, node)
+
+    def drop_part_reader(self, node: Node, lo: int, hi: int) -> None:
+        if self.part_readers is not None:
+            self.part_readers.discard(lo, hi, node)
+
+    def follow_readers(self, lo: int, hi: int, after: list[Node], join: Join) -> None:
+        """Rule 3."""
+        if hi - lo == self.nbytes:
+            after += self.readers
+        else:
+            for reader in self.readers:
+                self._index().add(0, self.nbytes, reader)
+        self.readers = {}
+        if self.part_readers is not None:
+            order_write(self.part_readers, lo, hi, after, join)
+            if not self.part_readers.groups:
+                self.part_readers = None
+
+    def _index(self) -> Intervals[Node]:
+        if self.part_readers is None:
+            self.part_readers = Intervals()
+        return self.part_readers
+
+    def locate(self, lo: int, hi: int) -> list[Run]:
+        """Where a read to the host should take `lo:hi` from. Follow it with `record_read`."""
+        segments = self.segments if self.whole is not None else self.overlapping(lo, hi)
+        runs = (len(segments) > nodes.FEW and _one_run(segments)) or _runs(segments)
+        if runs:
+            runs[0].lo, runs[-1].hi = max(runs[0].lo, lo), min(runs[-1].hi, hi)
+        return runs
+
+    def is_written(self, lo: int, hi: int) -> bool:
+        return any(segment.replicas for segment in self.overlapping(lo, hi))
+
+    def places(self, lo: int, hi: int) -> set[Place]:
+        """The places that hold all the current data of `lo:hi`."""
+        sound = [
+            {p for p, node in segment.replicas.items() if node.failure is None and not p.lost}
+            for segment in self.overlapping(lo, hi)
+            if segment.replicas
+        ]
+        return set.intersection(*sound) if sound else set()
+
+    def unfinished(self) -> Iterator[Node]:
+        """Nodes that together come after every pending use."""
+        for segment in self.segments:
+            for node in segment.replicas.values():
+                if node.state != RETIRED:
+                    yield node
+        yield from self.readers
+        if self.part_readers is not None:
+            yield from self.part_readers.things_in(0, self.nbytes)
+
+    def clear(self) -> None:
+        """Forget all data. The caller has taken note of `unfinished`."""
+        self.fuse(self.segments).replicas = {}
+        self.readers, self.part_readers = {}, None
+
+    def drop_spare(self, place: Place, lo: int, hi: int) -> None:
+        """Forget the spare replicas of `lo:hi` at `place`. No pending node may be using them."""
+        for segment in self.cut(lo, hi):
+            mine = segment.replicas.get(place)
+            if mine is not None and mine.failure is None and segment.can_do_without(place):
+                del segment.replicas[place]  # A failed node stays, since it marks the spoil.
+        self.changed(lo, hi)
+        self.coalesce(lo, hi)

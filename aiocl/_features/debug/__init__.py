@@ -1,0 +1,1 @@
+"""Debug mode: checking what kernels do to their arguments."""

@@ -1,0 +1,77 @@
+"""Debug mode's launch, as a command. `inspection.py` has the checks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from aiocl._build import preludes as bands
+from aiocl._commands.compute import Launch
+from aiocl._commands.foreign import Call, RawArgument
+from aiocl._core.node import READ, Node, Use
+from aiocl._core.progress import Progress
+from aiocl._driver import api
+from aiocl._features.debug.inspection import Inspection, Site
+from aiocl._features.placing.band import Split
+from aiocl._loop import Lock
+from aiocl._memory.storage import Storage
+
+
+class Checked(Call):
+    """With a `split`, it only reads: the launch's bands do the work afterwards."""
+
+    __slots__ = ("_launch", "_prelude", "site")
+
+    kind: ClassVar[str] = "kernel"
+
+    def __init__(
+        self, lock: Lock, progress: Progress, launch: Launch, split: Split | None, site: Site
+    ) -> None:
+        uses, prelude = launch.uses, ""
+        if split is not None:
+            uses = [(*use[:3], READ) for use in uses if use[3] & READ]  # An `Out` may be spoiled.
+            if launch.build.needs_prelude:
+                prelude = bands.prelude(split.dim, len(launch.sizes[0]))
+        check = functools.partial(_check, lock, launch, split, prelude, site, uses)
+        arguments = [RawArgument(index) for index in range(len(uses))]
+        super().__init__(lock, progress, launch.device, uses, check, arguments, [])
+        self.name = launch.name
+        self.site = site
+        self._launch = launch
+        self._prelude = prelude
+
+    def label_of(self, storage: Storage) -> str:
+        return self._launch.label_of(storage)
+
+    def start(self, node: Node) -> None:
+        if self._prelude and (build := self._launch.build.variant(self.device, self._prelude)):
+            self.device.graph.wait_for(node, (build,))
+        else:
+            super().start(node)
+
+
+def _check(
+    lock: Lock,
+    launch: Launch,
+    split: Split | None,
+    prelude: str,
+    site: Site,
+    uses: Sequence[Use],
+    queue: api.Queue,
+    *memories: api.Memory,
+) -> None:
+    """The call thread."""
+    by_range = {use[:3]: memory for use, memory in zip(uses, memories, strict=True)}
+    inspection = Inspection(lock, launch, queue, by_range, site)
+    entry = launch.entry.for_bands.get(prelude) if prelude else launch.entry
+    try:
+        results = inspection.check_access()
+        if split is None:
+            inspection.keep(results)
+            with lock:
+                launch.device.counters.kernels += 1
+        elif entry is not None:  # Or the bands will say why they cannot run.
+            inspection.check_bands(split, entry, results)
+    except api.Error as error:
+        raise launch.device.error(launch.name, api.code_of(error), launch.circumstances()) from None

@@ -1,0 +1,76 @@
+"""Debug mode: noting where each command was enqueued, and having launches checked."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import sys
+import traceback
+
+from aiocl._commands.compute import Launch
+from aiocl._core.graph import Graph
+from aiocl._core.node import Command, Node
+from aiocl._core.progress import Progress
+from aiocl._features.debug.checking import Checked
+from aiocl._features.debug.inspection import Site
+from aiocl._features.placing.band import Split
+from aiocl._loop import Lock
+
+_STANDARD_ERROR = 2
+_PUBLIC = (
+    "aiocl._api.",
+    "aiocl._features.expressions.",
+    "aiocl._features.placing.split",
+    "aiocl._features.replay.recording",
+)
+
+
+class Debugger:
+    def __init__(self, lock: Lock, graph: Graph, progress: Progress) -> None:
+        self._lock = lock
+        self._sites = graph.sites
+        self._progress = progress
+        graph.observers.append(self)
+        if not faulthandler.is_enabled():
+            with contextlib.suppress(OSError, RuntimeError):  # The process has no such stream.
+                faulthandler.enable(_STANDARD_ERROR)
+
+    def checked(self, command: Command) -> Command:
+        if type(command) is not Launch:
+            return command
+        return Checked(self._lock, self._progress, command, None, _callers_site())
+
+    def with_check(self, split: Split, bands: list[Launch]) -> list[Command]:
+        """The check comes first. There is none if no band's device has room for all the rows."""
+        launch = split.launch
+        for band in bands:
+            if launch.suits(band.entry, launch.uses):
+                sizes = launch.sizes[0], split.group, None
+                whole = launch.with_sizes(band.entry, sizes)
+                return [Checked(self._lock, self._progress, whole, split, _callers_site()), *bands]
+        return [*bands]
+
+    def added(self, node: Node) -> None:
+        if isinstance(node.command, Checked):
+            site = node.command.site
+        elif node.op is not None and node.op in self._sites:
+            self._sites[node] = self._sites[node.op]
+            return
+        else:
+            site = _callers_site()
+        if site[1]:
+            self._sites[node] = "{}:{}".format(*site)
+
+    def concluded(self, node: Node) -> None:
+        """Its site stays for as long as an Op has the node."""
+
+
+def _callers_site() -> Site:
+    """Of the public call that this thread is in. Its line is zero if there is none."""
+    in_a_call = False
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("aiocl."):
+            return frame.f_code.co_filename, line if in_a_call else 0
+        in_a_call = in_a_call or module.startswith(_PUBLIC)
+    return "", 0

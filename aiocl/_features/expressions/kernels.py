@@ -1,0 +1,419 @@
+"""`rt.elementwise` and `rt.reduction`: kernels from an expression, called without sizes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiocl._api import checks
+from aiocl._api.access import Access, In, check_usable
+from aiocl._api.buffer import Buffer, S
+from aiocl._api.device import Device
+from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._api.program import Kernel, Program
+from aiocl._build.preprocess import code_of
+from aiocl._build.signatures import COMPLEX
+from aiocl._core.node import WRITE, Command
+from aiocl._driver import arrays
+from aiocl._errors import BuildError
+from aiocl._features.expressions import text
+from aiocl._features.expressions.text import EACH, FINAL, LOOPING, SPREADING, Expression
+from aiocl._features.placing.candidates import Auto
+from aiocl._memory.storage import Storage
+
+if TYPE_CHECKING:
+    from aiocl._api.runtime import Runtime
+
+Build = Callable[[str], Awaitable[Program]]
+
+_GROUP = 256  # One local size for all lengths, since PoCL compiles anew for each.
+_LOCAL_MEMORY = 16 << 10  # For a group's values. Every device has this much to spare.
+_MOST_GROUPS = 1024  # About what a large GPU runs at once.
+_FOR_ONE_GROUP = 64  # Elements for each work-item, up to which a second launch would not pay.
+_FOR_EACH_ITEM = 16
+_MOST_ITEMS = 1 << 30  # From 2**31 on, AMD's driver refuses a launch or older ones miscount it.
+
+
+class _Generated:
+    """What the two have in common: finding a call's length, and describing its launch."""
+
+    def __init__(
+        self, runtime: Runtime, name: str, kernels: dict[str, Kernel], code: Expression, group: int
+    ) -> None:
+        self._runtime = runtime
+        self._name = name
+        self._code = code
+        self._kernels = {each: kernel._called(name) for each, kernel in kernels.items()}
+        self._group = group
+        self._reaches = reaches = code.reaches(code_of(kernels[EACH]._build.source))
+        self._pointers = list(reaches)
+        # Those that give the length. The others are tables.
+        self._sizing = {at for at, reach in reaches.items() if reach.own} or set(reaches)
+        # Pairs that must not be one buffer: a work-item could read what another is writing.
+        self._rivals = [
+            (at, other)
+            for at, other in itertools.combinations(reaches, 2)
+            if (reaches[at].others or reaches[other].others)
+            and (reaches[at].written or reaches[other].written)
+        ]
+        self._racing = next((at for at, reach in reaches.items() if reach.races), None)
+        signature = kernels[EACH]._signature()
+        # Any other vector may be made of plain numbers, but here that would be a wrong sum.
+        self._dtypes = {
+            at: np.dtype(COMPLEX[signature[at].element])
+            for at in self._pointers
+            if signature[at].element in COMPLEX
+        }
+        self._facts: dict[object, tuple[int, list[int | None]]] = {}
+
+    @property
+    def name(self) -> str:
+        """As errors and traces show it."""
+        return self._name
+
+    def _facts_for(self, device: Device | Auto) -> tuple[int, list[int | None]]:
+        """The local size, and the size of what each argument points to."""
+        try:
+            return self._facts[device]
+        except (KeyError, TypeError):
+            pass
+        most = min(self._group, *(each.work_group_size(device) for each in self._kernels.values()))
+        sizes = [parameter.element_size for parameter in self._kernels[EACH]._signature(device)]
+        self._facts[device] = 1 << (most.bit_length() - 1), sizes
+        return self._facts[device]
+
+    def _measure(self, args: tuple[Any, ...], sizes: list[int | None]) -> tuple[int, int]:
+        """The length, and a bit for each buffer of one element that stands for all of it."""
+        arguments = self._code.arguments
+        if len(args) != len(arguments):
+            raise TypeError(
+                f"{self._name} takes {len(arguments)} argument(s) after the device "
+                f"({', '.join(argument.name for argument in arguments)}), but got {len(args)}."
+            )
+        length, longest, spread, stray, empty = 1, 0, 0, None, None
+        for at in self._pointers:
+            data = args[at]
+            if type(data) is not Buffer:
+                data = _buffer_of(data)
+                if type(data) is not Buffer:
+                    raise TypeError(
+                        f"{self._label(at)} must be a Buffer, not {type(data).__name__}. Make "
+                        "one with rt.array() or rt.empty()."
+                    )
+            if at in self._dtypes and data._dtype != self._dtypes[at]:
+                self._check_dtype(at, data._dtype)
+            size, nbytes = sizes[at] or data._dtype.itemsize, data._hi - data._lo
+            if data._dtype.itemsize > size or nbytes % size:
+                raise TypeError(
+                    f'{self._label(at)} is "{arguments[at].declaration}", with elements of {size} '
+                    f"byte(s), but the buffer holds {data.size:,} of {data.dtype}."
+                )
+            count = nbytes // size
+            if count == 1:
+                reach = self._reaches[at]
+                spread |= reach.own << at
+                stray = at if reach.past_first else stray
+            elif at not in self._sizing:
+                empty = empty if count or not self._reaches[at].others else at
+            elif length == 1:
+                length, longest = count, at
+            elif count != length:
+                raise ValueError(
+                    f"{self._label(at)} has {count:,} elements, but {arguments[longest].name} has "
+                    f"{length:,}. The buffers that are indexed with [i], or else all, must have "
+                    "the same number, or one."
+                )
+        if empty is not None and length:
+            raise ValueError(
+                f"{self._label(empty)} is a table with no elements. Pass a longer one."
+            )
+        if length < 2:
+            return length, 0
+        if stray is not None:
+            name = arguments[stray].name
+            raise ValueError(
+                f"{self._label(stray)} has one element where others have {length:,}, and the "
+                f"code may reach past it. Write only {name}[0] or {name}[i], or pass a longer one."
+            )
+        if self._racing is not None:
+            raise ValueError(
+                f"{self._label(self._racing)} is written at [i] and also used elsewhere, so the "
+                "result would depend on the order of the elements. Read from a second argument, "
+                "and pass a copy for that."
+            )
+        for at, other in self._rivals:
+            a, b = args[at], args[other]
+            if (a if type(a) is Buffer else a._data)._storage is (
+                b if type(b) is Buffer else b._data
+            )._storage:
+                self._check_apart(at, other, args)
+        return length, spread
+
+    def _check_dtype(self, at: int, given: np.dtype[Any]) -> None:
+        meant = self._dtypes[at]
+        if meant.kind == "c" or given.kind in "iuf":
+            raise TypeError(
+                f'{self._label(at)} is "{self._code.arguments[at].declaration}", but the buffer '
+                f'holds {given}. Make it with dtype="{meant}", or use .view().'
+            )
+
+    def _check_apart(self, at: int, other: int, args: tuple[Any, ...]) -> None:
+        pair = {at: args[at], other: args[other]}
+        may_write = (self._reaches[k].written and not isinstance(pair[k], In) for k in pair)
+        if _overlaps(_buffer_of(args[at]), (args[other],)) and any(may_write):
+            raise ValueError(
+                f"{self._label(at)} and {self._code.arguments[other].name} overlap. One is "
+                "written, and one is used elsewhere than at [i], so the result would depend on "
+                "the order of the elements. Pass a copy for the one that is read."
+            )
+
+    def _describe(
+        self,
+        device: Device | Auto,
+        groups: int,
+        group: int,
+        args: tuple[Any, ...],
+        spread: int,
+        last: tuple[Any, ...] = (),
+    ) -> Command:
+        """`args` end with the length."""
+        kernel, items = EACH, groups * group
+        if spread:
+            self._check_spread(device, args, spread)
+            kernel = SPREADING
+        if items > _MOST_ITEMS:
+            kernel, items = LOOPING, _MOST_ITEMS
+        if kernel is not EACH:
+            args = *args, spread
+        launcher = self._kernels[kernel]._launcher_for(device)
+        return launcher.place(_size(items), _size(group), None, args + last)
+
+    def _check_spread(self, device: Device | Auto, args: tuple[Any, ...], spread: int) -> None:
+        signature = self._kernels[EACH]._signature(device)
+        for at in self._pointers:
+            given = args[at]
+            written = (
+                given._mode & WRITE if isinstance(given, Access) else not signature[at].read_only
+            )
+            if spread >> at & 1 and written:
+                raise ValueError(
+                    f"{self._label(at)} has one element, which stands for all {args[-1]:,}, but "
+                    "it counts as written. If it is only read, add const, or use aiocl.In()."
+                )
+
+    def _label(self, at: int) -> str:
+        return f"{self._name}: argument {at + 1} ({self._code.arguments[at].name})"
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Make it where it runs, with `device.runtime`.")
+
+    def __repr__(self) -> str:
+        names = ", ".join(argument.name for argument in self._code.arguments)
+        return f"<{type(self).__name__} {self._name}({names})>"
+
+
+@functools.lru_cache(maxsize=64)
+def _size(items: int) -> tuple[int]:
+    """The same object each time, which a launcher does not check again."""
+    return (items,)
+
+
+class ElementwiseKernel(_Generated):
+    """The result of `rt.elementwise`."""
+
+    def __call__(self, device: Device | Auto, *args: Any, wait_for: WaitFor = None) -> Op[None]:
+        """Run the operation for each element, on `device` or `rt.auto`.
+
+        The buffers that it indexes with `[i]` have the same number of elements, or else one. The
+        others are tables, of any length. `const` pointers count as read, and others as read and
+        written; `In` and `Out` say otherwise.
+        """
+        runtime = self._runtime
+        group, sizes = self._facts_for(device)
+        length, spread = self._measure(args, sizes)
+        after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
+        command = self._describe(device, -(-length // group), group, (*args, length), spread)
+        return Op(runtime, runtime._engine.planner.enqueue(command, after))
+
+
+class ReductionKernel(_Generated, Generic[S]):
+    """The result of `rt.reduction`."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        name: str,
+        program: Program,
+        code: Expression,
+        dtype: np.dtype[Any],
+        takes_dtype: bool,
+    ) -> None:
+        """With `takes_dtype`, the user has declared no argument, and so chosen no signedness."""
+        kernels = {k: program[k].declare(aiocl_out="out") for k in (EACH, SPREADING, FINAL)}
+        super().__init__(runtime, name, kernels, code, _group_for(dtype))
+        self._dtype = dtype
+        if takes_dtype and dtype.kind in "iuf":
+            self._dtypes[0] = dtype
+        size = kernels[FINAL]._signature()[0].element_size
+        if size not in (None, dtype.itemsize):
+            raise TypeError(
+                f"{name}: the dtype {dtype} has {dtype.itemsize} bytes, but its type in OpenCL C "
+                f"has {size}. Make the dtype with align=True, and the struct's fields."
+            )
+
+    @overload
+    def __call__(
+        self, device: Device | Auto, *args: Any, out: None = None, wait_for: WaitFor = None
+    ) -> Op[S]: ...
+
+    @overload
+    def __call__(
+        self, device: Device | Auto, *args: Any, out: Buffer[S], wait_for: WaitFor = None
+    ) -> Op[None]: ...
+
+    def __call__(
+        self,
+        device: Device | Auto,
+        *args: Any,
+        out: Buffer[S] | None = None,
+        wait_for: WaitFor = None,
+    ) -> Op[Any]:
+        """Reduce the buffers on `device` or `rt.auto`. They are as for an elementwise kernel.
+
+        The Op gives a NumPy scalar, or with `out` leaves the result in that buffer of one element.
+        On one device, the same data gives the same bits each time.
+        """
+        runtime, planner = self._runtime, self._runtime._open_engine().planner
+        if out is None:
+            planner.recorders.refuse(f"{self._name} without out=", "Pass a buffer of one element.")
+        group, sizes = self._facts_for(device)
+        length, spread = self._measure(args, sizes)
+        after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
+        result = self._scratch(1) if out is None else self._checked_out(out)
+        groups = 1
+        if length > _FOR_ONE_GROUP * group:
+            groups = min(-(-length // (_FOR_EACH_ITEM * group)), _MOST_GROUPS)
+        parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
+        last = self._describe(device, groups, group, (*args, length), spread, (parts,))
+        stages = []
+        if parts is not result:
+            final = self._kernels[FINAL]._launcher_for(runtime._devices[last.device.index])
+            stages.append(planner.enqueue(last, after, is_stage=True))
+            last, after = final.place(_size(group), _size(group), None, (parts, groups, result)), []
+        op: Op[Any]
+        if out is None:
+            stages.append(planner.enqueue(last, after, is_stage=True))
+            op = result.read()
+            op._node.name, op._result = self._name, _Scalar(op._result or ())
+        else:
+            op = Op(runtime, planner.enqueue(last, after))
+        for stage in stages:
+            stage.serve(op._node)
+        return op
+
+    def _scratch(self, count: int) -> Buffer[Any]:
+        storage = Storage(self._runtime._engine.planner, count * self._dtype.itemsize)
+        return Buffer(self._runtime, storage, (count,), self._dtype, 0, storage.nbytes)
+
+    def _checked_out(self, out: object) -> Buffer[Any]:
+        if not isinstance(out, Buffer):
+            raise TypeError(f"{self._name}: out must be a Buffer, not {type(out).__name__}.")
+        engine = self._runtime._engine
+        check_usable(self._name, "out", out, engine.devices[0], engine.planner)
+        if out._dtype != self._dtype:
+            raise TypeError(
+                f"{self._name}: out holds {out.dtype}, but the result is {self._dtype}."
+            )
+        if out._hi - out._lo != self._dtype.itemsize:
+            raise ValueError(f"{self._name}: out must have one element, but has {out.size:,}.")
+        return out
+
+
+def _group_for(dtype: np.dtype[Any]) -> int:
+    return max(min(_GROUP, _LOCAL_MEMORY // dtype.itemsize), 1)
+
+
+def _buffer_of(arg: Any) -> Any:
+    return arg._data if isinstance(arg, Access) else arg
+
+
+def _overlaps(out: Buffer, args: tuple[Any, ...]) -> bool:
+    for data in map(_buffer_of, args):
+        same = type(data) is Buffer and data._storage is out._storage
+        if same and data._lo < out._hi and out._lo < data._hi:
+            return True
+    return False
+
+
+class _Scalar(list[Any]):
+    """As an Op's result: the element of the array that a read has filled."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index)[0]
+
+
+async def elementwise(
+    runtime: Runtime, build: Build, name: str, arguments: str, operation: str, preamble: str
+) -> ElementwiseKernel:
+    words = {"arguments": arguments, "operation": operation, "preamble": preamble}
+    _check_words("elementwise", words | {"name": name})
+    code = Expression(text.arguments_of("elementwise", arguments), "operation", operation)
+    program = await _built(build, text.elementwise(code, preamble), name, words)
+    kernels = {each: program[each] for each in (EACH, SPREADING, LOOPING)}
+    return ElementwiseKernel(runtime, name, kernels, code, _GROUP)
+
+
+async def reduction(
+    runtime: Runtime,
+    build: Build,
+    name: str,
+    dtype: DTypeLike,
+    neutral: str,
+    reduce_expr: str,
+    map_expr: str | None,
+    arguments: str | None,
+    preamble: str,
+) -> ReductionKernel[Any]:
+    element = checks.dtype_of("reduction", dtype)
+    if (ctype := arrays.ctype_of(element)) is None:
+        raise TypeError(
+            f"reduction: OpenCL C has no type for {element}. For a struct, declare it in the "
+            "preamble, and name it with pyopencl.tools.get_or_register_dtype."
+        )
+    takes_dtype = arguments is None
+    if arguments is None:
+        arguments = f"const {'uchar' if ctype == 'bool' else ctype} *in"
+    _check_words("reduction", {"arguments": arguments, "name": name})
+    parsed = text.arguments_of("reduction", arguments)
+    if map_expr is None:
+        map_expr = next(argument.name for argument in parsed if argument.is_pointer) + "[i]"
+    words = {"arguments": arguments, "neutral": neutral, "reduce_expr": reduce_expr}
+    words |= {"map_expr": map_expr, "preamble": preamble}
+    _check_words("reduction", words)
+    code = Expression(parsed, "map_expr", map_expr)
+    source = text.reduction(ctype, neutral, reduce_expr, code, preamble, _group_for(element))
+    program = await _built(build, source, name, words)
+    return ReductionKernel(runtime, name, program, code, element, takes_dtype)
+
+
+def _check_words(what: str, words: dict[str, str]) -> None:
+    for label, word in words.items():
+        if not isinstance(word, str):
+            raise TypeError(f"{what}: {label} must be a str, not {word!r}.")
+
+
+async def _built(build: Build, source: str, name: str, words: dict[str, str]) -> Program:
+    try:
+        return await build(source)
+    except BuildError as error:
+        shown = "".join(f"\n    {label}: {word}" for label, word in words.items() if word)
+        if "cfloat_t" in error.log or "cdouble_t" in error.log:
+            shown += "\nComplex numbers take functions, such as cfloat_add and cfloat_new(0, 0)."
+        if "'half'" in error.log:
+            shown += "\nComputing with half takes a device that has the extension cl_khr_fp16."
+        raise BuildError(f"{name} has a mistake.{shown}\n{error}", error.log) from None

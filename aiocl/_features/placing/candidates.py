@@ -1,0 +1,118 @@
+"""`rt.auto`, and what else the runtime needs to know of a call to choose its device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from aiocl._api import checks
+from aiocl._api.buffer import Data
+from aiocl._api.launcher import Launcher
+from aiocl._commands.compute import Launch
+from aiocl._commands.kernels import Entry
+from aiocl._core.node import FEW, READ, Command, Node
+from aiocl._errors import DeviceLostError
+from aiocl._features.placing.auto import for_good, place, stay
+from aiocl._runtime.engine import Engine
+from aiocl._runtime.planner import Prerequisites
+
+if TYPE_CHECKING:
+    from aiocl._api.device import Device
+    from aiocl._api.runtime import Runtime
+
+
+class Auto:
+    """The type of `rt.auto`, which a launch takes in the place of a device."""
+
+    __slots__ = ("_runtime",)
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Use device.runtime.auto where the job runs.")
+
+    def __repr__(self) -> str:
+        return "<rt.auto>"
+
+
+def distances(engine: Engine, devices: Sequence[Device], item: object) -> dict[Any, float] | None:
+    """For a job whose item is a buffer, or a small tuple, list or dict with some."""
+    parts: Any = item.values() if isinstance(item, dict) else item
+    if isinstance(item, Data):
+        parts = (item,)
+    elif not isinstance(item, tuple | list | dict):
+        return None
+    uses = [
+        (part._storage, part._lo, part._hi, READ)
+        for part in islice(parts, FEW)
+        if isinstance(part, Data) and part._storage.owner is engine.planner and part.nbytes
+    ]
+    if not uses or len(devices) == 1:
+        return None
+    with engine.lock:
+        seconds = engine.costs.distances(uses)
+    return None if seconds is None else dict(zip(devices, seconds, strict=True))
+
+
+class Candidates:
+    """A kernel's launchers for some devices, of which the runtime is to choose."""
+
+    __slots__ = ("_engine", "_name", "_peers")
+
+    def __init__(self, name: str, engine: Engine, launchers: Sequence[Launcher]) -> None:
+        self._name = name
+        self._engine = engine
+        self._take(launchers)
+
+    def _take(self, launchers: Sequence[Launcher]) -> None:
+        # A typedef may differ between devices, and the arguments then suit only some.
+        self._peers = {
+            one: [other.entry for other in launchers if other.takes_the_same_as(one)]
+            for one in launchers
+        }
+
+    def describe(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]
+    ) -> tuple[Launcher, Command, list[Entry]]:
+        """The call as a command for the first device that takes it, and where else it may go."""
+        self._engine.admission.check()
+        for launcher in self._peers:
+            if launcher.entry.device.lost:
+                self._take([other for other in self._peers if other is not launcher])
+        peers = self._peers
+        for launcher, entries in peers.items():
+            try:
+                return launcher, launcher.describe(work, group, offset, args), entries
+            except (TypeError, ValueError):
+                if launcher is next(reversed(peers)):
+                    raise
+        raise DeviceLostError(f"{self._name}: every device that it may run on has been lost.")
+
+    def launch(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
+    ) -> Node:
+        return self._engine.planner.enqueue(self.place(work, group, offset, args), wait_for)
+
+    def place(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
+        _, command, entries = self.describe(work, group, offset, args)
+        if len(entries) > 1 and isinstance(command, Launch):
+            with self._engine.lock:
+                command = self._choose(command, entries)
+        return command
+
+    def _choose(self, launch: Launch, entries: list[Entry]) -> Launch:
+        costs, graph = self._engine.costs, self._engine.graph
+        if (take := self._engine.planner.recorders.callers()) is not None:
+            return for_good(costs, launch, entries, take.commands[-1:])
+        if (staying := stay(costs, launch, entries)) is not None:
+            return staying
+        costs.wake()
+        priority = graph.callers_priority() if graph.ranked else None
+        placed = place(costs, launch, entries, priority)
+        if launch.suits(placed.entry, launch.uses):
+            return placed
+        # If it suits none, its Op will say why.
+        able = [entry for entry in entries if launch.suits(entry, launch.uses)]
+        return place(costs, launch, able, priority) if able else launch

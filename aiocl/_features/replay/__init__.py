@@ -1,0 +1,1 @@
+"""Recording commands, and running them again in batches."""

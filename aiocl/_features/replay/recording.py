@@ -1,0 +1,101 @@
+"""`rt.record()`: some calls, made once, to be run many times."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from aiocl._api import checks
+from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._checks import Integer, count_of
+from aiocl._commands.compute import Launch
+from aiocl._core.node import Command
+from aiocl._features.debug.checking import Checked
+from aiocl._features.replay.batches import NAME, Script
+from aiocl._features.replay.recorders import Take
+from aiocl._memory.storage import Storage
+
+if TYPE_CHECKING:
+    from aiocl._api.runtime import Runtime
+
+
+class Recording:
+    """The launches, fills and copies of a `with rt.record()` block. It keeps their buffers alive.
+
+    Numbers, views and the choices of `rt.auto` stay as they were recorded.
+    """
+
+    __slots__ = ("__weakref__", "_runtime", "_script", "_take")
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._take: Take | None = None
+        self._script: Script | None = None
+
+    def __enter__(self) -> Self:
+        engine = self._runtime._open_engine()
+        if self._take is not None:
+            raise ValueError("This recording has been made already. Call rt.record() for another.")
+        engine.planner.recorders.refuse("A second rt.record()")
+        engine.admission.watchful = True
+        self._take = engine.planner.recorders.begin()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        engine, take = self._runtime._engine, self._take
+        assert take is not None
+        with engine.lock:
+            engine.planner.recorders.end(take)
+        if error is None and take.is_empty:
+            raise ValueError(
+                "record: the block has made no launch, fill or copy. If it starts tasks, await "
+                "them inside it. For a thread, use asyncio.to_thread or contextvars.copy_context()."
+            )
+        if error is None:
+            self._script = Script(take.commands)
+        take.commands.clear()
+
+    def replay(self, repeat: Integer = 1, *, wait_for: WaitFor = None) -> Op[None]:
+        """Run the recorded calls `repeat` times, as one Op that is ordered as they would be.
+
+        Withdrawing the Op stops it within a few milliseconds, and spoils what it writes.
+        """
+        runtime, script = self._runtime, self._script
+        planner = runtime._open_engine().planner
+        if script is None:
+            raise ValueError(
+                "replay: the recording is not complete. Its `with` block must end first, and "
+                "without an exception."
+            )
+        planner.recorders.refuse("replay", "Make its calls again in this block.")
+        rounds = count_of("replay: repeat", repeat, least=0)
+        for storage, _, _, _ in script.usage.uses:
+            if storage.owner is None:
+                raise ValueError(
+                    f"replay: {_name_of(storage, script)} has been released. Record the calls "
+                    "again with a new buffer."
+                )
+        after = prerequisites(NAME, wait_for, runtime)
+        if not (rounds and script.steps):
+            return Op(runtime, planner.enqueue(Command(NAME), after))
+        return Op(runtime, planner.replay(script, rounds, after))
+
+    def __reduce__(self) -> NoReturn:
+        checks.refuse_pickling(self, "Record it where it runs.")
+
+    def __repr__(self) -> str:
+        if self._script is None:
+            return "<Recording, not complete>"
+        return f"<Recording of {len(self._script.steps)} step(s)>"
+
+
+def _name_of(storage: Storage, script: Script) -> str:
+    commands = (step.command for step in script.steps)
+    command = next(each for each in commands if any(use[0] is storage for use in each.uses))
+    what = command.label_of(storage) if isinstance(command, Launch | Checked) else "a buffer"
+    return f"{what} of the recorded {command.name}, of {storage.nbytes:,} bytes,"
