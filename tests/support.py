@@ -22,13 +22,13 @@ import aiocl
 from aiocl._build import compiler
 from aiocl._commands import device as device_state
 from aiocl._commands import routes, staging
-from aiocl._core import progress
+from aiocl._core import progress, sweeper
 from aiocl._driver import api, blocks, fills, gil, threads
 from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._features.expressions import kernels as expressions
 from aiocl._features.placing import costs
 from aiocl._loop import Timer
-from aiocl._memory import bounce, budget, pool
+from aiocl._memory import bounce, budget
 from aiocl._runtime import waiting
 
 ROOT = Path(__file__).parent.parent
@@ -118,7 +118,7 @@ def pool_nothing(device):
 
 
 def sweep_quickly(monkeypatch):
-    monkeypatch.setattr(pool, "_ROUND", 0.05)
+    monkeypatch.setattr(sweeper, "_ROUND", 0.05)
 
 
 def idle_host_memory(rt):
@@ -459,7 +459,7 @@ class Faults:
 
     def lose(self, device):
         """From now on the device refuses every command, as NVIDIA's do after a fault."""
-        queues = [stream.queue for stream in device._state.streams]
+        queues = [timeline.queue for timeline in device._state.timelines]
         queues += device._state.staging_queues.values()
         for call in ("launch", "write", "read", "copy", "fill"):
             self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))

@@ -23,7 +23,8 @@ def in_children(tmp_path, monkeypatch):
     """Runs some code at the start of every child process, to make its driver misbehave."""
 
     def install(code):
-        preamble = "import os, threading\nfrom aiocl._driver import api, compiler, discovery\n"
+        preamble = "import os, threading\nfrom aiocl._driver import api, discovery\n"
+        preamble += "from aiocl._build import compiler\n"
         (tmp_path / "sitecustomize.py").write_text(preamble + textwrap.dedent(code))
         monkeypatch.syspath_prepend(tmp_path)
 

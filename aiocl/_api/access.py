@@ -7,6 +7,7 @@ from typing import ClassVar
 from aiocl._api.buffer import Data
 from aiocl._commands.device import DeviceState
 from aiocl._core.node import READ, READ_WRITE, WRITE, Use
+from aiocl._core.planner import refuse_buffer
 
 
 class Access:
@@ -56,7 +57,7 @@ def check_usable(
         )
     storage = data._storage
     if storage.owner is not owner:
-        data._refuse(what, argument)
+        refuse_buffer(what, argument, storage)
     if storage.image is not None and (reason := device.image_refusal(storage.image)):
         raise ValueError(f"{what}: {device.name} cannot hold {argument}: {reason}.")
 

@@ -21,10 +21,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
+from aiocl._commands.compute import Evict
+from aiocl._commands.transfers import Read, ReadInto
 from aiocl._core.node import READ, Command
+from aiocl._core.planner import refuse_buffer
+from aiocl._core.storage import Storage
 from aiocl._driver import layout
 from aiocl._driver.threads import in_helper_thread
-from aiocl._memory.storage import Storage
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -53,6 +56,7 @@ class Data(Generic[S]):
         "_runtime",
         "_shape",
         "_storage",
+        "_whole",
     )
 
     def __init__(
@@ -70,6 +74,8 @@ class Data(Generic[S]):
         self._dtype = dtype
         self._lo = lo
         self._hi = hi
+        # The dtype again if this is all of a buffer, so that a launch checks both at once.
+        self._whole = dtype if hi - lo == storage.nbytes > 0 else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -115,29 +121,25 @@ class Data(Generic[S]):
             wait_for: Ops or pyopencl events that must succeed first.
         """
         storage, runtime = self._storage, self._runtime
-        planner = runtime._engine.planner
         if storage.owner is None:
-            self._refuse("read", "the buffer")
+            self._refuse("read")
+        use, host = (storage, self._lo, self._hi, READ), runtime._engine.host
         if out is None:
-            array, flat = layout.empty(self._shape, self._dtype)
+            out, flat = layout.empty(self._shape, self._dtype)
+            command: Command = Read("read", host, use, out, flat)
         else:
             array = self._checked_out(out)
-        after = () if wait_for is None else prerequisites("read", wait_for, runtime)
-        use = storage, self._lo, self._hi, READ
+            command = ReadInto("read", host, use, array, layout.as_bytes(array))
         if self._lo == self._hi:
-            planner.recorders.refuse("read")
-            node = planner.enqueue(Command("read"), after)
-        elif out is None:
-            node = planner.read(use, array, flat, False, after)
-        else:
-            node = planner.read(use, array, layout.as_bytes(array), True, after)
-        return Op(runtime, node, [array if out is None else out])
+            command = Command("read")
+        after = () if wait_for is None else prerequisites("read", wait_for, runtime)
+        return Op(runtime, runtime._planner.submit(command, after), [out])
 
     def _checked_out(self, out: NDArray[Any]) -> NDArray[Any]:
         array = checks.matching_array("read: out", out, self._shape, self._dtype)
         if not isinstance(out, np.ndarray) or not array.flags.writeable:
             raise ValueError("read: out is read-only. Pass a writable array, or none.")
-        if array.size and self._runtime._engine.planner.is_lent_to_a_buffer(array):
+        if array.size and self._runtime._engine.buffers.is_lent(array):
             raise ValueError(
                 "read: out is lent to a buffer by rt.array(copy=False), and still holds its "
                 "data. Read into another array, or release that buffer."
@@ -151,15 +153,16 @@ class Data(Generic[S]):
         """
         storage, runtime = self._storage, self._runtime
         runtime._engine.admission.check()
-        runtime._engine.planner.recorders.refuse("evict")
         if storage.released:
-            self._refuse("evict", "the buffer")
+            self._refuse("evict")
         if self._is_adopted():
             raise ValueError(
                 "evict: the buffer was adopted, so its memory is not aiocl's to free. Copy it "
                 "to another buffer, and release it."
             )
-        return Op(runtime, runtime._engine.planner.evict((storage, self._lo, self._hi, READ)))
+        uses = [(storage, self._lo, self._hi, READ)]
+        command = Evict("evict", None, uses) if self.nbytes else Command("evict")
+        return Op(runtime, runtime._planner.submit(command))
 
     def _is_adopted(self) -> bool:
         return any(block.adopted for block in list(self._storage.blocks.values()))
@@ -180,17 +183,12 @@ class Data(Generic[S]):
         if self.nbytes != storage.nbytes and not self._is_adopted():
             raise ValueError("release: this is a view of some rows. Release the whole buffer.")
         if in_finaliser:
-            engine.progress.post(functools.partial(engine.planner.release, storage))
+            engine.progress.post(functools.partial(engine.buffers.release, storage))
         else:
-            engine.planner.release(storage)
+            engine.buffers.release(storage)
 
-    def _refuse(self, what: str, argument: str) -> NoReturn:
-        if self._storage.released:
-            raise ValueError(f"{what}: {argument} has been released. Make a new buffer.")
-        raise ValueError(
-            f"{what}: {argument} belongs to another runtime. Read it there, and pass the "
-            "array to rt.array()."
-        )
+    def _refuse(self, what: str) -> NoReturn:
+        refuse_buffer(what, "the buffer", self._storage)
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         name = type(self).__name__.lower()
@@ -243,7 +241,7 @@ class Buffer(Data[S]):
         """
         storage, shape = self._storage, self._shape
         if storage.owner is None:
-            self._refuse("slicing", "the buffer")
+            self._refuse("slicing")
         if not shape:
             raise _RangeError("A 0-d buffer has no rows. Use buffer.reshape(1).")
         length = shape[0]
@@ -328,7 +326,7 @@ class Buffer(Data[S]):
 
     def _check_live(self, what: str) -> None:
         if self._storage.released:
-            self._refuse(what, "the buffer")
+            self._refuse(what)
 
 
 class _RangeError(IndexError, ValueError):

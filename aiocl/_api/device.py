@@ -15,7 +15,7 @@ from aiocl._api.access import Access, add_use, check_usable
 from aiocl._api.buffer import Data, Image
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.scope import ScopeManager
-from aiocl._commands.compute import Copy, Fill, Prefetch
+from aiocl._commands.compute import Copy, Fill, Idle, Prefetch
 from aiocl._commands.device import DeviceState
 from aiocl._commands.foreign import ArrayArgument, Call
 from aiocl._commands.transfers import Write
@@ -94,7 +94,12 @@ class Device:
         memory yet, such as an h5py dataset, is read during the call.
         """
         self._check("write", "buffer", buffer)
-        self._planner.recorders.refuse("write")
+        if (
+            type(array) is np.ndarray
+            and array.dtype is buffer._dtype
+            and array.shape == buffer._shape
+        ):
+            return self._write("write", buffer, array, wait_for)
         if isinstance(array, Data):
             raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
         host = checks.host_array("write", array)
@@ -105,10 +110,11 @@ class Device:
 
     def _write(self, name: str, buffer: Data, array: NDArray[Any], wait_for: WaitFor) -> Op[None]:
         if not array.size:
-            return self._enqueue(Command(name, self._state), wait_for)
+            kind = Idle if name == "fill" else Command
+            return self._enqueue(kind(name, self._state), wait_for)
         use = buffer._storage, buffer._lo, buffer._hi, WRITE
-        write = Write(name, self._planner.means, self._state, use, layout.source_of(array))
-        return self._enqueue(write, wait_for, array)
+        host, data = self._runtime._engine.host, layout.source_of(array)
+        return self._enqueue(Write(name, host, self._state, use, data, array), wait_for)
 
     def fill(self, buffer: Data, value: Any, *, wait_for: WaitFor = None) -> Op[None]:
         """Set every element of `buffer` to `value`."""
@@ -142,12 +148,11 @@ class Device:
         if len(uses) == 2:
             return self._enqueue(Copy("copy", self._state, uses), wait_for)
         uses = [(*use[:3], READ) for use in uses]
-        return self._enqueue(Command("copy", self._state, uses), wait_for)
+        return self._enqueue(Idle("copy", self._state, uses), wait_for)
 
     def prefetch(self, buffer: Data, *, wait_for: WaitFor = None) -> Op[None]:
         """Bring `buffer` here ahead of need, if it can fit. It stays valid wherever else it is."""
         self._check("prefetch", "buffer", buffer)
-        self._planner.recorders.refuse("prefetch")
         uses: list[Use] = []
         add_use("prefetch", uses, buffer, READ)
         return self._enqueue(Prefetch("prefetch", self._state, uses), wait_for)
@@ -166,7 +171,6 @@ class Device:
         """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"call: fn must be a plain function fn(queue, *args), not {fn!r}.")
-        self._planner.recorders.refuse("call")
         uses: list[Use] = []
         passed = []
         for position, arg in (*enumerate(args, 1), *kwargs.items()):
@@ -193,11 +197,9 @@ class Device:
         self._runtime._engine.admission.check()
         check_usable(what, argument, data, self._state, self._planner)
 
-    def _enqueue(
-        self, command: Command, wait_for: WaitFor, array: NDArray[Any] | None = None
-    ) -> Op[None]:
+    def _enqueue(self, command: Command, wait_for: WaitFor) -> Op[None]:
         after = () if wait_for is None else prerequisites(command.name, wait_for, self._runtime)
-        return Op(self._runtime, self._planner.enqueue(command, after, array))
+        return Op(self._runtime, self._planner.submit(command, after))
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(self, "Pass its name instead.")

@@ -17,11 +17,11 @@ from aiocl._api.buffer import Buffer, Data, Image, S
 from aiocl._api.building import StrPath
 from aiocl._api.device import Devices
 from aiocl._api.program import Program
+from aiocl._core.storage import ZEROS
 from aiocl._driver import api
 from aiocl._errors import OutOfMemoryError
 from aiocl._features.expressions import kernels as expressions
 from aiocl._features.expressions.kernels import ElementwiseKernel, ReductionKernel
-from aiocl._memory.storage import ZEROS
 
 if TYPE_CHECKING:
     import pyopencl.array
@@ -45,8 +45,8 @@ class Factory:
 
     def empty(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
         """A buffer with no contents yet. It takes memory on a device at its first use there."""
-        self._runtime._open_engine()
-        return making.blank(self._runtime, "empty", shape, dtype, None)
+        (runtime := self._runtime)._open_engine()
+        return making.blank(runtime, "empty", shape, dtype, None)
 
     @overload
     def zeros(self, shape: checks.Shape, dtype: type[S] | np.dtype[S]) -> Buffer[S]: ...
@@ -56,7 +56,7 @@ class Factory:
 
     def zeros(self, shape: checks.Shape, dtype: DTypeLike) -> Buffer:
         """A buffer of zeros, filled in on whichever device needs it."""
-        self._runtime._open_engine().planner.recorders.refuse("rt.zeros", _WITHOUT_ZEROS)
+        self._runtime._open_unrecorded("rt.zeros", _WITHOUT_ZEROS)
         return making.blank(self._runtime, "zeros", shape, dtype, ZEROS)
 
     @overload
@@ -83,7 +83,7 @@ class Factory:
 
     def zeros_like(self, like: Data | NDArray[Any], dtype: DTypeLike | None = None) -> Buffer:
         """`zeros`, with the shape of a buffer or an array, and by default its dtype."""
-        self._runtime._open_engine().planner.recorders.refuse("rt.zeros_like", _WITHOUT_ZEROS)
+        self._runtime._open_unrecorded("rt.zeros_like", _WITHOUT_ZEROS)
         return self.zeros(*making.layout_of("zeros_like", like, dtype))
 
     @overload
@@ -98,15 +98,15 @@ class Factory:
         With `copy=False` there is no snapshot: the array is lent for the buffer's life and
         must not be changed. The buffer may be written; the array never is.
         """
-        self._runtime._open_engine().planner.recorders.refuse("rt.array")
-        return making.from_host(self._runtime, host, copy)
+        (runtime := self._runtime)._open_unrecorded("rt.array")
+        return making.from_host(runtime, host, copy)
 
     def image(self, array: ArrayLike, *, channels: int = 1, normalized: bool = False) -> Image:
         """An image with a snapshot of `array`, whose last axis is the channels if not 1.
 
         With `normalized=True`, kernels see 8-bit and 16-bit integers as floats up to 1.
         """
-        self._runtime._open_engine().planner.recorders.refuse("rt.image")
+        self._runtime._open_unrecorded("rt.image")
         return making.image(self._runtime, array, channels, normalized)
 
     def empty_image(
@@ -125,7 +125,7 @@ class Factory:
 
         Nothing is copied. From now on, reach the data only through the Buffer.
         """
-        self._runtime._open_engine().planner.recorders.refuse("rt.adopt")
+        self._runtime._open_unrecorded("rt.adopt")
         return making.adopted(self._runtime, array)
 
     @overload

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, NoReturn
 
-from aiocl._api import checks
+from aiocl._api import forms
 from aiocl._api.access import Access, add_use
-from aiocl._api.buffer import Buffer, Data
+from aiocl._api.buffer import Data
 from aiocl._api.parameters import DataConverter, LocalConverter, Target, converter_for
+from aiocl._api.sizes import SizeCheck
 from aiocl._build.signatures import Parameter
 from aiocl._commands.builds import Build
-from aiocl._commands.compute import Launch, Size, Sizes, View
+from aiocl._commands.compute import Idle
 from aiocl._commands.kernels import Entry
-from aiocl._core.node import Command, Node, Use
+from aiocl._commands.launch import Launch, View
+from aiocl._core.node import Command, Use
+from aiocl._core.planner import Planner
 from aiocl._errors import warn_of_performance
-from aiocl._memory.storage import Storage
-from aiocl._runtime.planner import Planner, Prerequisites
 
 _BOUNCES = 8
-_next_call = itertools.count(1).__next__
-_TOO_LARGE = 1 << 63
+_MOST_FORMS = 4  # Beyond these, it begins anew at every `_PATIENCE` calls of other forms.
+_PATIENCE = 16
 
 
 class Launcher:
@@ -28,13 +28,12 @@ class Launcher:
         "_build",
         "_converters",
         "_data",
-        "_labels",
-        "_last",
         "_locals",
+        "_misses",
         "_name",
-        "_others",
-        "_planner",
+        "_sizes",
         "entry",
+        "recall",
     )
 
     def __init__(
@@ -49,94 +48,64 @@ class Launcher:
         target = Target(name, entry.device, planner)
         self._build = build
         self.entry = entry
-        self._planner = planner
         self._converters = [
             converter_for(target, position, parameter, modes.get(parameter.name))
             for position, parameter in enumerate(signature)
         ]
-        self._data = [
-            (c.position, c.mode, c) for c in self._converters if isinstance(c, DataConverter)
-        ]
-        self._others = [
-            (each.position, each.convert)
-            for each in self._converters
-            if not isinstance(each, DataConverter)
-        ]
+        self._data = [each for each in self._converters if isinstance(each, DataConverter)]
         self._locals = [c.position for c in self._converters if isinstance(c, LocalConverter)]
-        # The last launch's sizes, and its local size as given. One field, since threads share it.
-        self._last: tuple[Sizes, Size | None] = ((1,), entry.limits.default_group(1), None), None
         self._name = name
-        self._labels = f"{name}: global_size", f"{name}: local_size", f"{name}: global_offset"
+        self._sizes = SizeCheck(name, entry.limits)
+        self.recall: forms.Describer = forms.no_form  # `describe`, for the forms that it has seen.
+        self._misses = 0
         self._check_local_memory([], [])
 
-    def launch(
-        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
-    ) -> Node:
-        planner = self._planner
-        moves = planner.moves
-        node = planner.enqueue(self.describe(work, group, offset, args), wait_for)
-        if planner.moves != moves:
-            self._note_moves(args)
-        return node
+    def command_for(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
+        return self.recall(work, group, offset, args) or self.describe(work, group, offset, args)
 
     def describe(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
         """Check a call, and describe it as a command."""
-        values = [*args]
-        if len(values) != len(self._converters):
+        if len(args) != len(self._converters):
             self._refuse_count(args)
-        sizes, last_group = self._last
-        # Checked sizes are tuples of ints, so the very same objects need no second check.
-        if work is not sizes[0] or group is not last_group or offset is not sizes[2]:
-            sizes = self._check_sizes(work, group, offset)
-        for position, convert in self._others:
-            values[position] = convert(args[position])
+        sizes = self._sizes.check(work, group, offset)
+        values = [
+            None if isinstance(converter, DataConverter) else converter.convert(arg)
+            for converter, arg in zip(self._converters, args, strict=True)
+        ]
         if self._locals:
             self._check_local_memory(values, self._locals)
         uses: list[Use] = []
         views: list[View] = []
-        planner, call = self._planner, _next_call()
-        for position, mode, converter in self._data:
-            data = args[position]
-            if type(data) is not Buffer and isinstance(data, Access):
-                mode, data = data._mode, data._data
-            # A buffer of the same type as the last one needs no closer look.
-            usual = type(data) is Buffer and data._dtype is converter.accepted
-            if not usual and not converter.takes(data):
-                values[position] = None
-                continue
-            storage: Storage = data._storage
-            if storage.owner is not planner:
-                converter.takes(data)  # It raises, and says why.
-            lo: int = data._lo
-            hi: int = data._hi
-            values[position] = storage
-            use = storage, lo, hi, mode
-            if storage.seen_in >= call or lo == hi:  # A later number is another thread's.
-                if add_use(self._name, uses, data, mode) is None:
-                    values[position] = None
-                    continue
-            else:
-                storage.seen_in = call
-                uses.append(use)
-            if lo or not (usual or converter.takes_storage(data)):
-                views.append((position, use, converter.bounded, lo))
+        for converter, data, mode in self.accesses(args):
+            converter.check(data)
+            if add_use(self._name, uses, data, mode) is not None:
+                values[converter.position] = data._storage
+                if not converter.takes_storage(data):
+                    use = data._storage, data._lo, data._hi, mode
+                    views.append((converter.position, use, converter.bounded, data._lo))
         if 0 in sizes[0]:
-            return Command(self._name, self.entry.device)
-        return Launch(self._name, self._build, self.entry, sizes, uses, values, views)
+            return Idle(self._name, self.entry.device)
+        launch = Launch(self._name, self._build, self.entry, sizes, uses, values, views)
+        self._learn(launch, args)
+        return launch
 
-    def place(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
-        """As for `rt.auto`, but there is no choice."""
-        return self.describe(work, group, offset, args)
+    def _learn(self, launch: Launch, args: tuple[Any, ...]) -> None:
+        self._misses += 1
+        is_early = self._misses <= _MOST_FORMS
+        if is_early or not self._misses % _PATIENCE:
+            others = self.recall if is_early else forms.no_form
+            if recall := forms.describer_for(launch, self._converters, args, self._sizes, others):
+                self.recall, self._misses = recall, self._misses if is_early else 1
 
     def accesses(self, args: tuple[Any, ...]) -> list[tuple[DataConverter, Data, int]]:
-        """The buffers and images of a call that has been checked, each with its mode."""
+        """The buffers and images of a call, each with its mode. Null pointers are left out."""
         found = []
-        for position, mode, converter in self._data:
-            data = args[position]
+        for converter in self._data:
+            data = args[converter.position]
             if isinstance(data, Access):
                 found.append((converter, data._data, data._mode))
-            elif data is not None:
-                found.append((converter, data, mode))
+            elif data is not None or converter.parameter.image:
+                found.append((converter, data, converter.mode))
         return found
 
     def takes_the_same_as(self, other: Launcher) -> bool:
@@ -165,40 +134,8 @@ class Launcher:
                 f"{entry.device.local_memory:,}."
             )
 
-    def _check_sizes(self, global_size: Any, group: Any, offset: Any) -> Sizes:
-        work = checks.shape_of(self._labels[0], global_size) or (1,)
-        last, last_group = self._last
-        # Most often only the global size is new, and the others still suit it.
-        same = group is last_group and offset is last[2] and len(work) == len(last[0])
-        if same and max(work) < _TOO_LARGE:
-            sizes = work, last[1], offset
-        else:
-            _, group, offset = self._check_together(work, group, offset)
-            sizes = work, group or self.entry.limits.default_group(len(work)), offset
-        self._last = sizes, group
-        return sizes
-
-    def _check_together(self, work: Size, local_size: Any, offset: Any) -> Sizes:
-        name, labels = self._name, self._labels
-        group = None if local_size is None else checks.shape_of(labels[1], local_size)
-        if len(work) > 3 or max(work + (group or ())) >= _TOO_LARGE:
-            raise ValueError(
-                f"{name}: global_size is {work}, but OpenCL takes at most three dimensions, "
-                "each below 2**63. Flatten it, as in (x.size,)."
-            )
-        if group is not None and (len(group) != len(work) or 0 in group):
-            raise ValueError(
-                f"{name}: local_size is {group}, but must be None or {len(work)} positive "
-                "number(s), like global_size."
-            )
-        if offset is not None:
-            offset = checks.shape_of(labels[2], offset)
-            if len(offset) != len(work) or max(offset) >= _TOO_LARGE:
-                raise ValueError(f"{name}: global_offset needs {len(work)} number(s) below 2**63.")
-        return work, group, offset
-
-    def _note_moves(self, args: tuple[Any, ...]) -> None:
-        """This launch needs a migration. Warn if a missing `const` may be the cause, again."""
+    def note_moves(self, args: tuple[Any, ...]) -> None:
+        """A launch has needed a migration. Warn if a missing `const` may be the cause, again."""
         for converter, arg in zip(self._converters, args, strict=True):
             if not isinstance(arg, Data) or not arg._storage.moved:
                 continue

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from aiocl._api import checks
 from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._checks import count_of
+from aiocl._core.storage import HostSource, Storage
 from aiocl._driver import arrays, images
-from aiocl._memory.storage import HostSource, Storage
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -23,7 +23,7 @@ def blank(
 ) -> Buffer:
     lengths, element = checks.shape_of(f"{what}: shape", shape), checks.dtype_of(what, dtype)
     nbytes = _fitting(what, math.prod(lengths) * element.itemsize)
-    return Buffer(rt, Storage(rt._engine.planner, nbytes, source), lengths, element, 0, nbytes)
+    return Buffer(rt, Storage(rt._planner, nbytes, source), lengths, element, 0, nbytes)
 
 
 def layout_of(
@@ -37,7 +37,7 @@ def layout_of(
 def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
     array, dtype = _host_array("array", host)
     return Buffer(
-        rt, rt._engine.planner.snapshot(array, bool(copy)), array.shape, dtype, 0, array.nbytes
+        rt, rt._engine.buffers.from_host(array, dtype, copy), array.shape, dtype, 0, array.nbytes
     )
 
 
@@ -51,7 +51,7 @@ def image(rt: Runtime, host: ArrayLike, channels: int, normalized: bool) -> Imag
         )
     extent = array.shape[:-1] if channels > 1 else array.shape
     spec = _spec(rt, "image", extent, dtype, channels, normalized)
-    storage = rt._engine.planner.snapshot(array, True)
+    storage = rt._engine.buffers.from_host(array, dtype, True)
     storage.image = spec
     return Image(rt, storage, array.shape, dtype, 0, array.nbytes)
 
@@ -66,7 +66,7 @@ def empty_image(
         extent = extent[:-1]  # It is an array's shape, with the channel axis.
     spec = _spec(rt, what, extent, element, channels, normalized)
     full = (*extent, channels) if channels > 1 else extent
-    storage = Storage(rt._engine.planner, _fitting(what, math.prod(full) * element.itemsize))
+    storage = Storage(rt._planner, _fitting(what, math.prod(full) * element.itemsize))
     storage.image = spec
     return Image(rt, storage, full, element, 0, storage.nbytes)
 
@@ -93,7 +93,7 @@ def adopted(rt: Runtime, array: Any) -> Buffer:
     memory, offset = place
     home = array.queue and array.queue.device
     device = next((device for device in devices if device.hardware == home), devices[0])
-    storage = rt._engine.planner.adopt(device, memory, arrays.pending_events(array))
+    storage = rt._engine.buffers.adopt(device, memory, arrays.pending_events(array))
     return Buffer(rt, storage, tuple(array.shape), array.dtype, offset, offset + array.nbytes)
 
 

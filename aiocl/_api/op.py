@@ -79,8 +79,9 @@ class Op(Generic[T_co]):
         self._runtime._engine.see(failure)
         if failure.first() is node:
             return failure.error_for()
-        site = self._runtime._engine.graph.sites.get(node)
-        return failure.error_for(node.describe() + (f", enqueued at {site}," if site else ""))
+        return failure.error_for(
+            node.describe() + (f", enqueued at {node.site}," if node.site else "")
+        )
 
     def __bool__(self) -> bool:
         if self._runtime._engine.debug:
@@ -164,6 +165,8 @@ def prerequisites(what: str, wait_for: WaitFor, runtime: Runtime) -> list[Node |
                 raise ValueError(
                     f"{what}: wait_for holds an Op of another runtime. Await it first."
                 )
+            if is_recorded(item._node) and runtime._recorders.callers() is None:
+                raise no_run(item._node)
             found.append(item._node)
         elif isinstance(item, api.Event):
             found.append(item)

@@ -22,7 +22,7 @@ from aiocl._driver import api, images
 from aiocl._driver.layout import native
 
 # Types of which `struct` accepts only what a parameter should, so that it can do the checking.
-_NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64})
+NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64})
 _REFUSALS = struct.error, OverflowError, TypeError
 _C_DATA = ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData
 
@@ -84,7 +84,7 @@ class ScalarConverter(Converter):
         self.pack = struct.Struct("=" + code).pack
 
     def convert(self, arg: Any) -> bytes:
-        if type(arg) in _NUMBERS:
+        if type(arg) in NUMBERS:
             try:
                 return self.pack(arg)
             except _REFUSALS:
@@ -117,7 +117,7 @@ class VectorConverter(ScalarConverter):
     def convert(self, arg: Any) -> bytes:
         if type(arg) is np.void and arg.dtype.names:  # One of pyopencl's vectors.
             arg = arg.item()[: 3 if self.length == 3 else None]
-        if type(arg) is tuple and _NUMBERS.issuperset(map(type, arg)):
+        if type(arg) is tuple and NUMBERS.issuperset(map(type, arg)):
             try:
                 return self._pack_all(*arg)
             except _REFUSALS:
@@ -178,23 +178,18 @@ class DataConverter(Converter):
         self.mode = mode or (READ if parameter.read_only else READ_WRITE)
         self.guessed = mode is None and not parameter.read_only
         self.bounded = parameter.space == "constant"
-        self.accepted: object = None  # The last dtype that a plain pointer has taken.
 
-    def takes(self, data: Any) -> bool:
-        """Refuse what is wrong. Returns False for a null pointer."""
-        if not self.check(data):
-            return False
-        check_usable(self.kernel, self.label, data, self.device, self.owner)
-        return True
+    def check(self, arg: Any) -> None:
+        self._check_kind(arg)
+        check_usable(self.kernel, self.label, arg, self.device, self.owner)
 
     def takes_storage(self, data: Data) -> bool:
-        """Whether the whole buffer can stand for this data, which starts at its first byte."""
-        return data._storage.image is None and not (
-            self.bounded and data._hi != data._storage.nbytes
-        )
+        """Whether the whole buffer can stand for this data."""
+        if data._lo or data._storage.image is not None:
+            return False
+        return not self.bounded or data._hi == data._storage.nbytes
 
-    def check(self, arg: Any) -> bool:
-        """Refuse what is plainly wrong. Returns False for a null pointer."""
+    def _check_kind(self, arg: Any) -> None:
         raise NotImplementedError
 
 
@@ -207,21 +202,15 @@ class PointerConverter(DataConverter):
         self.element = match and np.dtype("=" + FORMATS[match[1]])
         self.threes = match is not None and match[2] == "3"
 
-    def check(self, arg: Any) -> bool:
+    def _check_kind(self, arg: Any) -> None:
+        if isinstance(arg, Image):
+            self.refuse(arg, "Copy the image to a Buffer with device.copy().")
         if type(arg) is not Buffer:
-            if arg is None:
-                return False
-            if isinstance(arg, Image):
-                self.refuse(arg, "Copy the image to a Buffer with device.copy().")
             self.refuse(arg, "Pass a Buffer, made with rt.array() or rt.empty().")
-        if arg._dtype is not self.accepted:
-            if self.element is None:
-                self._check_records(arg._dtype)
-            else:
-                self._check_numbers(arg, self.element)
-        if not (self.bounded or self.threes):
-            self.accepted = arg._dtype
-        return True
+        if self.element is None:
+            self._check_records(arg._dtype)
+        elif arg._dtype != self.element or self.threes:
+            self._check_numbers(arg, self.element)
 
     def _check_records(self, dtype: np.dtype[Any]) -> None:
         """A buffer of plain numbers may be raw memory for any struct."""
@@ -249,7 +238,7 @@ class PointerConverter(DataConverter):
 
 
 class ImageConverter(DataConverter):
-    def check(self, arg: Any) -> bool:
+    def _check_kind(self, arg: Any) -> None:
         spec = arg._storage.image if isinstance(arg, Data) else None
         if spec is None:
             self.refuse(arg, "Pass an Image, made with rt.image() or rt.empty_image().")
@@ -258,7 +247,6 @@ class ImageConverter(DataConverter):
                 f"the image is {len(spec.region)}-D",
                 "aiocl has 2-D and 3-D images. Check the shape and the channels.",
             )
-        return True
 
 
 def _fits(dtype: np.dtype[Any], element: np.dtype[Any]) -> bool:
@@ -273,12 +261,6 @@ def _fits(dtype: np.dtype[Any], element: np.dtype[Any]) -> bool:
     return dtype.itemsize == element.itemsize and (dtype.kind == "f") == (element.kind == "f")
 
 
-def takes_data(parameter: Parameter) -> bool:
-    if parameter.type.endswith("*"):
-        return parameter.space != "local"
-    return parameter.image or parameter.space in ("global", "constant")
-
-
 def converter_for(
     target: Target, position: int, parameter: Parameter, mode: int | None
 ) -> Converter:
@@ -287,7 +269,7 @@ def converter_for(
         return LocalConverter(*where)
     if parameter.type == "sampler_t":
         return SamplerConverter(*where)
-    if takes_data(parameter):
+    if parameter.takes_data:
         return (ImageConverter if parameter.image else PointerConverter)(*where, mode)
     if (match := BUILT_IN.fullmatch(parameter.plain or parameter.type)) is None:
         return Converter(*where)

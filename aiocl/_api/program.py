@@ -12,12 +12,11 @@ from aiocl._api import checks
 from aiocl._api.device import Device
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
-from aiocl._api.parameters import takes_data
 from aiocl._build.signatures import Parameter
 from aiocl._checks import Integer
 from aiocl._commands.builds import Build
 from aiocl._commands.kernels import Entry
-from aiocl._core.node import READ, READ_WRITE, WRITE
+from aiocl._core.node import READ, READ_WRITE, WRITE, Command
 from aiocl._driver import api
 from aiocl._errors import BuildError, Error
 from aiocl._features.placing.candidates import Auto, Candidates
@@ -26,6 +25,7 @@ from aiocl._features.placing.split import Rows, SplitKernel
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
 
+_new = object.__new__
 _MODES = {"in": READ, "out": WRITE, "inout": READ_WRITE}
 
 
@@ -103,9 +103,17 @@ class Kernel:
             launcher = self._launchers[device]
         except (KeyError, TypeError):
             launcher = self._launcher_for(device)
-        runtime = self._runtime
+        command: Command | None = launcher.recall(global_size, local_size, global_offset, args)
+        if command is None:
+            command = launcher.describe(global_size, local_size, global_offset, args)
+        op: Op[None] = _new(Op)  # Calling the class would add a twentieth to a launch.
+        op._runtime = runtime = self._runtime
+        op._result = None
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
-        return Op(runtime, launcher.launch(global_size, local_size, global_offset, args, after))
+        op._node = node = runtime._planner.submit(command, after)
+        if node.watched and node.has_moved_data:
+            launcher.note_moves(args)
+        return op
 
     @property
     def name(self) -> str:
@@ -157,7 +165,7 @@ class Kernel:
             parameter.name: parameter
             for signatures in self._build.signatures.values()
             for parameter in signatures.get(self._name, ())
-            if takes_data(parameter)
+            if parameter.takes_data
         }
         if name not in known:
             raise ValueError(
@@ -236,7 +244,7 @@ class Kernel:
             with contextlib.suppress(ValueError, Error):
                 launchers.append(self._launcher(device))
         launchers = launchers or [self._launcher(devices[0])]
-        return Candidates(self._title, self._runtime._engine, launchers)
+        return Candidates(self._title, self._runtime, launchers)
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(

@@ -21,15 +21,19 @@ from aiocl._api.factory import Factory
 from aiocl._api.scope import ScopeManager
 from aiocl._api.threads import Errands, discard, run_on
 from aiocl._checks import count_of
+from aiocl._core.planner import Planner
 from aiocl._driver import discovery, process
 from aiocl._driver.discovery import Selector
 from aiocl._errors import ClosedError
+from aiocl._features.debug.debugger import Debugger
 from aiocl._features.jobs import mapping
 from aiocl._features.jobs.balancer import Balancer
 from aiocl._features.jobs.lines import Terms
 from aiocl._features.jobs.progress import Progress
 from aiocl._features.jobs.running import run_job
 from aiocl._features.placing.candidates import Auto, distances
+from aiocl._features.placing.costs import Costs
+from aiocl._features.replay.recorders import Recorders
 from aiocl._features.replay.recording import Recording
 from aiocl._features.trace.recorder import Trace, recording
 from aiocl._loop import Loop, OwnLoop, current_loop, signals
@@ -68,6 +72,10 @@ class Runtime(Factory):
 
     _lifecycle: lifecycle.Lifecycle
     _engine: Engine
+    _planner: Planner
+    _costs: Costs
+    _recorders: Recorders
+    _debugger: Debugger | None
     _balancer: Balancer
     _errands: Errands
     _own_loop: OwnLoop
@@ -115,9 +123,13 @@ class Runtime(Factory):
         self._lifecycle = opened
         weakref.finalize(self, opened.abandon).atexit = False  # type: ignore[misc, unused-ignore]
         self._engine = engine = opened.engine
+        self._planner = engine.planner
+        self._costs = Costs(engine)
+        self._recorders = Recorders(engine)
+        self._debugger = Debugger(engine) if engine.debug else None
         self._turnstile: tuple[Loop, anyio.Lock] | None = None
         devices = tuple(Device(self, state) for state in engine.devices)
-        self._balancer = Balancer(devices, functools.partial(distances, engine, devices))
+        self._balancer = Balancer(devices, functools.partial(distances, self._costs, devices))
         self._errands = Errands(engine)
         self._devices = devices
 
@@ -224,6 +236,12 @@ class Runtime(Factory):
             )
         self._engine.admission.check()
         return self._engine
+
+    def _open_unrecorded(self, what: str, remedy: str | None = None) -> None:
+        """For what makes a buffer's contents without a command, and so cannot be recorded."""
+        self._open_engine()
+        if self._recorders.tapes:
+            self._recorders.refuse(what, remedy)
 
     def _home_engine(self) -> Engine:
         """For what awaits."""

@@ -7,6 +7,7 @@ import math
 from types import TracebackType
 
 from aiocl._core.scopes import Scope, current_scope
+from aiocl._loop import Steps
 from aiocl._runtime.engine import Engine
 
 
@@ -36,9 +37,7 @@ class ScopeManager:
     def _enter(self) -> None:
         if self._scope is not None:
             raise ValueError("This scope is entered already. Call rt.scope() for each block.")
-        with self._engine.lock:
-            self._scope = self._engine.graph.open_scope(self._of_job, self._priority)
-        current_scope.set(self._scope)
+        self._scope = self._engine.open_scope(self._of_job, self._priority)
 
     async def __aexit__(
         self,
@@ -49,8 +48,8 @@ class ScopeManager:
         scope, early = self._leave(), True
         try:
             if error is None:
-                if scope.nodes:
-                    await self._engine.waiting.wait(scope.waiters, lambda: not scope.nodes)
+                while (node := self._engine.unfinished_in(scope)) is not None:
+                    await Steps(self._engine.waiting.until(node.is_done, node.waiting_list))
                 self._raise_unseen(scope)
                 early = False
         finally:
@@ -65,7 +64,8 @@ class ScopeManager:
         scope, early = self._leave(), True
         try:
             if error is None:
-                self._engine.waiting.block(lambda: not scope.nodes, lambda: scope.waiters, math.inf)
+                while (node := self._engine.unfinished_in(scope)) is not None:
+                    self._engine.waiting.block(node.is_done, node.waiting_list, math.inf)
                 self._raise_unseen(scope)
                 early = False
         finally:

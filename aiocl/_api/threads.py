@@ -17,9 +17,9 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from aiocl._api.op import Op
+from aiocl._core.admission import Admission
 from aiocl._errors import ClosedError, WithdrawnError, WrongLoopError
 from aiocl._loop import Loop, Waiters, sleep_until, wake_all
-from aiocl._runtime.admission import Admission
 from aiocl._runtime.engine import Engine
 
 T = TypeVar("T")

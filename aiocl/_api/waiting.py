@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 import anyio.lowlevel
 
 from aiocl._api.op import Op
-from aiocl._commands.foreign import event_error
+from aiocl._core.events import event_error
 from aiocl._core.node import FAILED
 from aiocl._driver import api
 from aiocl._driver.threads import SPIN_SECONDS, Poller, Watch, yield_core

@@ -45,6 +45,13 @@ class Parameter:
     size: int | None = None
 
     @property
+    def takes_data(self) -> bool:
+        """Whether its argument is a buffer or an image."""
+        if self.type.endswith("*"):
+            return self.space != "local"
+        return self.image or self.space in ("global", "constant")
+
+    @property
     def element(self) -> str:
         return self.type.removesuffix("*")
 

@@ -147,7 +147,8 @@ class Build:
         for device in group:
             kernels = binary.make_kernels()
             set_padding(kernels, signatures)
-            self.signatures[device], self.entries[device] = signatures, _entries(device, kernels)
+            self.signatures[device] = signatures
+            self.entries[device] = _entries(device, kernels, signatures)
         again = offsets.are_safe_for(self.source, self._flags)
         self.needs_prelude, self.why_no_bands = bands.study(self.source, again)
         limits = {name: entry.limits for name, entry in self.entries[group[0]].items()}
@@ -178,8 +179,8 @@ class Build:
         group = self._group_of[device]
         if not self.has_tried(device, prelude) and (group, prelude) not in self._variants:
             # It is in the graph, so that the pager sees that the launch's wait will end.
-            node = self._variants[group, prelude] = Node(Command("a build"), internal=True)
-            device.graph.add(node, [], [])
+            node = self._variants[group, prelude] = device.graph.helper(Command("a build"))
+            device.graph.enter(node, [], [])
             device.graph.submitted(node)
             self._start_variant(group, prelude, self._additions[group], node)
         found = self._variants.get((group, prelude))
@@ -223,7 +224,7 @@ class Build:
         for device in group:
             kernels, signatures = binary.make_kernels(), self.signatures[device]
             set_padding({name: kernels[name] for name in signatures}, signatures)
-            twins = _entries(device, kernels)
+            twins = _entries(device, kernels, signatures)
             for name, entry in self.entries[device].items():
                 pointers = offsets.pointers_of(signatures[name])
                 was_edited = bool(pointers) and kernels[name].num_args > len(signatures[name])
@@ -231,7 +232,7 @@ class Build:
                 twin = twins[name] if was_edited else twins.get(offsets.PREFIX + name)
                 # With more registers in use, it might not take the same work-groups.
                 if twin is not None and twin.limits.group_size >= plain.limits.group_size:
-                    twin.pointers = pointers
+                    twin.take_offsets(pointers)
                     plain.with_offsets = twin
                 if prelude:
                     entry.for_bands[prelude] = plain
@@ -249,11 +250,15 @@ def _recipe(group: Group, source: Source, flags: list[str]) -> Recipe:
     return Recipe([device.hardware for device in group], source, [*flags, *apart])
 
 
-def _entries(device: DeviceState, kernels: dict[str, api.RawKernel]) -> dict[str, Entry]:
-    return {
-        name: Entry(device, name, kernels, limits_of(kernel, device.hardware))
-        for name, kernel in kernels.items()
-    }
+def _entries(
+    device: DeviceState, kernels: dict[str, api.RawKernel], signatures: Signatures
+) -> dict[str, Entry]:
+    """An entry point has the signature of its kernel."""
+    entries = {}
+    for name, kernel in kernels.items():
+        signature = signatures[name if name in signatures else name.removeprefix(offsets.PREFIX)]
+        entries[name] = Entry(device, name, kernels, limits_of(kernel, device.hardware), signature)
+    return entries
 
 
 class Builds:

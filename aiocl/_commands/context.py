@@ -16,7 +16,7 @@ from typing import Protocol
 
 from aiocl._core.limiter import Limiter
 from aiocl._core.progress import Progress
-from aiocl._core.timeline import Stream
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api
 from aiocl._driver.threads import Workers
 
@@ -26,8 +26,8 @@ class Member(Protocol):
 
     lost: bool
     calls: Limiter
-    compute: Stream
-    entrances: tuple[Stream | Limiter, ...]
+    compute: Timeline
+    entrances: tuple[Timeline | Limiter, ...]
 
     def is_busy(self) -> bool: ...
 
@@ -42,7 +42,7 @@ class Context:
         self._janitor = janitor
         self._deferred: list[Callable[[], None]] = []
         self._due = math.inf
-        self._paused: set[Stream | Limiter] = set()
+        self._paused: set[Timeline | Limiter] = set()
 
     def defer(self, call: Callable[[], None], patience: float) -> None:
         """Run `call` in a helper thread, at a moment that suits the driver."""
@@ -73,7 +73,7 @@ class Context:
         calls, self._deferred = self._deferred, []
         return calls
 
-    def _pause(self, entrances: Iterable[Stream | Limiter]) -> None:
+    def _pause(self, entrances: Iterable[Timeline | Limiter]) -> None:
         for entrance in entrances:
             if entrance not in self._paused:
                 self._paused.add(entrance)

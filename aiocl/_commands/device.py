@@ -1,4 +1,4 @@
-"""One device's state: its streams, its memory, its helper threads, and what happens on an error."""
+"""One device's state: its timelines, memory and helper threads, and what happens on an error."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from aiocl._core.limiter import Limiter
 from aiocl._core.node import Node
 from aiocl._core.pace import paces_by_size
 from aiocl._core.progress import Progress
-from aiocl._core.timeline import Stream
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api, blocks, images, queues
 from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
 from aiocl._driver.quirks import kind_of, quirks_of
@@ -51,6 +51,8 @@ class Counters:
 
 
 class DeviceState:
+    is_host = False
+
     def __init__(
         self,
         hardware: api.Hardware,
@@ -60,13 +62,14 @@ class DeviceState:
         progress: Progress,
         profile: bool,
         memory_limit: int,
-        on_shortage: Callable[[Node, int], None],
+        on_shortage: Callable[[Node | None, int], None],
     ) -> None:
-        """Set-up thread. `on_shortage` gets each held node that finds no memory."""
+        """Set-up thread. `on_shortage` gets each held node that finds no memory, and the code."""
         self.hardware = hardware
         self.index = index
         self.context = context
         self.graph = graph
+        self.profile = profile
         self.name = hardware.name.strip()
         self.kind = kind_of(hardware)
         self.alignment = hardware.mem_base_addr_align // 8
@@ -96,10 +99,10 @@ class DeviceState:
         )
 
         common = self._make_queue, profile, graph, self
-        self.upload = Stream(*common, _COPY_WINDOW)
-        self.compute = Stream(*common, _KERNEL_WINDOW, takes_riders=True)
-        self.download = Stream(*common, _COPY_WINDOW)
-        self.streams = self.upload, self.compute, self.download
+        self.upload = Timeline(*common, _COPY_WINDOW)
+        self.compute = Timeline(*common, _KERNEL_WINDOW)
+        self.download = Timeline(*common, _COPY_WINDOW)
+        self.timelines = self.upload, self.compute, self.download
         self.transfer_paces = paces_by_size()
         self.fill_paces = paces_by_size()  # Also for copies within the device.
 
@@ -110,13 +113,13 @@ class DeviceState:
         self.as_origin = Limiter(graph)  # Counts the staged copies that only read from here.
         self._checkups = Limiter(graph)
         self.limiters = self.inbound, self.outbound, self.calls, self.as_origin, self._checkups
-        self.entrances: tuple[Stream | Limiter, ...] = *self.streams, *self.limiters
+        self.entrances: tuple[Timeline | Limiter, ...] = *self.timelines, *self.limiters
         # The copy threads have queues of their own, and on a CPU take turns at them: PoCL 3.0
         # crashes when two threads enqueue on one queue.
         self.staging_queues = {way: self._make_queue(False) for way in ("upload", "download")}
         self.staging_lock = threading.Lock() if self.kind == "cpu" else contextlib.nullcontext()
 
-        self._on_shortage = on_shortage
+        self.on_shortage = on_shortage
         self._progress = progress
         self._loss: Failure | None = None
         self._samplers: dict[SamplerSpec, api.Sampler] = {}
@@ -127,10 +130,10 @@ class DeviceState:
             n for n in itertools.count() if _open.setdefault(n, id(self)) == id(self)
         )
         self.caller = Workers("call")
-        for stream in self.streams:
-            progress.add_stream(stream, quirks.wait_after, self.kind == "cpu")
+        for timeline in self.timelines:
+            progress.add_timeline(timeline, quirks.wait_after, self.kind == "cpu")
         progress.limiters += self.limiters
-        progress.memories.append(self.memory)
+        progress.collectors.append(self.memory.collect)
         if quirks.needs_idle:
             context.members.append(self)
 
@@ -142,7 +145,7 @@ class DeviceState:
             api.migrate(self.upload.queue, [block.mem])
 
     def is_busy(self) -> bool:
-        return any(stream.inflight for stream in self.streams) or any(
+        return any(timeline.inflight for timeline in self.timelines) or any(
             limiter.running for limiter in self.limiters
         )
 
@@ -161,9 +164,9 @@ class DeviceState:
         if not still_works(queue, self.quirks.wait_after):
             self._broken = True
 
-    def examine(self, stream: Stream, then: Callable[[], None]) -> None:
-        """`check_up`, with the stream paused. `then` is called under the lock."""
-        queue = stream.queue
+    def examine(self, timeline: Timeline, then: Callable[[], None]) -> None:
+        """`check_up`, with the timeline paused. `then` is called under the lock."""
+        queue = timeline.queue
 
         def run() -> None:
             self.check_up(queue)
@@ -172,11 +175,11 @@ class DeviceState:
         def end() -> None:
             then()
             self._checkups.leave()
-            stream.resume()
+            timeline.resume()
 
-        stream.pause()
+        timeline.pause()
         self._checkups.enter()
-        self._progress.waiter_of(stream).submit(run)
+        self._progress.waiter_of(timeline).submit(run)
 
     def means_loss(self, code: int) -> bool:
         return code in api.LOST or (self._broken and api.is_vague(code))
@@ -204,7 +207,7 @@ class DeviceState:
     def refuse(self, node: Node, code: int) -> None:
         """The driver would not start a held node."""
         if self.means_shortage(code) and not self.lost:
-            self._on_shortage(node, code)
+            self.on_shortage(node, code)
         else:
             self.fail(node, code)
 
@@ -219,8 +222,8 @@ class DeviceState:
         )
         if self.means_loss(code) and not self.lost:
             self.lost, self._loss = True, failure
-            for stream in self.streams:
-                stream.lose(failure)
+            for timeline in self.timelines:
+                timeline.lose(failure)
             for limiter in self.limiters:
                 limiter.lose()
 
@@ -231,8 +234,8 @@ class DeviceState:
 
     def close(self) -> None:
         """Drop the queues and samplers, once no thread uses them."""
-        for stream in self.streams:
-            stream.close()
+        for timeline in self.timelines:
+            timeline.close()
         self.call_queue = None
         self.staging_queues.clear()
         self._samplers.clear()

@@ -1,74 +1,25 @@
-"""Work that is not aiocl's own: other people's events, and their code."""
+"""`device.call`: other people's code, as a command."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import perf_counter, perf_counter_ns
+from time import perf_counter_ns
 from typing import Any, ClassVar
 
 import numpy as np
 
 from aiocl._commands.binding import Binding
 from aiocl._commands.device import DeviceState
-from aiocl._core.graph import Graph
-from aiocl._core.node import GIVEN, HELD, SUBMITTED, Command, Node, Use
+from aiocl._commands.work import Work
+from aiocl._core.node import GIVEN, Node, Use
 from aiocl._core.progress import Progress
+from aiocl._core.storage import Storage
 from aiocl._driver import api, arrays, queues
-from aiocl._driver.threads import Poller, Watch, wait_quietly
-from aiocl._errors import DeviceError, DeviceLostError, without_frames
+from aiocl._driver.threads import wait_quietly
+from aiocl._errors import without_frames
 from aiocl._functions import kind_of
 from aiocl._loop import Lock
-
-
-def event_error(status: int) -> DeviceError:
-    kind = DeviceLostError if status in api.LOST else DeviceError
-    return kind(f"A pyopencl event failed with {api.code_name(status)}.", None, status)
-
-
-class ForeignEvents:
-    """Makes a node stand for each foreign event, so that no driver gets one in a wait list."""
-
-    def __init__(self, graph: Graph, progress: Progress, poller: Poller) -> None:
-        self._graph = graph
-        self._progress = progress
-        self._poller = poller
-        self._watches: dict[Node, Watch] = {}
-
-    def node_for(self, event: api.Event) -> Node:
-        node = self._graph.stand_for(Command("an event in wait_for"))
-        try:
-            api.flush_queue_of(event)
-            status = api.status_of(event)
-        except api.Error as error:
-            status = api.code_of(error)
-        if status <= 0:
-            self._end(node, status)
-        else:
-            report = functools.partial(self._progress.deliver, self._end, node)
-            self._watches[node] = Watch(event, report, perf_counter())
-            self._poller.add(self._watches[node])
-        return node
-
-    def forget(self, node: Node, dropped: Node) -> None:
-        """A node has been `dropped` that waited for this one. If this is an event's, that may
-        never complete, so it ends with the last that waits."""
-        if node in self._watches and not any(
-            other.state == HELD and other is not dropped
-            for other in reversed(node.successors or [])
-        ):
-            self._poller.forget(self._watches[node])
-            self._end(node, 0)
-
-    def _end(self, node: Node, status: int) -> None:
-        self._watches.pop(node, None)
-        if node.state != SUBMITTED:
-            return
-        if status < 0:
-            self._graph.fail_with(node, event_error(status))
-        else:
-            self._graph.retire((node,))
 
 
 @dataclass(slots=True)
@@ -87,7 +38,7 @@ class RawArgument:
     use: int
 
 
-class Call(Command):
+class Call(Work):
     """Runs a function in the device's call thread, with the device's call queue."""
 
     __slots__ = ("_lock", "_progress", "args", "function", "keywords", "result")
@@ -117,10 +68,7 @@ class Call(Command):
     def details(self) -> dict[str, object]:
         return {}
 
-    def needs(self) -> Sequence[Use]:
-        return self.uses
-
-    def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
+    def copy_size(self, storage: Storage, lo: int, hi: int, block: range, refused: bool) -> int:
         aliased = self.device.quirks.in_place and (lo - block.start) % self.device.alignment == 0
         return 0 if aliased or hi - lo == len(block) else hi - lo
 

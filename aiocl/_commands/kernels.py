@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from aiocl._build.limits import Limits
+from aiocl._build.signatures import Parameter
 from aiocl._commands.device import DeviceState
 from aiocl._core.node import Node
 from aiocl._core.pace import UNKNOWN, Pace
+from aiocl._core.storage import Storage
 from aiocl._driver import api, bare
 from aiocl._driver.images import SamplerSpec
-from aiocl._features.speed import Speed
-from aiocl._memory.storage import Storage
+
+Memories = dict[int, api.Memory]  # By the position of an argument.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,64 +36,81 @@ class Entry(Pace):
     """One kernel on one device."""
 
     __slots__ = (
-        "_costly",
+        "__weakref__",
+        "_buffers",
         "_kernels",
+        "_numbers",
+        "_others",
+        "_others_set",
         "device",
         "for_bands",
         "limits",
         "name",
         "pointers",
         "spares",
-        "speeds",
         "with_offsets",
     )
 
     def __init__(
-        self, device: DeviceState, name: str, kernels: dict[str, api.RawKernel], limits: Limits
+        self,
+        device: DeviceState,
+        name: str,
+        kernels: dict[str, api.RawKernel],
+        limits: Limits,
+        signature: tuple[Parameter, ...],
     ) -> None:
         # A first launch may wait inside the driver for the running kernel (NVIDIA resizes
         # its stacks), so it goes into an empty queue.
         super().__init__(UNKNOWN, depth=1)
         self.device = device
         self.limits = limits
+        self.name = name
         # The twin that takes an offset after its arguments for each of its `pointers`.
         # An edited kernel behind a prelude is its own.
         self.with_offsets: Entry | None = None
         self.pointers: list[int] = []
         self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.
-        self.speeds: dict[int, Speed] = {}  # For the cost model, by the size of a launch.
-        self.name = name
         self._kernels: dict[str, Any] = kernels  # Emptied when the program is released.
         self.spares: list[str] = []  # The keys there of objects that were borrowed, and are free.
-        self._costly: dict[int, object] = {}  # The last values that pyopencl is slow to set.
+        # The positions of each kind of argument.
+        self._buffers = [at for at, parameter in enumerate(signature) if parameter.takes_data]
+        self._others = [
+            at
+            for at, each in enumerate(signature)
+            if each.space == "local" or each.type == "sampler_t"
+        ]
+        self._numbers = sorted({*range(len(signature))} - {*self._buffers, *self._others})
+        self._others_set: dict[int, object] = {}  # pyopencl is slow to set them again.
 
-    def bind(self, node: Node, values: list[Any]) -> api.RawKernel:
-        """Set the arguments. Each is a Storage, bytes, LocalBytes, SamplerValue, None or memory.
+    def take_offsets(self, pointers: list[int]) -> None:
+        first = len(self._buffers) + len(self._others) + len(self._numbers)
+        self.pointers = pointers
+        self._numbers += range(first, first + len(pointers))
 
-        The kernel holds no reference to them, so `values` must live until it is enqueued.
+    def bind(self, node: Node, values: Sequence[Any], given: Memories | None) -> api.RawKernel:
+        """Set the arguments. A value is a Storage, bytes, LocalBytes or a SamplerValue, but some
+        buffers' positions may be `given` other memory, or None.
+
+        The kernel holds no reference to those, so they must live until it is enqueued.
         """
         kernel: api.RawKernel = self._kernels[self.name]
-        memory = self.device.memory
-        index = -1
-        for value in values:
-            index += 1
-            kind = type(value)
-            if kind is Storage:
-                storage: Storage = value
-                block = storage.blocks.get(memory)
-                api.set_object(kernel, index, (block or memory.block_of(storage, node, 0)).mem)
-            elif kind is bytes:
-                api.set_bytes(kernel, index, value)
-            elif kind is LocalBytes or kind is SamplerValue:
-                if value is not self._costly.get(index):
-                    local = kind is LocalBytes
-                    made = api.LocalMemory(value.size) if local else self.device.sampler(value.spec)
-                    api.set_object(kernel, index, made)
-                    self._costly[index] = value
-            elif value is None:
-                api.set_null(kernel, index)
+        memory, set_object = self.device.memory, api.set_object
+        for at in self._buffers:
+            if given is None or at not in given:
+                block = values[at].blocks.get(memory) or memory.block_of(values[at], node, 0)
+                set_object(kernel, at, block.mem)
+            elif given[at] is None:
+                api.set_null(kernel, at)
             else:
-                api.set_object(kernel, index, value)
+                set_object(kernel, at, given[at])
+        for at in self._numbers:
+            api.set_bytes(kernel, at, values[at])
+        for at in self._others:
+            if (value := values[at]) is not self._others_set.get(at):
+                local = type(value) is LocalBytes
+                made = api.LocalMemory(value.size) if local else self.device.sampler(value.spec)
+                set_object(kernel, at, made)
+                self._others_set[at] = value
         return kernel
 
     def borrow(self) -> str:
@@ -101,7 +121,7 @@ class Entry(Pace):
         self._kernels[key] = bare.Kernel(self._kernels[self.name])
         return key
 
-    def bind_borrowed(self, key: str, values: list[Any]) -> bare.Kernel:
+    def bind_borrowed(self, key: str, values: Sequence[Any]) -> bare.Kernel:
         """`bind`, for that object. Each Storage must have its block."""
         kernel: bare.Kernel = self._kernels[key]
         kernel.bind([self._plain(value) for value in values])

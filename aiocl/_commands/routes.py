@@ -5,8 +5,9 @@ from __future__ import annotations
 from enum import Enum
 
 from aiocl._commands.device import DeviceState
+from aiocl._commands.work import Work
 from aiocl._core.node import Node, Use
-from aiocl._core.timeline import Queued, Stream
+from aiocl._core.timeline import Timeline
 
 INLINE = 64 << 10  # Up to this size, a copy on the host costs less than handing it over.
 SMALL = 1 << 20  # A kernel is not held up for long behind a transfer of this size.
@@ -19,25 +20,25 @@ _FEW_PENDING = 8
 
 
 class Route(Enum):
-    RIDE = "one driver command in the compute stream, behind its prerequisites"
+    RIDE = "one driver command in the compute timeline, behind its prerequisites"
     WAIT = "none yet: choose again when the prerequisites have ended"
-    STREAM = "one driver command in the upload or download stream"
+    OWN_QUEUE = "one driver command in the upload or download timeline"
     ON_THE_SPOT = "a copy on the spot, to or from memory that a CPU device uses in place"
     THREADS = "the copy threads, piece by piece"
 
 
-RIDE, WAIT, STREAM, ON_THE_SPOT, THREADS = Route
+RIDE, WAIT, OWN_QUEUE, ON_THE_SPOT, THREADS = Route
 
 
-class Routed(Queued):
+class Routed(Work):
     """What the choice needs to know of a transfer."""
 
-    __slots__ = ("nbytes", "needs_bounce", "origin", "stream")
+    __slots__ = ("nbytes", "needs_bounce", "own_timeline")
 
     nbytes: int
-    stream: Stream | None  # None if one driver command cannot do it.
-    origin: DeviceState | None  # Of a migration.
+    own_timeline: Timeline | None  # None if one driver command cannot do it.
     needs_bounce: bool
+    origin: DeviceState | None = None  # Of a migration.
 
 
 def is_one_copy(origin: DeviceState, device: DeviceState, use: Use) -> bool:
@@ -55,30 +56,40 @@ def is_relayed(origin: DeviceState, device: DeviceState, use: Use) -> bool:
     return use[2] - use[1] <= SMALL and not (both_in_place or is_one_copy(origin, device, use))
 
 
-def route_of(
-    transfer: Routed, device: DeviceState, node: Node, queued: list[Node], in_place: bool
-) -> Route:
-    """`queued` are the prerequisites that have not ended, which are all in the compute stream."""
-    stream, nbytes = transfer.stream, transfer.nbytes
-    if stream is None or device.lost or (transfer.origin is not None and transfer.origin.lost):
-        return WAIT if queued else THREADS
-    compute = device.compute
-    if in_place and not queued:
+def route_of(transfer: Routed, ahead: list[Node] | None, internal: bool) -> Route:
+    """`ahead` are the prerequisites that have not ended, which are all on the compute timeline.
+    It is None for an upload that has none, and that a command for that timeline waits for."""
+    device, own, nbytes, origin = (
+        transfer.device,
+        transfer.own_timeline,
+        transfer.nbytes,
+        transfer.origin,
+    )
+    if own is None or device.lost or (origin is not None and origin.lost):
+        return WAIT if ahead else THREADS
+    compute, quirks = device.compute, device.quirks
+    if quirks.in_place and not ahead:
         # Such a driver copies in the threads that run kernels, so it is used only while they are
         # idle. It gives the Op an event, but an upload that no Op stands for needs none.
-        busy = compute.inflight or stream.inflight or device.calls.running
-        inline = nbytes <= INLINE and transfer.origin is None
-        if busy or device.graph.pending > _FEW_PENDING or (inline and node.internal):
-            return ON_THE_SPOT if inline else THREADS
-    if transfer.origin is None:
-        if nbytes > SMALL and not device.quirks.prompt_copies and device.kind != "cpu":
-            return WAIT if queued else THREADS  # The driver may copy inside the call.
-        size, load = (_SMALL_AWAY, _BRIEF_AWAY) if compute.away else (SMALL, _BRIEF)
-        # Pinned memory costs the host nothing to copy, whatever its size.
-        pinned = device.quirks.stages and not transfer.needs_bounce
-        fits = nbytes <= size or (compute.away and pinned and bool(queued))
-        if fits and compute.takes_rider(queued, load):
+        inline = nbytes <= INLINE and origin is None
+        busy = compute.inflight or own.inflight or device.calls.running
+        if busy or (inline and internal) or device.graph.pending > _FEW_PENDING:
+            block = transfer.uses[0][0].blocks.get(device.memory)
+            if block is None or block.host is not None:  # An adopted buffer is the driver's own.
+                return ON_THE_SPOT if inline else THREADS
+    if origin is None:
+        if nbytes <= SMALL:
+            fits = True
+        elif not quirks.prompt_copies and device.kind != "cpu":
+            return WAIT if ahead else THREADS  # The driver may copy inside the call.
+        else:
+            # Pinned memory costs the host nothing to copy, whatever its size.
+            pinned = quirks.stages and not transfer.needs_bounce
+            fits = compute.away and (nbytes <= _SMALL_AWAY or (pinned and bool(ahead)))
+        if nbytes > INLINE and ahead is None:  # It is worth running beside other kernels.
+            ahead = []
+        if fits and compute.takes_rider(ahead, _BRIEF_AWAY if compute.away else _BRIEF):
             return RIDE
-    if queued:
+    if ahead:
         return WAIT
-    return THREADS if transfer.needs_bounce and nbytes > BOUNCE else STREAM
+    return THREADS if transfer.needs_bounce and nbytes > BOUNCE else OWN_QUEUE

@@ -21,12 +21,12 @@ from numpy.typing import NDArray
 from aiocl._commands.device import DeviceState
 from aiocl._core.limiter import Limiter
 from aiocl._core.progress import Progress
+from aiocl._core.storage import OnHost
 from aiocl._driver import api
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.layout import Unpacked
 from aiocl._driver.threads import Workers, wait_quietly
 from aiocl._memory.pinned import SLAB, PinnedMemory, is_pinned
-from aiocl._memory.storage import OnHost
 
 # Each piece costs its thread several turns at the GIL, so a few large ones beat many small.
 _SMALLEST_PIECE = 1 << 20

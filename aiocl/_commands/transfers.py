@@ -1,4 +1,4 @@
-"""Writes, reads and migrations, on each of the routes that `routes.py` chooses from."""
+"""Writes and reads, on each of the routes that `routes.py` chooses from."""
 
 from __future__ import annotations
 
@@ -12,79 +12,71 @@ from numpy.typing import NDArray
 
 from aiocl._commands import routes
 from aiocl._commands.device import DeviceState
-from aiocl._commands.routes import ON_THE_SPOT, RIDE, STREAM, WAIT, Routed, route_of
+from aiocl._commands.routes import ON_THE_SPOT, OWN_QUEUE, RIDE, WAIT, Route, Routed, route_of
 from aiocl._commands.staging import CopyThreads, DeviceEnd, End, Move, StagedCopy, Trouble
+from aiocl._core.coherence import record_read
 from aiocl._core.graph import Graph
 from aiocl._core.limiter import Limiter
-from aiocl._core.node import NO_QUEUE, RETIRED, WRITE, Command, Node, Use, cut_use
-from aiocl._core.timeline import Stream
+from aiocl._core.node import WRITE, Command, Node, Starter, Use, cut_use
+from aiocl._core.planner import Planner
+from aiocl._core.storage import HostSource
+from aiocl._core.timeline import Detour, Timeline
 from aiocl._driver import api, gil, layout
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.layout import Unpacked
 from aiocl._loop import Lock
 from aiocl._memory.bounce import BouncePool, Piece
+from aiocl._memory.lent import LentArrays
 from aiocl._memory.pinned import is_pinned
-from aiocl._memory.storage import HostSource
 
 
 @dataclass(frozen=True, slots=True)
-class Means:
-    """What every transfer may need, with or without a device."""
+class Host:
+    """The host's end of every transfer."""
 
     graph: Graph
     lock: Lock
     bounces: BouncePool
     threads: CopyThreads
+    lent: LentArrays
 
 
 class Transfer(Routed):
-    __slots__ = ("_flat", "_means")
-
+    __slots__ = ("_flat", "_host")
     may_ride: ClassVar[bool] = True
 
-    def __init__(
-        self,
-        name: str,
-        means: Means,
-        device: DeviceState | None,
-        use: Use,
-        stream: Stream | None,
-        flat: Bytes | None,
-    ) -> None:
-        """`stream` is None if one driver command cannot do it. `flat` is its end on the host."""
-        self.name = name
-        self.device = device
-        self.uses = (use,)
-        self.nbytes = nbytes = use[2] - use[1]
-        self.stream = stream
-        self.origin = None
-        self._means = means
-        self._flat: Any = flat
-        self.queue, self.needs_bounce = NO_QUEUE, False
-        if stream is not None and device is not None:
-            self.pace = device.transfer_paces[nbytes.bit_length()]
-            if flat is not None:
-                self.queue = device.compute
-                self.needs_bounce = device.quirks.stages and not is_pinned(flat)
+    _host: Host
+    _flat: Any  # Its bytes on the host, if one driver command can take them.
+
+    def _route(self, ahead: list[Node] | None, internal: bool) -> Route:
+        return route_of(self, ahead, internal)
+
+    def starter(self, ahead: list[Node]) -> Starter | None:
+        route = self._route(None if self.migrates else ahead, self.migrates)
+        if route is RIDE:
+            return self.device.compute.submit
+        return self._copy_on_the_spot if route is ON_THE_SPOT else None
 
     def start(self, node: Node) -> bool | None:
-        device: DeviceState | None = self.device
-        if device is None or (self._means.graph.gate is not None and self._is_scattered(node)):
+        device = self.device
+        if device is None or (node.gated and self._is_scattered(node)):
             self._use_threads(node)
             return None
-        queued = unfinished_before(node)
-        in_place = device.quirks.in_place
-        if in_place and (block := self.uses[0][0].blocks.get(device.memory)) is not None:
-            in_place = block.host is not None  # An adopted buffer is the driver's own.
-        route = route_of(self, device, node, queued, in_place)
+        ahead = node.unfinished_before()
+        route = self._route(ahead, node.internal)
         if route is RIDE:
-            device.compute.offer(node, self)
+            device.compute.offer(node, rides=True)
         elif route is WAIT:
-            self._means.graph.wait_for(node, queued)
-        elif route is STREAM and self.stream is not None:
-            self.stream.offer(node, self)
+            self._host.graph.wait_for(node, ahead)
+        elif route is OWN_QUEUE and self.own_timeline is not None:
+            self.own_timeline.offer(node)
         elif route is ON_THE_SPOT:
-            return self._copy_on_the_spot(node)
+            try:
+                self._copy_on_the_spot(node)
+            except (api.Error, MemoryError) as error:
+                device.refuse(node, api.code_of(error))
+                return False
+            return True
         else:
             self._use_threads(node)
         return None
@@ -99,71 +91,66 @@ class Transfer(Routed):
 
     # One driver command.
 
-    def submit(self, node: Node, stream: Stream) -> api.Event | None:
-        keep_gil = stream.away and self.device.quirks.prompt_copies
-        calls: Any = gil if keep_gil else api
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
+        device = self.device
+        calls = gil if timeline.away and device.quirks.prompt_copies else api
         if not self.needs_bounce:
-            if self._overtakes_a_bounce(node):
-                self._means.graph.wait_for(node, unfinished_before(node))
-                return None
-            event = self._enqueue(node, calls, stream.queue, None)
+            event = self._enqueue(node, calls, timeline.queue, self._flat)
             node.cleanup = self._finish
-            return event
-        bounces = self._means.bounces
-        piece = bounces.take(self.nbytes)
-        if piece is None:
-            if queued := unfinished_before(node):
-                self._means.graph.wait_for(node, queued)
-            else:
-                self._use_threads(node)
-            return None
-        try:
-            event = self._enqueue(node, calls, stream.queue, piece)
-        except Exception:
-            bounces.give(piece)
-            raise
-        node.cleanup = functools.partial(self._finish_bounce, piece)
+        elif (piece := self._host.bounces.take(self.nbytes)) is None:
+            raise Detour(self._do_without_a_bounce)
+        else:
+            try:
+                event = self._enqueue(node, calls, timeline.queue, piece.bytes[: self.nbytes])
+            except Exception:
+                self._host.bounces.give(piece)
+                raise
+            node.cleanup = functools.partial(self._finish_bounce, piece)
+        node.watched = True
+        if timeline is device.compute:
+            node.weight = 0
         return event
 
-    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def _do_without_a_bounce(self, node: Node) -> None:
+        if ahead := node.unfinished_before():
+            self._host.graph.wait_for(node, ahead)
+        else:
+            self._use_threads(node)
+
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, flat: Bytes) -> api.Event:
+        """`flat` is its own bytes, or a bounce buffer."""
         raise NotImplementedError
 
     def host_memory(self) -> object:
         return self._flat
-
-    def _overtakes_a_bounce(self, node: Node) -> bool:
-        return False
 
     def _finish_bounce(self, piece: Piece, node: Node) -> None:
         if node.failure is None:
             if self.kind == "read":
                 self._flat.data[:] = piece.view[: self.nbytes]
             self._count(node)
-        if node.failure is None or not self.device.lost:
-            self._means.bounces.give(piece)
+        elif self.device.lost:
+            return
+        self._host.bounces.give(piece)
 
     def _finish(self, node: Node) -> None:
         if node.failure is None:
             self._count(node)
             if isinstance(node.event, api.NannyEvent):
                 # pyopencl's event keeps the array until it is waited for, which gives up the GIL.
-                self._means.lock.outside(functools.partial(api.status_of, node.event))
+                self._host.lock.afterwards.append(functools.partial(api.status_of, node.event))
 
     def _count(self, node: Node) -> None:
         raise NotImplementedError
 
     # On the spot.
 
-    def _copy_on_the_spot(self, node: Node) -> bool:
-        start = perf_counter_ns()
-        try:
-            self._copy_in_place(node)
-        except (api.Error, MemoryError) as error:
-            self.device.refuse(node, api.code_of(error))
-            return False
-        node.times = start, perf_counter_ns()
+    def _copy_on_the_spot(self, node: Node) -> None:
+        start = perf_counter_ns() if node.watched or self.device.profile else 0
+        self._copy_in_place(node)
+        if start:
+            node.times = start, perf_counter_ns()
         self._count(node)
-        return True
 
     def _copy_in_place(self, node: Node) -> None:
         raise NotImplementedError
@@ -171,8 +158,7 @@ class Transfer(Routed):
     # The copy threads.
 
     def _limiter(self) -> Limiter:
-        limiter: Limiter = self.device.inbound
-        return limiter
+        return self.device.inbound
 
     def _stage(self, node: Node) -> StagedCopy:
         """What the threads are to copy. It takes device memory, and so may raise."""
@@ -191,12 +177,12 @@ class Transfer(Routed):
         except (api.Error, MemoryError) as error:
             self._end(node, Trouble(device, error))
             return
-        self._means.graph.submitted(node)
+        self._host.graph.submitted(node)
         node.times = perf_counter_ns(), 0
         staged.start(functools.partial(self._end, node), routes.INLINE)
 
     def _end(self, node: Node, trouble: Trouble | None, event: api.Event | None = None) -> None:
-        graph = self._means.graph
+        graph = self._host.graph
         if trouble is None:
             assert node.times is not None
             node.times, node.event = (node.times[0], perf_counter_ns()), event
@@ -212,15 +198,7 @@ class Transfer(Routed):
         self._limiter().leave()
 
 
-def unfinished_before(node: Node) -> list[Node]:
-    found = []
-    for earlier in node.sources + node.after:
-        if earlier.state != RETIRED:
-            found.append(earlier)
-    return found
-
-
-def _moves_from(
+def moves_from(
     place: DeviceState | HostSource, node: Node, use: Use, target: End, origin: int
 ) -> list[Move]:
     """From a replica to a `target` that starts at the buffer's byte `origin`."""
@@ -237,180 +215,169 @@ def _moves_from(
     return moves
 
 
-def _target_end(device: DeviceState, node: Node, use: Use) -> DeviceEnd:
+def target_end(device: DeviceState, node: Node, use: Use) -> DeviceEnd:
     block = device.memory.block_to_write(use[0], node, use[1])
     return DeviceEnd(device, block, device.staging_queues["upload"])
 
 
 class Write(Transfer):
-    """From the user's array, or from a copy on the host that the Op called `cause` needs."""
+    """From `data` on the host. It is all or part of the user's `array`, if there is one."""
 
-    __slots__ = ("_cause", "_data", "_source")
-
+    __slots__ = ("_array", "_data")
     kind: ClassVar[str] = "write"
 
     def __init__(
         self,
         name: str,
-        means: Means,
+        host: Host,
         device: DeviceState,
         use: Use,
         data: Bytes | Unpacked,
-        cause: str = "",
-        source: HostSource | None = None,
+        array: NDArray[Any] | None = None,
     ) -> None:
-        if isinstance(data, Unpacked):
-            Transfer.__init__(self, name, means, device, use, None, None)
-        else:
-            Transfer.__init__(self, name, means, device, use, device.upload, data)
+        self.name = name
+        self.device = device
+        self.uses = (use,)
+        self.nbytes = nbytes = use[2] - use[1]
+        self._host = host
         self._data = data
-        self._cause = cause
-        self._source = source
+        self._array = array
+        if isinstance(data, Unpacked):
+            self._flat = self.timeline = self.own_timeline = None
+            self.needs_bounce = False
+        else:
+            self._flat, self.timeline, self.own_timeline = data, device.compute, device.upload
+            self.pace = device.transfer_paces[nbytes.bit_length()]
+            self.needs_bounce = device.quirks.stages and not is_pinned(data)
 
-    def details(self) -> dict[str, object]:
-        return super().details() | ({"cause": self._cause} if self._cause else {})
+    def starter(self, ahead: list[Node]) -> Starter | None:
+        if self._array is not None and self._host.graph.loans.writes:
+            return None
+        return Transfer.starter(self, ahead)
+
+    def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
+        """A driver may read the array as early as the enqueue, whatever the queue order. So a join
+        stands between this and whatever fills the array."""
+        planner.record(node, self.uses, after, sources)
+        if self._array is not None:
+            earlier: list[Node] = []
+            writers: list[Node] = []
+            node.loan = planner.graph.loans.read(node, self._array, earlier, writers)
+            if earlier or writers:
+                sources.append(planner.graph.join(earlier, writers))
 
     def needs(self) -> Sequence[Use]:
         return [(*self.uses[0][:3], WRITE)]
 
-    def host_source(self) -> HostSource | None:
-        return self._source
-
     def parts(self, nbytes: int) -> Iterator[Command]:
         start = self.uses[0][1]
         for use in cut_use(self.uses[0], nbytes):
-            data = self._data[use[1] - start : use[2] - start]
-            yield Write(self.name, self._means, self.device, use, data, self._cause, self._source)
+            yield self._part(use, self._data[use[1] - start : use[2] - start])
 
-    def start(self, node: Node) -> bool | None:
-        source = self._source
-        if source is None or self.nbytes <= routes.INLINE:
-            return Transfer.start(self, node)
-        try:
-            if not self.device.memory.uses_in_place(self.uses[0][0], source):
-                return Transfer.start(self, node)
-        except api.Error as error:
-            self.device.refuse(node, api.code_of(error))
-            return False
-        node.times = perf_counter_ns(), perf_counter_ns()
-        self._count(node)
-        return True
+    def _part(self, use: Use, data: Bytes | Unpacked) -> Command:
+        return Write(self.name, self._host, self.device, use, data)
 
-    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, flat: Bytes) -> api.Event:
         storage, lo, _, _ = self.uses[0]
-        device: DeviceState = self.device
-        host, block = self._flat, device.memory.block_to_write(storage, node, lo)
-        if piece is not None:
-            piece.view[: self.nbytes] = host.data
-            host = piece.bytes[: self.nbytes]
-        event: api.Event = calls.write(queue, block.mem, host, lo - block.lo, None, False)
+        block = self.device.memory.block_to_write(storage, node, lo)
+        if self.needs_bounce:
+            flat.data[:] = self._flat.data
+        event: api.Event = calls.write(queue, block.mem, flat, lo - block.lo, None, False)
+        if self._array is not None and node.loan is None and not self.needs_bounce:
+            node.loan = self._host.graph.loans.read(node, self._array, [], [])
         return event
 
     def _copy_in_place(self, node: Node) -> None:
         storage, lo, hi, _ = self.uses[0]
-        device: DeviceState = self.device
-        block: Any = device.memory.block_to_write(storage, node, lo)
+        block: Any = self.device.memory.block_to_write(storage, node, lo)
         block.host.data[lo - block.lo : hi - block.lo] = self._flat.data
 
     def _stage(self, node: Node) -> StagedCopy:
         use = self.uses[0]
-        target = _target_end(self.device, node, use)
+        target = target_end(self.device, node, use)
         move = Move(self._data, 0, target, use[1] - target.block.lo, self.nbytes)
-        return StagedCopy(self._means.threads, [move])
+        return StagedCopy(self._host.threads, [move])
 
     def _count(self, node: Node) -> None:
-        device: DeviceState = self.device
-        device.counters.bytes_in += self.nbytes
-
-
-class Arrival(Write):
-    """The second half of a small migration, whose first half is a Read. Each half can ride
-    beside its device's kernels, so a halo needs no copy thread."""
-
-    __slots__ = ("_origin",)
-
-    kind: ClassVar[str] = "migration"
-
-    def __init__(
-        self,
-        means: Means,
-        device: DeviceState,
-        use: Use,
-        data: Bytes,
-        cause: str,
-        origin: DeviceState,
-    ) -> None:
-        Write.__init__(self, "migration", means, device, use, data, cause)
-        self._origin = origin
-
-    def details(self) -> dict[str, object]:
-        return super().details() | _named(self._origin)
-
-    def _count(self, node: Node) -> None:
-        _count_migration(self.device, self.nbytes)
-
-
-def _named(origin: DeviceState) -> dict[str, object]:
-    return {"from": f"{origin.index}: {origin.name}"}
-
-
-def _count_migration(device: DeviceState, nbytes: int) -> None:
-    device.counters.bytes_in += nbytes
-    device.counters.migrations += 1
-    device.counters.migrated_bytes += nbytes
+        self.device.counters.bytes_in += self.nbytes
 
 
 class Read(Transfer):
-    """Takes each of its `ranges` from the place that has it."""
+    """Into a new `array`, whose bytes are `flat`. It takes each range from a place that has it."""
 
     __slots__ = ("_array", "_ranges")
-
     kind: ClassVar[str] = "read"
 
+    _ranges: list[tuple[Any, int, int]]
+
     def __init__(
-        self,
-        name: str,
-        means: Means,
-        use: Use,
-        ranges: list[tuple[Any, int, int]],
-        array: NDArray[Any],
-        flat: Bytes | None,
+        self, name: str, host: Host, use: Use, array: NDArray[Any], flat: Bytes | None
     ) -> None:
-        device = stream = None
-        for place, lo, hi in ranges:
-            if type(place) is DeviceState:
-                device = place
-                if flat is not None and hi - lo == use[2] - use[1]:
-                    stream = device.download
-                break
-        Transfer.__init__(self, name, means, device, use, stream, flat)
+        self.name = name
+        self.uses = (use,)
+        self.nbytes = use[2] - use[1]
+        self.device = self.timeline = self.own_timeline = None  # type: ignore[assignment]
+        self.needs_bounce = False
+        self._host = host
         self._array = array
-        self._ranges = ranges
+        self._flat = flat
 
-    def origins(self) -> Sequence[tuple[Any, int, int]]:
-        return [each for each in self._ranges if type(each[0]) is DeviceState]
+    def locate(self, planner: Planner) -> None:
+        storage, lo, hi, _ = self.uses[0]
+        segment = storage.whole
+        if segment is not None and segment.replicas:
+            self.at(segment.best_place())
+        elif not (runs := storage.locate(lo, hi)):
+            raise ValueError(
+                "read: nothing has been written to this buffer. Write it first, or make it "
+                "with rt.zeros()."
+            )
+        elif len(runs) == 1 and runs[0].hi - runs[0].lo == self.nbytes:
+            self.at(runs[0].place)
+        else:
+            self._ranges = [(run.place, run.lo, run.hi) for run in runs]
+            self.device = next((run.place for run in runs if not run.place.is_host), self.device)
 
-    def _overtakes_a_bounce(self, node: Node) -> bool:
-        """An earlier read fills its array only as it retires, so queue order does not cover it."""
-        return bool(node.after) and any(
-            type(earlier.command) is Read and earlier.command.needs_bounce for earlier in node.after
-        )
+    def at(self, place: Any) -> Read:
+        """All its bytes are there."""
+        _, lo, hi, _ = self.uses[0]
+        self._ranges = [(place, lo, hi)]
+        if not place.is_host:
+            self.device = place
+            if self._flat is not None:
+                self.timeline, self.own_timeline = place.compute, place.download
+                self.pace = place.transfer_paces[self.nbytes.bit_length()]
+                self.needs_bounce = place.quirks.stages and not is_pinned(self._flat)
+        return self
 
-    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
+    def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
+        storage = self.uses[0][0]
+        for place, lo, hi in self._ranges:
+            sources += storage.writers(place, lo, hi)
+        record_read(node, self.uses[0])
+
+    def needs(self) -> Sequence[Use]:
+        return ()
+
+    def hold(self, node: Node) -> None:
+        """It needs no memory."""
+
+    def origins(self) -> Sequence[tuple[DeviceState, int, int]]:
+        return [each for each in self._ranges if not each[0].is_host]
+
+    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, flat: Bytes) -> api.Event:
         storage, lo, _, _ = self.uses[0]
-        host = self._flat if piece is None else piece.bytes[: self.nbytes]
-        device: DeviceState = self.device
-        block = device.memory.block_of(storage, node, lo)
-        event: api.Event = calls.read(queue, block.mem, host, lo - block.lo, None, False)
+        block = self.device.memory.block_of(storage, node, lo)
+        event: api.Event = calls.read(queue, block.mem, flat, lo - block.lo, None, False)
         return event
 
     def _copy_in_place(self, node: Node) -> None:
         storage, lo, hi, _ = self.uses[0]
-        block = self.device.memory.block_of(storage, node, lo)
+        block: Any = self.device.memory.block_of(storage, node, lo)
         self._flat.data[:] = block.host.data[lo - block.lo : hi - block.lo]
 
     def _limiter(self) -> Limiter:
-        return self._means.threads.on_host if self.device is None else self.device.outbound
+        return self._host.threads.on_host if self.device is None else self.device.outbound
 
     def _stage(self, node: Node) -> StagedCopy:
         storage, start, _, mode = self.uses[0]
@@ -420,61 +387,36 @@ class Read(Transfer):
             last = self._array, packed
         moves = []
         for place, lo, hi in self._ranges:
-            moves += _moves_from(place, node, (storage, lo, hi, mode), flat, start)
-        return StagedCopy(self._means.threads, moves, last=last)
+            moves += moves_from(place, node, (storage, lo, hi, mode), flat, start)
+        return StagedCopy(self._host.threads, moves, last=last)
 
     def _count(self, node: Node) -> None:
+        storage = self.uses[0][0]
         for place, lo, hi in self._ranges:
-            if type(place) is DeviceState:
-                place.counters.bytes_out += place.memory.bytes_sent(self.uses[0][0], node, lo, hi)
+            if not place.is_host:
+                sent = place.memory.bytes_sent(storage, node, lo, hi) if node.gated else hi - lo
+                place.counters.bytes_out += sent
 
 
-class Migration(Transfer):
-    """Brings a range from one device to another, because the Op called `cause` needs it."""
+class ReadInto(Read):
+    """Into the user's array, which other commands may use too."""
 
-    __slots__ = ("_cause", "_origin")
+    __slots__ = ()
 
-    kind: ClassVar[str] = "migration"
+    def starter(self, ahead: list[Node]) -> None:
+        """Only the graph orders the uses of host arrays."""
 
-    def __init__(
-        self, means: Means, device: DeviceState, use: Use, origin: DeviceState, cause: str
-    ) -> None:
-        stream = device.upload if routes.is_one_copy(origin, device, use) else None
-        Transfer.__init__(self, "migration", means, device, use, stream, None)
-        self.origin = self._origin = origin
-        self._cause = cause
+    def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
+        # A buffer that the array was lent to may have pending uses that are yet to read it.
+        for source in self._host.lent.within(self._array):
+            if (storage := source.lent_to() if source.lent_to else None) is not None:
+                after += [storage.release] if storage.release else storage.unfinished()
+        super().plan(node, planner, after, sources)
+        node.loan = planner.graph.loans.write(node, self._array, after)
 
-    def needs(self) -> Sequence[Use]:
-        return [(*self.uses[0][:3], WRITE)]
-
-    def origins(self) -> Sequence[tuple[Any, int, int]]:
-        return [(self._origin, self.uses[0][1], self.uses[0][2])]
-
-    def parts(self, nbytes: int) -> Iterator[Command]:
-        for use in cut_use(self.uses[0], nbytes):
-            yield Migration(self._means, self.device, use, self._origin, self._cause)
-
-    def details(self) -> dict[str, object]:
-        return super().details() | {"cause": self._cause} | _named(self._origin)
-
-    def _enqueue(self, node: Node, calls: Any, queue: api.Queue, piece: Piece | None) -> api.Event:
-        storage, lo, hi, _ = self.uses[0]
-        source = self._origin.memory.block_of(storage, node, lo)
-        target = self.device.memory.block_to_write(storage, node, lo)
-        return api.copy(queue, source.mem, target.mem, hi - lo, lo - source.lo, lo - target.lo)
-
-    def start(self, node: Node) -> bool | None:
-        storage, lo, hi, _ = self.uses[0]
-        if not self._origin.memory.sources_of(storage, node, lo, hi):
-            return True  # Every writer of its rows has failed, and their readers know.
-        return super().start(node)
-
-    def _stage(self, node: Node) -> StagedCopy:
-        target = _target_end(self.device, node, self.uses[0])
-        moves = _moves_from(self._origin, node, self.uses[0], target, target.block.lo)
-        return StagedCopy(self._means.threads, moves)
-
-    def _count(self, node: Node) -> None:
-        storage, lo, hi, _ = self.uses[0]
-        _count_migration(self.device, self.nbytes)
-        self._origin.counters.bytes_out += self._origin.memory.bytes_sent(storage, node, lo, hi)
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
+        # A read through a bounce buffer fills its array only as it retires, after any queue order.
+        commands = (earlier.command for earlier in node.after)
+        if not self.needs_bounce and any(isinstance(c, Read) and c.needs_bounce for c in commands):
+            raise Detour(lambda node: self._host.graph.wait_for(node, node.unfinished_before()))
+        return super().submit(node, timeline)

@@ -10,6 +10,9 @@ The map shows the state *after* all enqueued work. Its rules:
 4. A replica whose node failed is no good. If no other is, the range is spoiled: a reader
    gets the failed node as its source, and so fails. Rule 3 heals it.
 
+A command that goes straight onto a timeline follows the same rules through `look` and `stamp`.
+Its reads need no list, since the newest on a timeline stands for those before it.
+
 Readers are kept apart from the segments, so that a read cuts none. `readers.py` and `summary.py`
 keep a use cheap however many readers and segments there are.
 """
@@ -33,6 +36,12 @@ class Place(Protocol):
 
     @property
     def lost(self) -> bool: ...
+
+    @property
+    def is_host(self) -> bool: ...
+
+
+_MOST_STAMPS = 512  # Of reads of parts. It is more than a timeline has in flight.
 
 
 class Segment:
@@ -134,6 +143,9 @@ def record(
     coherence: Coherence
     segment: Segment | None
     for coherence, lo, hi, mode in uses:
+        if coherence.lane is not None:
+            coherence.leave_lane()
+        coherence.last_used = node.serial
         segment = coherence.whole or coherence.containing(lo, hi)
         if mode != WRITE:
             here = None if segment is None else segment.replicas.get(place)
@@ -192,16 +204,17 @@ def record_eviction(node: Node, use: Use, after: list[Node], join: Join) -> None
     """It comes after every use so far and before the next write, but needs nobody's data."""
     coherence: Coherence
     coherence, lo, hi, _ = use
+    coherence.leave_lane()
     for segment in coherence.overlapping(lo, hi):
         after += segment.replicas.values()
     coherence.follow_readers(lo, hi, after, join)
     coherence.add_reader(node, lo, hi)
 
 
-def record_read(node: Node, use: Use, runs: list[Run], sources: list[Node]) -> None:
+def record_read(node: Node, use: Use) -> None:
+    """A read that makes no replica."""
     coherence: Coherence = use[0]
-    for run in runs:
-        sources += run.sources
+    coherence.write_lane, coherence.last_used = None, node.serial
     coherence.add_reader(node, use[1], use[2])
 
 
@@ -219,20 +232,128 @@ def spoil(node: Node, uses: Sequence[Use]) -> None:
     """A node has failed, so whatever replicas it was to make are no good."""
     coherence: Coherence
     for coherence, lo, hi, mode in uses:
-        if mode != READ or node.internal:
+        if mode != READ or node.command.migrates:
             coherence.changed(lo, hi)
 
 
 class Coherence(RangeMap[Segment]):
-    __slots__ = ("nbytes", "part_readers", "readers", "summary")
+    __slots__ = ("__dict__", "lane", "nbytes", "read_lane", "reader", "readers", "write_lane")
+
+    part_readers: Intervals[Node] | None = None
+    summary: Summary | None = None
+    last_used = 0  # The serial of its last use that has left no stamp.
+    _part_stamps: dict[Span, Node] | None = None  # The newest read of each range on its `lane`.
+    _until_tidying = nodes.FEW
 
     def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
         RangeMap.__init__(self, Segment(0, nbytes, replicas))
         self.nbytes = nbytes
-        # The readers that have not retired. Most read all of it, and need no index.
+        # The readers in the graph. Most read all of it, and need no index.
         self.readers: dict[Node, None] = {}
-        self.part_readers: Intervals[Node] | None = None
-        self.summary: Summary | None = None
+        self.lane: object = None  # The timeline whose commands have stamped it,
+        self.reader: Node | None = None  # and the newest of those that read all of it.
+        # That timeline again, while `look` would let any read, or any write, go straight onto it.
+        # The buffer is then one segment, and for a write has no replica elsewhere.
+        self.read_lane: object = None
+        self.write_lane: object = None
+
+    # For commands that go straight onto a timeline.
+
+    def look(
+        self, timeline: object, place: Place, lo: int, hi: int, mode: int, ahead: Any = False
+    ) -> Any:
+        """Whether all that this use must wait for is over, or on `timeline`. If `ahead` is a list,
+        it gets those that are not over. If the data is only on the host, that source is returned
+        in the place of True."""
+        segment = self.whole or self.containing(lo, hi)
+        if segment is None:
+            self._tidy_now_and_then()
+            return False
+        replicas, found = segment.replicas, True
+        here = replicas.get(place)
+        if mode != WRITE and replicas and (here is None or here.failure is not None):
+            found, here = next(iter(replicas.items()))
+            if len(replicas) > 1 or not found.is_host or here.failure or self.summary:
+                return False
+        if mode == READ:
+            earlier = [] if here is None else [here]
+        else:
+            if self.lane is not None and (self.lane is not timeline or ahead is not False):
+                self.leave_lane()
+            earlier = [*replicas.values(), *self.readers]
+            if self.part_readers is not None:
+                earlier += self.part_readers.things_in(lo, hi)
+        for node in earlier:
+            if node.state != RETIRED:
+                if node.timeline is not timeline:
+                    return False
+                if ahead is not False:
+                    ahead.append(node)
+        return found
+
+    def note_arrival(self, upload: Node, lo: int, hi: int) -> None:
+        """Rule 2, for a range within one segment."""
+        self.read_lane = self.write_lane = None
+        segment = self.whole
+        if segment is None or hi - lo != self.nbytes:
+            (segment,) = self.cut(lo, hi)
+            self._until_tidying -= 1
+        segment.replicas[upload.device] = upload
+
+    def stamp(self, node: Node, timeline: object, lo: int, hi: int, mode: int) -> None:
+        """Record a use that `look` has let through. Its node is on `timeline`, or has retired."""
+        if self.lane is not timeline:
+            if self.lane is not None:
+                self.leave_lane()
+            self.lane = timeline
+        is_whole = hi - lo == self.nbytes and node.failure is None
+        if mode != READ:
+            segment = self.whole or self.containing(lo, hi)
+            if segment is None or hi - lo != segment.hi - segment.lo or self.summary is not None:
+                self._tidy_now_and_then()
+                segment = self.unite(lo, hi, [])
+            segment.replicas = {node.device: node}
+            if is_whole:
+                self.read_lane = self.write_lane = timeline
+                self.readers.clear()
+            elif node.failure is not None:
+                self.changed(lo, hi)
+        elif node.state == RETIRED:
+            self.last_used = node.serial
+        elif is_whole:
+            self.reader, self.read_lane = node, timeline
+        else:
+            stamps = self._part_stamps
+            if stamps is None or len(stamps) > _MOST_STAMPS:
+                pending = (stamps or {}).items()
+                stamps = self._part_stamps = {k: n for k, n in pending if n.state != RETIRED}
+            stamps[lo, hi] = node
+
+    def leave_lane(self) -> None:
+        """Before any other use: list the stamped reads as readers, which their nodes then undo."""
+        self.lane = self.read_lane = self.write_lane = None
+        if self.reader is not None:
+            self._list_stamp(self.reader, 0, self.nbytes)
+            self.reader = None
+        if self._part_stamps is not None:
+            for (lo, hi), node in self._part_stamps.items():
+                self._list_stamp(node, lo, hi)
+            self._part_stamps = None
+
+    def _list_stamp(self, node: Node, lo: int, hi: int) -> None:
+        self.last_used = max(self.last_used, node.serial)
+        if node.state != RETIRED:
+            node.watched = True
+            self.add_reader(node, lo, hi)
+
+    def _tidy_now_and_then(self) -> None:
+        """Stamped nodes do not join segments as they retire. This costs each use a constant."""
+        self._until_tidying -= 1
+        if self._until_tidying <= 0:
+            self.coalesce(0, self.nbytes)
+            self._until_tidying = len(self.segments) + nodes.FEW
+
+    # For nodes in the graph.
 
     def bring(self, lo: int, hi: int, node: Node, migrate: Migrate, join: Join) -> list[Node]:
         """Rule 2. Plan the migrations that a read needs, and return its sources."""
@@ -301,6 +422,7 @@ class Coherence(RangeMap[Segment]):
                     return
 
     def changed(self, lo: int, hi: int) -> None:
+        self.read_lane = self.write_lane = None
         if self.summary is not None:
             self.summary.forget(lo, hi)
 
@@ -340,6 +462,19 @@ class Coherence(RangeMap[Segment]):
             runs[0].lo, runs[-1].hi = max(runs[0].lo, lo), min(runs[-1].hi, hi)
         return runs
 
+    def writers(self, place: Place, lo: int, hi: int) -> list[Node]:
+        """The nodes that put `lo:hi` at a place that `locate` has named, if they matter."""
+        if self.whole is not None:
+            return [self.whole.replicas[place]]
+        nodes = (segment.replicas[place] for segment in self.overlapping(lo, hi))
+        return [node for node in nodes if node.state != RETIRED or node.failure is not None]
+
+    def age(self) -> int:
+        """The serial of its last use."""
+        self.leave_lane()
+        writers = (node.serial for segment in self.segments for node in segment.replicas.values())
+        return max(self.last_used, max(writers, default=0))
+
     def is_written(self, lo: int, hi: int) -> bool:
         return any(segment.replicas for segment in self.overlapping(lo, hi))
 
@@ -354,16 +489,18 @@ class Coherence(RangeMap[Segment]):
 
     def unfinished(self) -> Iterator[Node]:
         """Nodes that together come after every pending use."""
+        self.leave_lane()
         for segment in self.segments:
             for node in segment.replicas.values():
                 if node.state != RETIRED:
                     yield node
-        yield from self.readers
+        yield from (node for node in self.readers if node.state != RETIRED)
         if self.part_readers is not None:
             yield from self.part_readers.things_in(0, self.nbytes)
 
     def clear(self) -> None:
         """Forget all data. The caller has taken note of `unfinished`."""
+        self.leave_lane()
         self.fuse(self.segments).replicas = {}
         self.readers, self.part_readers = {}, None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from aiocl._core.graph import Graph
 from aiocl._core.node import Node
@@ -10,6 +11,8 @@ from aiocl._core.priorities import NodeLine
 
 
 class Limiter:
+    """It calls `begin(node)` of each command, which must `leave` whether it runs or fails."""
+
     def __init__(self, graph: Graph, limit: float = math.inf) -> None:
         self.running = 0
         self._graph = graph
@@ -29,7 +32,8 @@ class Limiter:
 
     def _begin(self, node: Node) -> None:
         self.enter()
-        node.command.begin(node)
+        command: Any = node.command
+        command.begin(node)
 
     def enter(self) -> None:
         self.running += 1

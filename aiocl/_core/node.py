@@ -1,13 +1,20 @@
-"""A command, and the node that tracks one run of it."""
+"""A command, and the node that records one run of it."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Final
+from typing import TYPE_CHECKING, Any, ClassVar, Final
 
 from aiocl._core.failures import Failure
-from aiocl._native import mypyc_attr
+
+if TYPE_CHECKING:
+    from aiocl._core.loans import Loan
+    from aiocl._core.planner import Planner
+    from aiocl._core.priorities import Claims, NodeLine
+    from aiocl._core.scopes import Scope
+    from aiocl._core.storage import Storage
+    from aiocl._core.timeline import Timeline
+    from aiocl._driver.api import Event
 
 # A node's states. `graph.py` has the table of changes between them.
 HELD: Final = 0
@@ -21,10 +28,9 @@ READ_WRITE: Final = READ | WRITE
 
 FEW = 16  # More nodes or segments than this are not worth visiting one by one.
 
-NO_QUEUE: Final[Any] = object()
-
-Use = tuple[Any, int, int, int]  # A buffer's storage, a range of its bytes, and READ or WRITE.
+Use = tuple["Storage", int, int, int]  # A range of a buffer's bytes, and READ or WRITE.
 Waiters = dict[Any, Callable[[Any], None]]  # Tokens, each with the function that wakes it.
+Starter = Callable[["Node"], object]
 
 
 def cut_use(use: Use, nbytes: int) -> Iterator[Use]:
@@ -33,145 +39,127 @@ def cut_use(use: Use, nbytes: int) -> Iterator[Use]:
 
 
 class Command:
-    """An immutable description of some work. This base does nothing but join prerequisites."""
+    """A description of some work. This base does nothing but join its prerequisites."""
 
-    __slots__ = ("device", "name", "queue", "uses")
+    __slots__ = ("device", "name", "timeline", "uses")
 
     kind: ClassVar[str] = "join"
-    may_ride: ClassVar[bool] = False  # It can use its `queue` only right behind a prerequisite.
-    is_series: ClassVar[bool] = False  # Its parts must run in order, and need room only one by one.
+    may_ride: ClassVar[bool] = False  # It can use its `timeline` only right behind a prerequisite.
+    is_precondition: ClassVar[bool] = False  # The later members of its Op run only if it succeeds.
+    migrates: bool = False  # It makes a replica of what it reads.
+    # If it uses only whole buffers: those that it only reads, and those that it writes.
+    wholes: tuple[Sequence[Storage], Sequence[Storage]] | None = None
 
     def __init__(self, name: str, device: Any = None, uses: Sequence[Use] = ()) -> None:
         self.name = name
-        self.device = device
+        self.device = device  # To the core, only a `Place` that has a name.
         self.uses = uses  # They also keep the buffers alive.
-        # An in-order queue. The command may start once its prerequisites in that queue are
-        # submitted, without waiting for them to end.
-        self.queue: Any = NO_QUEUE
+        # It may start once its prerequisites on this timeline are submitted, before they end.
+        self.timeline: Timeline | None = None
+
+    # The planner calls these, in this order.
+
+    def locate(self, planner: Planner) -> None:
+        """Find the device, if that depends on where the data is."""
+
+    def starter(self, ahead: list[Node]) -> Starter | None:
+        """What submits it, or does all its work, if that needs no wait. Its prerequisites are over,
+        apart from those `ahead` on its timeline."""
+        return None
+
+    def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
+        """It has no starter. Enter its uses in the coherence maps, and list its prerequisites."""
+        planner.record(node, self.uses, after, sources)
+
+    def hold(self, node: Node) -> None:
+        """It is planned, and could not start."""
+
+    # The graph calls these.
 
     def start(self, node: Node) -> bool | None:
         """Nothing blocks `node`: submit it, or put it in line. Returns True if that finished it."""
         return True
 
-    def members(self) -> Sequence[Node]:
-        """The nodes that carry it out, if it is a group."""
-        return ()
+    def drop(self, node: Node) -> None:
+        """It has failed without starting."""
 
-    def can_be_withdrawn(self) -> bool:
+    def can_be_withdrawn(self, node: Node) -> bool:
         """If its node is held."""
         return True
 
-    def begin(self, node: Node) -> None:
-        """Its turn at a limiter has come. It must `leave` that, whether it runs or fails."""
-        raise NotImplementedError
+    # For errors and traces.
 
-    # The pager asks these.
-
-    def needs(self) -> Sequence[Use]:
-        """The memory that it needs on its device, and what it does to that memory."""
-        return ()
-
-    def origins(self) -> Sequence[tuple[Any, int, int]]:
-        """The ranges of its first use that it fetches from devices, evicted or not."""
-        return ()
-
-    def kept(self) -> Sequence[tuple[Any, Any]]:
-        """Each device and buffer whose replica must stay, for members that are yet to be made."""
-        return ()
-
-    def host_source(self) -> Any:
-        """The replica on the host that it does nothing but upload."""
-        return None
-
-    def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
-        """The room that it needs to copy a view, if its block has these bytes of the buffer.
-
-        If it has been `refused`, that may have been for a copy that was not foreseen.
-        """
-        return 0
-
-    def way_to_need_less(self) -> str:
-        """What to tell the user if it cannot fit its device."""
-        return "Pass views of fewer rows, in several calls"
-
-    def parts(self, nbytes: int) -> Iterator[Command] | None:
-        """Commands for ranges of at most `nbytes`, which together do the same, if there are any."""
-        return None
+    def label_of(self, storage: Storage) -> str:
+        return "a buffer"
 
     def circumstances(self) -> str:
         """What to add to the message if the driver refuses its sizes."""
         return ""
 
     def details(self) -> dict[str, object]:
-        """What a trace shows beside the name."""
         return {"bytes": self.uses[0][2] - self.uses[0][1]} if self.uses else {}
 
 
 NOTHING: Final = Command("nothing")
-NONE: Final[list[Node]] = []  # Shared by all nodes that have no prerequisites left.
+NONE: Final[list[Node]] = []  # Shared by all nodes that have no prerequisites.
 
 
-@mypyc_attr(weakrefs=True)
 class Node:
+    """Most nodes go straight onto a timeline, and need only the slots. The other fields are for
+    nodes in the graph, and cost nothing until they are set."""
+
     __slots__ = (
+        "__dict__",
         "__weakref__",
-        "after",
-        "blockers",
-        "claims",
-        "cleanup",
         "command",
         "device",
-        "earlier_events",
-        "epoch",
         "event",
         "failure",
-        "internal",
-        "line",
-        "loan",
         "name",
-        "op",
-        "priority",
-        "queue",
-        "scope",
-        "sources",
+        "serial",
         "state",
-        "successors",
-        "times",
-        "waiters",
+        "timeline",
+        "watched",
     )
 
-    # These are set by `Graph.add`.
-    after: list[Node]  # Earlier users of what it writes.
-    sources: list[Node]  # Prerequisites whose failure it shares.
+    internal = False  # Made by the runtime, so no Op stands for it.
+    op: Node | None = None  # Of a member: the node of the Op that it works for,
+    members: Sequence[Node] = ()  # and of that Op: those that are withdrawn with it.
+    waiters: Waiters | None = None  # Made by the first task that sleeps.
+    loan: Loan | None = None  # Its use of a host array.
+    has_moved_data = False  # It has needed a migration between devices.
+    site: str | None = None  # The file and line of its enqueue, if anybody has noted them.
 
-    def __init__(self, command: Command, internal: bool = False) -> None:
+    # Only the graph writes these.
+    after = NONE  # Earlier users of what it writes.
+    sources = NONE  # Prerequisites whose failure it shares.
+    blockers = 0
+    successors: list[Node] | None = None
+    epoch: dict[Node, None] | None = None  # Set while it is in the graph, and not done.
+    scope: Scope | None = None
+    gated = False  # The gate has asked to admit it, and to hear of its end.
+
+    # These are for `priorities.py`.
+    priority = 0
+    claims: Claims | None = None
+    line: NodeLine | None = None
+
+    # Whoever runs the command writes these.
+    weight = 1  # How many commands it counts as in its timeline's window.
+    earlier_events: Sequence[Event] = ()
+    times: tuple[int, int] | None = None  # Start and end, on the host's clock.
+    cleanup: Callable[[Node], None] | None = None  # Called as a watched node retires.
+
+    def __init__(self, command: Command, serial: int = 0) -> None:
+        self.command = command
         self.name = command.name  # These two outlive the command.
         self.device = command.device
-        self.internal = internal  # Made by the runtime, so no Op stands for it.
-        self.waiters: Waiters | None = None  # Made by the first task that waits.
-        self.loan: Any = None  # Its use of a host array, set by the planner.
-        self.op: Node | None = None  # Of a group's member or an Op's stage: the Op's node.
-
-        # Only the graph writes these.
-        self.command = command
+        self.serial = serial  # Its place in call order.
         self.state = HELD
-        self.queue: object = None  # The in-order queue that has it.
-        self.blockers = 0
-        self.successors: list[Node] | None = None
-        self.failure: Failure | None = None
-        self.epoch: dict[Node, None] | None = None
-        self.scope: Any = None
-
-        # These are for `priorities.py`.
-        self.priority = 0
-        self.claims: Any = None
-        self.line: Any = None  # The NodeLine that it waits in.
-
-        # Whoever runs the command writes these.
+        self.timeline: Timeline | None = None  # The one that has it, or had it.
         self.event: Any = None  # Of its last driver command.
-        self.earlier_events: Sequence[Any] = ()
-        self.times: tuple[int, int] | None = None  # Start and end, on the host's clock.
-        self.cleanup: Callable[[Node], None] | None = None  # Called as it retires.
+        self.failure: Failure | None = None
+        self.watched = False  # Retiring it takes more than changing its state.
 
     def is_done(self) -> bool:
         return self.state >= FAILED
@@ -179,17 +167,14 @@ class Node:
     def waiting_list(self) -> Waiters:
         """Any thread, without the lock: there is no call here at which it could lose the GIL.
 
-        The graph looks for this only after it has changed the state.
+        The graph looks for waiters only after it has changed the state.
         """
         if self.waiters is None:
-            self.waiters = {}
+            self.waiters, self.watched = {}, True
         return self.waiters
 
-    def serve(self, op: Node) -> None:
-        """It is a stage of that Op, whose own failure its failure is."""
-        self.op = op
-        if self.failure is not None and self.failure.first() is self:
-            self.failure.first = weakref.ref(op)
+    def unfinished_before(self) -> list[Node]:
+        return [earlier for earlier in self.sources + self.after if earlier.state != RETIRED]
 
     def describe(self) -> str:
         return self.name if self.device is None else f"{self.name} on {self.device.name}"
@@ -203,16 +188,5 @@ def is_sound(node: Node) -> bool:
     return node.state == RETIRED and node.failure is None
 
 
-def held_stages(op: Node, before: Node | None = None) -> list[Node]:
-    """The nodes that are yet to do the first part of an Op's work, as for a reduction."""
-    stages = [each for each in (before or op).sources if each.op is op and each.state == HELD]
-    return stages + [earlier for stage in stages for earlier in held_stages(op, stage)]
-
-
-def _given() -> Node:
-    node = Node(NOTHING, internal=True)
-    node.state, node.after, node.sources = RETIRED, NONE, NONE
-    return node
-
-
-GIVEN: Final = _given()  # The node that "wrote" data that was there from the start.
+GIVEN: Final = Node(NOTHING)  # The node that "wrote" data that was there from the start.
+GIVEN.state, GIVEN.internal = RETIRED, True

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from aiocl._core.node import Node
 from aiocl._driver import api
 
 _LEAST = 1e-6
+_seconds_of = attrgetter("seconds")
 _STEEPEST_FALL = 4
 _BYTES_PER_SECOND = 5e9  # A first guess for copies and fills.
 UNKNOWN = 1.0  # The seconds of a kernel that has never run. It is more than any window.
@@ -50,10 +53,7 @@ def share(paces: list[Pace], seconds: float, at_most: bool) -> None:
 
     The error is shared in proportion, so a slow kind among quick ones gets most of it.
     """
-    expected = 0.0
-    for pace in paces:
-        expected += pace.seconds
-    scale = seconds / max(expected, _LEAST)
+    scale = seconds / max(sum(map(_seconds_of, paces)), _LEAST)
     if scale < 0.75 or (scale > 1.25 and not at_most):
         for pace in set(paces):
             pace.learn(max(pace.seconds * scale, _LEAST))

@@ -95,7 +95,7 @@ def _waited_for(node: Node) -> list[Node]:
 
 
 def _claims_on(node: Node) -> Claims:
-    claims: Claims | None = node.claims
+    claims = node.claims
     if claims is None:
         claims = node.claims = Claims(node.priority)
     return claims

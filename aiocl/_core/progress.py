@@ -1,10 +1,10 @@
 """Moving work on, whatever the event loop is doing.
 
-`advance` polls the streams and starts whatever has become ready. Three parties call it:
+`advance` polls the timelines and starts whatever has become ready. Three parties call it:
 
 - The loop's thread, now and then during enqueues and while a task awaits. It then *attends* to
   the engine for the next millisecond, and the others keep out of its way.
-- Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each stream has a
+- Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each timeline has a
   thread that waits for its oldest event. Where only `wait()` tells of a hang, it does so after a
   while.
 - The progress thread, soon after that attention has lapsed. It naps between polls while a
@@ -25,12 +25,11 @@ from typing import Protocol
 from aiocl._core.deadline import Deadline
 from aiocl._core.graph import Graph
 from aiocl._core.limiter import Limiter
-from aiocl._core.timeline import Stream
+from aiocl._core.sweeper import Sweeper
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api
 from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, HelperThread, Workers, wait_quietly
 from aiocl._loop import Lock
-from aiocl._memory.pool import Sweeper
-from aiocl._memory.residency import DeviceMemory
 
 _ATTENTION = 1e-3
 _LATE = 2.5e-3  # Half of the time for which Python code may keep the GIL from another thread.
@@ -50,19 +49,19 @@ class Chore(Protocol):
 
 class Progress:
     def __init__(self, lock: Lock, graph: Graph) -> None:
-        self.streams: list[Stream] = []
+        self.timelines: list[Timeline] = []
         self.limiters: list[Limiter] = []
-        self.memories: list[DeviceMemory] = []
+        self.collectors: list[Callable[[], None]] = []  # Called after each `nudge`.
         self.chores: dict[Chore, None] = {}
         self.sweeper = Sweeper()
         self.poll_by = 0.0  # Whoever enqueues after this time must `attend`.
         self._dozing = True  # Nobody will look within a millisecond or so.
         self._lock = lock
         self._graph = graph
-        self._waiters: dict[Stream, Workers] = {}
-        self._on_cpus: list[Stream] = []
-        self._wait_after: dict[Stream, float] = {}
-        self._awaited: dict[Stream, api.Event] = {}
+        self._waiters: dict[Timeline, Workers] = {}
+        self._on_cpus: list[Timeline] = []
+        self._wait_after: dict[Timeline, float] = {}
+        self._awaited: dict[Timeline, api.Event] = {}
         self._posted: deque[Callable[[], None]] = deque()
         self._noted = False
         self._attended_until = 0.0
@@ -72,35 +71,35 @@ class Progress:
         self._last_act: Callable[[], None] | None = None
         self.thread = HelperThread("progress", self._serve)
 
-    def add_stream(self, stream: Stream, wait_after: float, on_a_cpu: bool) -> None:
+    def add_timeline(self, timeline: Timeline, wait_after: float, on_a_cpu: bool) -> None:
         """Set-up thread. A thread waits for each command that has run for that many seconds."""
-        self.streams.append(stream)
-        self._wait_after[stream] = wait_after
+        self.timelines.append(timeline)
+        self._wait_after[timeline] = wait_after
         if on_a_cpu:
-            self._on_cpus.append(stream)
+            self._on_cpus.append(timeline)
         if not wait_after:
-            self.waiter_of(stream)
+            self.waiter_of(timeline)
 
-    def waiter_of(self, stream: Stream) -> Workers:
-        """The thread that may block on a stream's commands. Most GPUs never need theirs."""
-        if stream not in self._waiters:
-            self._waiters[stream] = Workers("wait")
-        return self._waiters[stream]
+    def waiter_of(self, timeline: Timeline) -> Workers:
+        """The thread that may block on a timeline's commands. Most GPUs never need theirs."""
+        if timeline not in self._waiters:
+            self._waiters[timeline] = Workers("wait")
+        return self._waiters[timeline]
 
     def advance(self, demand: bool = False) -> bool:
         """Move on what can move. Returns whether a command has finished."""
         finished = False
         if self._stopped:
             return False
-        for stream in self.streams:
-            if stream.inflight and stream.poll(demand):
+        for timeline in self.timelines:
+            if timeline.inflight and timeline.poll(demand):
                 finished = True
         if self._noted:
             self._noted = False  # First, so that a note that comes meanwhile is not missed.
             while self._posted:
                 self._posted.popleft()()
-            for memory in self.memories:
-                memory.collect()
+            for collect in self.collectors:
+                collect()
         graph = self._graph
         if graph.runnable or graph.cascades:
             graph.advance()
@@ -114,7 +113,7 @@ class Progress:
         """Whether anything will happen without a new call or a foreign event."""
         return (
             bool(self._graph.runnable or self._graph.cascades)
-            or any(stream.inflight for stream in self.streams)
+            or any(timeline.inflight for timeline in self.timelines)
             or any(limiter.running for limiter in self.limiters)
         )
 
@@ -214,19 +213,19 @@ class Progress:
             nap = SHORTEST_NAP
         elif self._noted:
             nap = _ATTENTION
-        for stream in self.streams:
-            if not stream.inflight:
+        for timeline in self.timelines:
+            if not timeline.inflight:
                 continue
             # A long command is looked at more seldom, but noticed within 1/64 of its time.
-            longest = min(max(LONGEST_NAP, stream.running_for(now) / 64), _LONGEST_SLEEP)
+            longest = min(max(LONGEST_NAP, timeline.running_for(now) / 64), _LONGEST_SLEEP)
             nap = min(nap, longest)
-            if stream.unflushed:
+            if timeline.unflushed:
                 nap = SHORTEST_NAP
-            elif (after := self._wait_after[stream]) and stream.running_for(now) < after:
-                nap = min(nap, stream.nap(now, longest))
-            elif stream not in self._awaited:
-                event = self._awaited[stream] = stream.event_to_await()
-                self.waiter_of(stream).submit(functools.partial(self._wait, stream, event))
+            elif (after := self._wait_after[timeline]) and timeline.running_for(now) < after:
+                nap = min(nap, timeline.nap(now, longest))
+            elif timeline not in self._awaited:
+                event = self._awaited[timeline] = timeline.event_to_await()
+                self.waiter_of(timeline).submit(functools.partial(self._wait, timeline, event))
         self._look_by(now + max(nap, _SHORTEST_SLEEP), now)
 
     def _look_by(self, when: float, now: float) -> None:
@@ -242,14 +241,14 @@ class Progress:
         if not self._stopped and not lapse <= look.due <= lapse + look.step:
             look.move(lapse + look.step)
 
-    def _wait(self, stream: Stream, event: api.Event) -> None:
-        """A stream's waiting thread."""
-        self.deliver(self._waited, stream, wait_quietly(event, 0.0))
+    def _wait(self, timeline: Timeline, event: api.Event) -> None:
+        """A timeline's waiting thread."""
+        self.deliver(self._waited, timeline, wait_quietly(event, 0.0))
 
-    def _waited(self, stream: Stream, status: int) -> None:
-        stream.waited(self._awaited.pop(stream), status)
+    def _waited(self, timeline: Timeline, status: int) -> None:
+        timeline.waited(self._awaited.pop(timeline), status)
 
     def _set_away(self, until: float) -> None:
         self._away_until = until
-        for stream in self.streams:
-            stream.set_away(bool(until))
+        for timeline in self.timelines:
+            timeline.set_away(bool(until))

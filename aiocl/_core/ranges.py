@@ -5,8 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from typing import Generic, Protocol, Self, TypeVar
 
-from aiocl._native import mypyc_attr
-
 
 class Piece(Protocol):
     lo: int
@@ -21,7 +19,6 @@ class Piece(Protocol):
 S = TypeVar("S", bound=Piece)
 
 
-@mypyc_attr(weakrefs=True)
 class RangeMap(Generic[S]):
     """Segments that cover a range without gaps, in order."""
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from aiocl._core.failures import Failure
-from aiocl._core.node import FAILED, HELD, WRITE, Node, Waiters, held_stages
+from aiocl._core.node import FAILED, HELD, WRITE, Node
 
 current_scope: ContextVar[Scope | None] = ContextVar("aiocl.scope", default=None)
 
@@ -22,33 +22,22 @@ _FAILURES_KEPT = 16  # A normal exit raises one. More unseen ones are left to th
 
 
 class Scope:
-    __slots__ = (
-        "_given_up",
-        "_job",
-        "_owed",
-        "_seen",
-        "failures",
-        "nodes",
-        "open",
-        "owner",
-        "parent",
-        "priority",
-        "waiters",
-    )
+    __slots__ = ("__dict__", "_job", "newest", "nodes", "open", "owner", "parent", "priority")
+
+    failures: tuple[Failure, ...] = ()  # Of its nodes, not yet seen in it; oldest first.
+    # Requests can share one failure, and that another has seen it tells this one nothing.
+    _seen: tuple[Failure, ...] = ()
+    _owed: dict[Failure, None] | None = None  # In a job: what it would have to log if it gave up.
+    _given_up = False
 
     def __init__(self, owner: object, of_job: bool, priority: int) -> None:
         self.owner = owner  # The graph. Scopes of several runtimes may be nested.
         self.parent = current_scope.get()
         self.priority = priority
         self.open = True
-        self.nodes: dict[Node, None] = {}  # Not done, in call order.
-        self.waiters: Waiters = {}
-        self.failures: tuple[Failure, ...] = ()  # Of its nodes, not yet seen in it; oldest first.
-        # Requests can share one failure, and that another has seen it tells this one nothing.
-        self._seen: tuple[Failure, ...] = ()
+        self.nodes: dict[Node, None] = {}  # Those in the graph that are not done, in call order.
+        self.newest: dict[object, Node] = {}  # Of the others, by timeline.
         self._job = of_job
-        self._given_up = False
-        self._owed: dict[Failure, None] = {}  # In a job: what it would have to log if it gave up.
 
     def nearest_open(self, owner: object) -> Scope | None:
         scope: Scope | None = self
@@ -56,51 +45,63 @@ class Scope:
             scope = scope.parent
         return scope
 
-    def enter(self, node: Node) -> None:
-        self.nodes[node] = None
+    def unfinished(self) -> Node | None:
+        """One of its nodes that is not done, and is likely to be the last."""
+        for node in self.newest.values():
+            if node.state < FAILED:
+                return node
+        return next(reversed(self.nodes)) if self.nodes else None
 
-    def leave(self, node: Node) -> Waiters | None:
-        """A node that was enqueued in this scope is done. Returns whom to wake."""
+    def leave(self, node: Node) -> None:
+        """A watched node that was enqueued in this scope is done."""
         holder = self if self.open else self.nearest_open(self.owner)
         failure = node.failure
         if failure is not None and not failure.withdrawal:
             self._note(failure, holder)
-        if holder is None:
-            return None
-        del holder.nodes[node]
-        return None if holder.nodes else holder.waiters
+        if holder is not None:
+            holder.nodes.pop(node, None)
 
     def saw(self, failure: Failure) -> None:
         """A task in this scope has been told of a failure."""
         for scope in self._outwards():
-            scope._owed.pop(failure, None)
+            if scope._owed:
+                scope._owed.pop(failure, None)
             if scope.open and failure not in scope._seen:
                 scope._seen = (failure, *scope._seen)[:_FAILURES_KEPT]
                 scope.failures = tuple(f for f in scope.failures if f is not failure)
 
-    def close(self, early: bool, withdraw: Callable[[Node, str], object]) -> None:
-        self._given_up = early and self._job
-        for failure in self._owed if self._given_up else ():
-            failure.log()
-        if self.nodes:
-            # Newest first: by the time a node is judged, its unwanted dependents are gone.
-            wanted: dict[Node, set[Node]] = {}
-            for node in reversed(list(self.nodes)):
-                # A group that has uses of its own answers for its members.
-                members = () if node.command.uses else node.command.members()
-                if node.state != HELD or not all(
-                    self._owns_outputs(each) and not _is_needed(each, wanted)
-                    for each in (node, *members, *held_stages(node))
-                ):
-                    continue
-                for each in (node, *members):  # Some members may have started.
-                    withdraw(each, ", because its scope was left")
+    def close(self, early: bool, withdraw: Callable[[Node, str], object]) -> bool:
+        """Returns whether it had nodes that were not done."""
+        if early and self._job:
+            self._given_up = True
+            for failure in self._owed or ():
+                failure.log()
+        for node in self.newest.values():
+            if node.state < FAILED:
+                self.nodes[node], node.watched = None, True
+        had_nodes = bool(self.nodes)
+        if had_nodes:
+            self._withdraw_unwanted(withdraw)
         self.open = False
         if self.nodes and (heir := self.nearest_open(self.owner)) is not None:
             heir.nodes.update(self.nodes)
         self.nodes.clear()
-        self._owed.clear()
-        self.failures = self._seen = ()
+        self.newest.clear()
+        self._owed, self.failures, self._seen = None, (), ()
+        return had_nodes
+
+    def _withdraw_unwanted(self, withdraw: Callable[[Node, str], object]) -> None:
+        """Rule 2. Newest first: by the time a node is judged, its unwanted dependents are gone."""
+        wanted: dict[Node, set[Node]] = {}
+        for node in reversed(list(self.nodes)):
+            # An Op that has uses of its own answers for its members.
+            members = () if node.command.uses else node.members
+            if node.state == HELD and all(
+                self._owns_outputs(each) and not _is_needed(each, wanted)
+                for each in (node, *members)
+            ):
+                for each in (node, *members):  # Some members may have started.
+                    withdraw(each, ", because its scope was left")
 
     def _note(self, failure: Failure, holder: Scope | None) -> None:
         for scope in self._outwards():
@@ -108,6 +109,7 @@ class Scope:
                 failure.log()
                 return
             if scope._job and scope.open and scope.owner is self.owner and failure.owed:
+                scope._owed = scope._owed or {}
                 scope._owed[failure] = None
         if holder is not None and failure not in holder.failures + holder._seen:
             holder.failures = (*holder.failures, failure)[:_FAILURES_KEPT]

@@ -1,16 +1,16 @@
-"""One in-order queue, and the window that decides how much the driver gets.
+"""One in-order queue: the work that its driver has, and the window that decides how much that is.
 
 A driver cannot give a command back, and NVIDIA's blocks at the 340th. So work is held here, and
 only a few milliseconds of it are submitted:
 
 - The expected times of the commands in flight must fit the window.
-- Their number is limited too. The limit starts at two whenever the stream has run dry, and grows
+- Their number is limited too. The limit starts at two whenever the timeline has run dry, and grows
   as commands finish, because the same kernel may take a microsecond in one burst and a second in
   the next.
-- While Python is busy elsewhere, the progress thread gets a turn only every 5 ms. The stream is
+- While Python is busy elsewhere, the progress thread gets a turn only every 5 ms. The timeline is
   then `away`, and both bounds are wider.
 
-A small transfer may *ride* in the compute stream, behind the kernels that it waits for anyway.
+A small transfer may *ride* in the compute timeline, behind the kernels that it waits for anyway.
 Riders do not count towards the limit.
 """
 
@@ -18,13 +18,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from time import perf_counter, perf_counter_ns
 from typing import Any, Protocol
 
 from aiocl._core import pace
 from aiocl._core.failures import Failure
-from aiocl._core.graph import Graph
-from aiocl._core.node import Command, Node
+from aiocl._core.graph import Graph, Spoils
+from aiocl._core.node import SUBMITTED, Command, Node
 from aiocl._core.priorities import NodeLine
 from aiocl._driver import api, gil
 from aiocl._driver.threads import SHORTEST_NAP, nap_after
@@ -33,33 +34,40 @@ _FIRST_LIMIT = 2
 _MOST, _MOST_AWAY = 64, 256
 _MOST_RIDERS = 128
 _WINDOW_AWAY = 0.016
-_LOOK_BACK = 8  # Riders in a row, after which transfers take their own streams.
+_LOOK_BACK = 8  # Riders in a row, after which transfers take their own timelines.
 _EARLY = 150e-6  # How long before an expected end the progress thread wakes.
 
 
+_pace_of, _weight_of = attrgetter("command.pace"), attrgetter("weight")
+_seconds_of = attrgetter("command.pace.seconds")
+
+
 class Queued(Command):
-    """A command that may go into a stream."""
+    """A command that may go onto a timeline."""
 
     __slots__ = ("pace",)
 
     pace: pace.Pace
 
-    def submit(self, node: Node, stream: Stream) -> api.Event | None:
-        """Enqueue the driver's commands and return the last event. It is tried again if it
-        raises for lack of memory. `None` says that it has sent the node another way."""
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
+        """Enqueue the driver's commands, and return the last event. It is tried again if it raises
+        for lack of memory."""
         raise NotImplementedError
-
-    def weight(self) -> int:
-        """Of a series: how many commands it counts as."""
-        return 1
 
     def host_memory(self) -> object:
         """What the driver's command reads or writes there."""
         return None
 
 
+class Detour(Exception):
+    """From `Queued.submit`: it has given the driver nothing, and `take` sends its node on."""
+
+    def __init__(self, take: Callable[[Node], None]) -> None:
+        self.take = take
+
+
 def command_of(node: Node) -> Queued:
-    """The command of a node that is in a stream."""
+    """The command of a node that is in a timeline."""
     return node.command  # type: ignore[return-value]
 
 
@@ -68,10 +76,10 @@ class Faults(Protocol):
 
     def fail(self, node: Node, code: int) -> None: ...
 
-    def examine(self, stream: Stream, then: Callable[[], None]) -> None: ...
+    def examine(self, timeline: Timeline, then: Callable[[], None]) -> None: ...
 
 
-class Stream:
+class Timeline:
     def __init__(
         self,
         make_queue: Callable[[bool], api.Queue],
@@ -79,13 +87,15 @@ class Stream:
         graph: Graph,
         faults: Faults,
         window: float,
-        takes_riders: bool = False,
     ) -> None:
         self.queue: Any = make_queue(profile)  # None once closed.
         self.inflight: list[Node] = []  # Oldest first.
+        self.count = 0  # Their weights together,
+        self.limit = _FIRST_LIMIT  # and the most that this may be. It is zero during a pause.
+        self.load = 0.0  # Their expected seconds,
+        self.window = self._usual_window = window  # and the most of those.
         self._line = NodeLine()
-        self.ready = self._line.entries  # Empty if no node is in line.
-        self.load = 0.0  # The expected seconds of what is in flight.
+        self.line = self._line.entries  # Empty if no node waits for room.
         self.away = False
         self.unflushed = False
         # Of a lost device. Dropping an unfinished copy's event would block, and the driver may
@@ -94,68 +104,80 @@ class Stream:
         self._make_queue = make_queue
         self._graph = graph
         self._faults = faults
-        self._takes_riders = takes_riders
-        self._window = self._usual_window = window
-        self._limit = _FIRST_LIMIT  # Zero while the stream is paused.
-        self._count = 0  # The driver's commands in flight, apart from riders.
         self._since = 0.0  # When the oldest command in flight could start,
         self._running_at = 0.0  # and when it was last seen unfinished.
         self._just_ended = False
         self._pauses = 0
         self._lost = False
-        self._has_doomed = False
+        self._needs_care = False  # Some node in flight has failed, or has several events.
         self._examining = False  # A vague failure is not concluded until its cause is known.
         self._examined = False
         self._next_queue: api.Queue | None = None
+        self._queues = {profile: self.queue}  # By whether they record times.
+        graph.timelines.append(self)
 
-    def takes_rider(self, prerequisites: list[Node], load: float) -> bool:
-        """Whether a transfer could join without waiting for any unrelated kernel."""
-        if self.load > load or not self._limit or len(self.inflight) - self._count >= _MOST_RIDERS:
+    def has_room(self) -> bool:
+        """Whether any command could be submitted now."""
+        return self.count < self.limit and self.load < self.window and not self.line
+
+    def takes_rider(self, prerequisites: list[Node] | None, load: float) -> bool:
+        """Whether a transfer could join without waiting for any unrelated kernel. With None, only a
+        kernel needs the transfer, and that must wait for the others anyway."""
+        inflight = self.inflight
+        if self.load > load or not self.limit or len(inflight) - self.count >= _MOST_RIDERS:
             return False
-        for node in self.inflight[: -_LOOK_BACK - 1 : -1]:
+        if prerequisites is None or not inflight or inflight[-1] in prerequisites:
+            return True
+        for node in inflight[: -_LOOK_BACK - 1 : -1]:
             if node in prerequisites:
                 return True
             if not node.command.may_ride:
                 return False
-        return len(self.inflight) < _LOOK_BACK
+        return len(inflight) < _LOOK_BACK
 
-    def offer(self, node: Node, command: Queued, first_in_line: bool = False) -> bool:
-        """Submit a node that may start, or else put it in line and return False.
+    def submit(self, node: Node) -> None:
+        """Give the driver a node's command, whether it has waited or not. If this raises, the
+        caller tells `refused`."""
+        command: Any = node.command
+        inflight = self.inflight
+        if inflight:
+            node.event = command.submit(node, self)
+            self.unflushed = True
+        else:
+            began = perf_counter()  # Not afterwards: the driver's threads may run it all first.
+            node.event = command.submit(node, self)
+            self._get_going(began)
+        node.state = SUBMITTED
+        node.timeline = self
+        inflight.append(node)
+        self.load += command.pace.seconds
+        if node.watched:
+            self.count += node.weight
+            if node.earlier_events:
+                self._needs_care = True
+        else:
+            self.count += 1
 
-        Whoever offers a rider has asked `takes_rider`, so that is always submitted.
-        """
-        count, expected = self._count, command.pace
-        rides = command.may_ride and self._takes_riders
+    def offer(self, node: Node, first_in_line: bool = False, rides: bool = False) -> bool:
+        """Submit a node of the graph, or else put it in line and return False."""
+        count = self.count
         if not rides and (
-            count >= self._limit
-            or (count >= expected.depth and self.load >= self._window)
-            or (self.ready and not first_in_line)
+            count >= self.limit
+            or (self.load >= self.window and count >= command_of(node).pace.depth)
+            or (self.line and not first_in_line)
         ):
             self._keep(node, first_in_line)
             return False
-        graph = self._graph
-        before = perf_counter_ns() if graph.observers else 0
-        # Not after the call: the driver's threads may take this one's core and run it all.
-        began = 0.0 if self.inflight else perf_counter()
+        before = perf_counter_ns() if self._graph.observers else 0
         try:
-            event = node.event = command.submit(node, self)
+            self.submit(node)
         except Exception as error:
-            self._refused(node, error)
-            return True
-        if event is None:
+            self.refused(node, error)
             return True
         if before:
             node.times = before, before
-        graph.submitted(node, self)
-        self.load += expected.seconds
-        if not rides:
-            weight = command.weight() if command.is_series else 1
-            self._count = count + weight + len(node.earlier_events)
-        if self.inflight:
-            self.unflushed = True
-        else:
-            self._get_going(began)
-        self.inflight.append(node)
+        if node.successors is not None:
+            self._graph.submitted(node, self)
         return True
 
     def _keep(self, node: Node, first_in_line: bool) -> None:
@@ -170,12 +192,14 @@ class Stream:
             api.flush(self.queue)
         except api.Error:
             self.unflushed = True  # The next poll meets the error again, and handles it.
-        if self._limit and began - self._since > self._window:  # A new burst begins.
-            self._limit = _FIRST_LIMIT
+        if self.limit and began - self._since > self.window:  # A new burst begins.
+            self.limit = _FIRST_LIMIT
         self._since = self._running_at = began
 
-    def _refused(self, node: Node, error: Exception) -> None:
-        if not isinstance(error, api.Error | MemoryError):
+    def refused(self, node: Node, error: Exception) -> None:
+        if isinstance(error, Detour):
+            error.take(node)
+        elif not isinstance(error, api.Error | MemoryError):
             # Its frames hold OpenCL objects, which must not outlive their owners.
             self._graph.fail_with(node, error.with_traceback(None))
         elif api.is_vague(code := api.code_of(error)):
@@ -191,24 +215,26 @@ class Stream:
     def poll(self, demand: bool) -> bool:
         """Retire what has finished and submit more. Returns whether anything finished.
 
-        `demand` says that more work is on its way, so a stream that runs dry keeps its limit.
+        `demand` says that more work is on its way, so a timeline that runs dry keeps its limit.
         """
         inflight = self.inflight
-        count, trouble = 0, self._has_doomed
+        count, trouble = 0, False
         try:
             if self.unflushed:
                 self.unflushed = False
                 api.flush(self.queue)
+            # Each is asked, since a command behind a failed one may report success.
             query, what = api.query, api.STATUS
             for node in inflight:
-                status = query(node.event, what)
-                if status or node.earlier_events:
+                if status := query(node.event, what):
                     if status > 0:
                         break
-                    trouble = trouble or status < 0 or node.failure is not None
-                    for earlier in node.earlier_events:  # `_status_of` would wait for each.
-                        trouble = trouble or query(earlier, what) != 0
+                    trouble = True
                 count += 1
+            for node in inflight[:count] if self._needs_care else ():
+                trouble = trouble or node.failure is not None
+                for earlier in node.earlier_events:  # `_status_of` would wait for each.
+                    trouble = trouble or query(earlier, what) != 0
             if not count:
                 self._running_at, self._just_ended = perf_counter(), False
                 return False
@@ -229,9 +255,13 @@ class Stream:
             self._conclude_one_by_one(finished)
         else:
             self._graph.retire(finished)
-        if self._next_queue is not None and not inflight:
-            self._change_queue()
-        if self.ready or self._graph.runnable:
+        if not inflight:
+            self._needs_care = False
+            if self._next_queue is not None:
+                self._change_queue()
+        elif self._needs_care:
+            self._needs_care = any(node.failure or node.earlier_events for node in inflight)
+        if self.line or self._graph.runnable:
             self._pump()
         return True
 
@@ -254,33 +284,35 @@ class Stream:
     def _resize(self, finished: list[Node], demand: bool) -> None:
         """Learn from the time that `finished` took, and set the limit."""
         inflight, now = self.inflight, perf_counter()
-        first = command_of(finished[0]).pace
         if len(finished) == 1:
+            first = _pace_of(finished[0])
             # It ended at some time after it was last seen running.
             least, most = self._running_at - self._since, now - self._since
-            if (demand or self.ready) and not inflight and least <= first.seconds < most:
-                first.learn(
-                    first.seconds
-                )  # Python is the slow party, so the window must not shrink.
+            if (demand or self.line) and not inflight and least <= first.seconds < most:
+                # Python is the slow party, so the window must not shrink.
+                first.learn(first.seconds)
             else:
                 first.learn(most, watched=self._just_ended or 2 * least > most)
         else:
             self._learn_from_several(finished, now)
-        count = self._count
-        self.load, self._count = self._weigh() if inflight else (0.0, 0)
+        count = self.count
+        if inflight:
+            self.load, self.count = sum(map(_seconds_of, inflight)), sum(map(_weight_of, inflight))
+        else:
+            self.load, self.count = 0.0, 0
         self._since = self._running_at = now
         self._just_ended = False
-        if not self._limit:
+        if not self.limit:
             return
-        if not (inflight or demand or self.ready):
-            self._limit = _FIRST_LIMIT
+        if not (inflight or demand or self.line):
+            self.limit = _FIRST_LIMIT
         elif self.away:
-            self._limit = _MOST_AWAY
-        elif self._limit != _MOST:
-            self._limit = min(self._limit + 2 * max(count - self._count, len(finished)), _MOST)
+            self.limit = _MOST_AWAY
+        elif self.limit != _MOST:
+            self.limit = min(self.limit + 2 * max(count - self.count, len(finished)), _MOST)
 
     def _learn_from_several(self, finished: list[Node], now: float) -> None:
-        paces = [command_of(node).pace for node in finished]
+        paces = list(map(_pace_of, finished))
         waited = self._running_at - self._since
         if waited:
             # The first was seen running, so all the others ran since. If one of them is of its
@@ -291,28 +323,22 @@ class Stream:
         # A queue that has run dry may have done so long ago, which says nothing of its commands.
         pace.share(paces, now - self._running_at, at_most=not self.inflight)
 
-    def _weigh(self) -> tuple[float, int]:
-        load, count = 0.0, 0
-        for node in self.inflight:
-            command = command_of(node)
-            load += command.pace.seconds
-            if not (command.may_ride and self._takes_riders):
-                count += (command.weight() if command.is_series else 1) + len(node.earlier_events)
-        return load, count
-
     def _conclude_one_by_one(self, finished: list[Node]) -> None:
         """Drivers disagree on the status of a command behind a failed one, so ask the graph."""
-        graph = self._graph
+        graph, spoiled = self._graph, Spoils()
         for node in finished:
-            graph.doom((node,))
+            graph.doom((node,), spoiled)
+            if node.state != SUBMITTED:
+                continue
             if node.failure is not None:
                 graph.fail(node, node.failure)
             elif (status := _status_of(node)) < 0:
                 self._faults.fail(node, status)
+                spoiled.note(node)
             else:
                 graph.retire((node,))
-        graph.doom(self.inflight)
-        self._has_doomed = any(node.failure is not None for node in self.inflight)
+        graph.doom(self.inflight, spoiled)
+        self._needs_care = True
 
     def _pump(self) -> None:
         """Submit from the line. What each command sets free goes first: a rider must come right
@@ -323,12 +349,12 @@ class Stream:
                 graph.advance()
             if (node := self._line.take()) is None:
                 return
-            if graph.may_start(node) and not self.offer(node, command_of(node), True):
+            if graph.may_start(node) and not self.offer(node, True):
                 return
 
     def set_away(self, away: bool) -> None:
         self.away = away
-        self._window = _WINDOW_AWAY if away else self._usual_window
+        self.window = _WINDOW_AWAY if away else self._usual_window
 
     def time_left(self, now: float, runs: int = 1) -> float | None:
         """Until the oldest command should end, if its kind has taken a steady time for `runs`."""
@@ -350,9 +376,9 @@ class Stream:
         would take the core from the driver's own threads."""
         seconds, inflight = 0.0, self.inflight
         node = inflight[0]
-        for node in inflight[: len(inflight) // 2] if self.ready else ():
+        for node in inflight[: len(inflight) // 2] if self.line else ():
             seconds += command_of(node).pace.seconds
-            if node.waiters or node.successors or seconds > self._window / 4:
+            if node.waiters or node.successors or seconds > self.window / 4:
                 break
         event: api.Event = node.event
         return event
@@ -370,20 +396,23 @@ class Stream:
 
     def pause(self) -> None:
         self._pauses += 1
-        self._limit = 0
+        self.limit = 0
 
     def resume(self) -> None:
         self._pauses -= 1
         if not self._pauses:
-            self._limit = _FIRST_LIMIT
+            self.limit = _FIRST_LIMIT
             self._pump()
 
     def set_profiling(self, profile: bool) -> None:
         """Change queues, once the present one is empty: order holds only within one."""
-        queue = self._make_queue(profile)
+        if self._queues.get(profile) is (self._next_queue or self.queue):
+            return
+        if profile not in self._queues:
+            self._queues[profile] = self._make_queue(profile)
         if self._next_queue is None:
             self.pause()
-        self._next_queue = queue
+        self._next_queue = self._queues[profile]
         if not self.inflight:
             self._change_queue()
 
@@ -404,6 +433,7 @@ class Stream:
 
     def close(self) -> None:
         self.queue = self._next_queue = None
+        self._queues.clear()
 
 
 def _remains(node: Node) -> object:

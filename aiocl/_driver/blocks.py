@@ -52,12 +52,12 @@ class Block:
 
     __slots__ = (
         "_aliases",
-        "_lent",
         "adopted",
         "borrowed",
         "host",
         "image",
         "image_is_current",
+        "lent",
         "lo",
         "mem",
         "nbytes",
@@ -76,7 +76,7 @@ class Block:
         self.image: api.Memory = None
         self.image_is_current = False
         self._aliases: dict[tuple[int, int], api.Memory] = {}
-        self._lent: list[api.Memory] = []
+        self.lent: list[api.Memory] = []
 
     def alias(self, lo: int, hi: int) -> api.Memory:
         """A second buffer over `lo:hi` of memory that is used in place."""
@@ -92,23 +92,23 @@ class Block:
     def lend(self, mem: api.Memory) -> None:
         """Foreign code gets this buffer or an alias of it, and may keep it."""
         self._aliases = {span: alias for span, alias in self._aliases.items() if alias is not mem}
-        if not any(lent is mem for lent in self._lent):
+        if not any(lent is mem for lent in self.lent):
             self.has_escaped()
-            self._lent.append(mem)
+            self.lent.append(mem)
 
     def has_escaped(self) -> bool:
         """Whether foreign code still refers to this memory."""
-        if self._lent:
+        if self.lent:
             # A new object at the end shows how many references the counting itself adds.
-            self._lent.append(object())
-            *counts, own = [sys.getrefcount(mem) - (mem is self.mem) for mem in self._lent]
-            self._lent = [m for m, count in zip(self._lent, counts, strict=False) if count > own]
-        return bool(self._lent)
+            self.lent.append(object())
+            *counts, own = [sys.getrefcount(mem) - (mem is self.mem) for mem in self.lent]
+            self.lent = [m for m, count in zip(self.lent, counts, strict=False) if count > own]
+        return bool(self.lent)
 
     def release(self) -> None:
         """Helper thread."""
         self._aliases.clear()
-        self._lent.clear()
+        self.lent.clear()
         if self.image is not None:
             with last_release("MemObject", self.image.int_ptr):
                 self.image = None

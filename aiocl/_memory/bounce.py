@@ -13,9 +13,10 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Callable
 
+from aiocl._core.sweeper import Sweeper
 from aiocl._driver.blocks import Bytes
 from aiocl._memory.pinned import Job, PinnedMemory, lease
-from aiocl._memory.pool import PINNED_PATIENCE, Sweeper
+from aiocl._memory.pool import PINNED_PATIENCE
 
 _SMALLEST = 64 << 10
 _CHUNK = 4 << 20

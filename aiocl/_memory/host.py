@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from aiocl._core.sweeper import Sweeper
 from aiocl._driver.blocks import Bytes, host_memory, size_class
 from aiocl._memory.pinned import Job, lease
-from aiocl._memory.pool import Pool, Sweeper
+from aiocl._memory.pool import Pool
 
 
 class HostBlock:

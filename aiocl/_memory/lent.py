@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from aiocl._core.footprints import Footprint, FootprintMap, footprint_of
-from aiocl._memory.storage import HostSource
+from aiocl._core.storage import HostSource
 
 
 class LentArrays:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocl._core.sweeper import Sweeper
 from aiocl._driver import api, blocks
 from aiocl._driver.blocks import Bytes, Pinned
-from aiocl._memory.pool import PINNED_PATIENCE, Pool, Sweeper
+from aiocl._memory.pool import PINNED_PATIENCE, Pool
 
 SLAB = 8 << 20
 

@@ -3,41 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from time import perf_counter
 from typing import Generic, TypeVar
+
+from aiocl._core.sweeper import Sweeper
 
 T = TypeVar("T")
 
 # The rounds for which memory may lie idle. Pinning it again takes far longer than any allocation.
 PATIENCE, PINNED_PATIENCE = 2, 15
-
-_ROUND = 1.0  # Seconds.
-
-
-class Sweeper:
-    """Has the pools give back what is idle. The progress thread calls `sweep` when `due`."""
-
-    def __init__(self) -> None:
-        self.round = 0
-        self.due = math.inf
-        self.pools: list[Callable[[], bool]] = []  # Each returns whether it has more to give.
-
-    def wake(self) -> None:
-        self.due = min(self.due, perf_counter() + _ROUND)
-
-    def sweep(self) -> None:
-        self.round, self.due = self.round + 1, math.inf
-        for sweep in self.pools:
-            if sweep():
-                self.wake()
+_MOST = 4096  # Items.
 
 
 class Pool(Generic[T]):
-    """Idle memory by size class. Past the cap, whatever has been idle longest goes."""
-
-    _MAX_COUNT = 4096
+    """Idle memory by size class. Past the cap, the class that has been idle longest goes."""
 
     def __init__(
         self, cap: int, sweeper: Sweeper, free: Callable[[list[T]], None], patience: int = PATIENCE
@@ -48,52 +28,61 @@ class Pool(Generic[T]):
         self._sweeper = sweeper
         self._free = free
         self._patience = patience
-        self._by_key: dict[Hashable, dict[T, None]] = {}
-        self._by_age: OrderedDict[T, tuple[Hashable, int, int]] = OrderedDict()
+        # Items with their sizes and rounds, oldest first. The shelf that was last added to is last.
+        self._shelves: OrderedDict[Hashable, deque[tuple[T, int, int]]] = OrderedDict()
+        self._count = 0
         sweeper.pools.append(self._sweep)
 
     def take(self, key: Hashable) -> T | None:
-        shelf = self._by_key.get(key)
-        if shelf is None:
-            return None
-        item, _ = shelf.popitem()  # The newest is the likeliest to be in a cache.
+        shelf = self._shelves.get(key)
         if not shelf:
-            del self._by_key[key]
-        self.nbytes -= self._by_age.pop(item)[1]
+            return None
+        item, size, _ = shelf.pop()  # The newest is the likeliest to be in a cache.
+        self.nbytes -= size
+        self._count -= 1
         return item
 
     def give(self, key: Hashable, item: T, size: int) -> list[T]:
         """Keep `item`, and return what no longer fits."""
         if size > self.cap:
             return [item]
-        self._by_key.setdefault(key, {})[item] = None
-        self._by_age[item] = key, size, self._sweeper.round
-        if self._sweeper.due == math.inf:
-            self._sweeper.wake()
+        shelves, sweeper = self._shelves, self._sweeper
+        if key in shelves:
+            shelves.move_to_end(key)
+        else:
+            shelves[key] = deque()
+        shelves[key].append((item, size, sweeper.round))
+        if sweeper.due == math.inf:
+            sweeper.wake()
         self.nbytes += size
-        return self.trim(self.cap)
+        self._count += 1
+        return self.trim(self.cap) if self.nbytes > self.cap or self._count > _MOST else []
 
     def trim(self, nbytes: int) -> list[T]:
         """Keep no more than `nbytes`, and return the rest."""
-        surplus = []
-        while (self.nbytes > nbytes and self._by_age) or len(self._by_age) > self._MAX_COUNT:
-            oldest, (key, size, _) = self._by_age.popitem(last=False)
-            del self._by_key[key][oldest]
-            if not self._by_key[key]:
-                del self._by_key[key]
-            self.nbytes -= size
-            surplus.append(oldest)
+        surplus: list[T] = []
+        while (self.nbytes > nbytes and self._count) or self._count > _MOST:
+            if shelf := next(iter(self._shelves.values())):
+                surplus.append(self._take_oldest(shelf))
+            else:
+                self._shelves.popitem(last=False)
         return surplus
 
     def clear(self) -> list[T]:
-        items = list(self._by_age)
-        self._by_key.clear()
-        self._by_age.clear()
-        self.nbytes = 0
-        return items
+        return self.trim(-1)
+
+    def _take_oldest(self, shelf: deque[tuple[T, int, int]]) -> T:
+        item, size, _ = shelf.popleft()
+        self.nbytes -= size
+        self._count -= 1
+        return item
 
     def _sweep(self) -> bool:
-        oldest_kept = self._sweeper.round - self._patience
-        kept = sum(size for _, size, given in self._by_age.values() if given >= oldest_kept)
-        self._free(self.trim(kept))
-        return bool(self._by_age)
+        oldest_kept, surplus = self._sweeper.round - self._patience, []
+        for key, shelf in list(self._shelves.items()):
+            while shelf and shelf[0][2] < oldest_kept:
+                surplus.append(self._take_oldest(shelf))
+            if not shelf:
+                del self._shelves[key]
+        self._free(surplus)
+        return bool(self._shelves)

@@ -4,7 +4,7 @@ While everything fits, a buffer gets one block at its first use and keeps it. Th
 late, when a command is submitted, so that a backlog reuses a few blocks. A held Op *claims* what it
 lacks. So the shortage is noticed before a later Op can take an earlier one's room.
 
-From then on the pager has the blocks, and *grants* each node those that it needs.
+The pager has the blocks of *paged* buffers, and *grants* each node those that it needs.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from typing import Any
 
 from aiocl._core.coherence import Place
 from aiocl._core.node import Node
+from aiocl._core.storage import HostSource, OnHost, Storage
+from aiocl._core.sweeper import Sweeper
 from aiocl._driver import api, blocks
 from aiocl._driver.blocks import Block, size_class
 from aiocl._driver.images import ImageSpec
-from aiocl._memory.pool import Pool, Sweeper
-from aiocl._memory.storage import HostSource, OnHost, Storage
-from aiocl._native import mypyc_attr
+from aiocl._memory.pool import Pool
 
 RELEASE_PATIENCE = 0.25  # Seconds that a release may wait for a moment that suits the driver.
 # A smaller block over a snapshot is simply dropped: waking a thread would cost a small job a third.
@@ -36,7 +36,6 @@ Grant = tuple[Storage, int, int, Block | OnHost]
 _start = itemgetter(1)
 
 
-@mypyc_attr(native_class=False)
 class _Owner(weakref.ref[Storage]):
     """The buffer that has a block, and what must be known of it once it is gone."""
 
@@ -68,7 +67,9 @@ class DeviceMemory:
         self.taken = 0  # Also by copies of views, and by what foreign code has kept.
         release = functools.partial(self._release, patience=RELEASE_PATIENCE)
         self.pool: Pool[Block] = Pool(size // (4 if in_place else 8), sweeper, release)
-        self.grants: dict[Node, list[Grant]] | None = None  # Set while the pager has the blocks.
+        self.grants: dict[Node, list[Grant]] = {}
+        self.claimed = 0
+        self.is_rationed = False  # The pager decides who gets memory, so nobody claims any.
         self.generation = 0  # While it stays the same, a live buffer keeps its block.
         self.dropped: deque[_Owner] = deque()
         self.place = place
@@ -79,7 +80,6 @@ class DeviceMemory:
         self._on_dropped = on_dropped
         self._owners: dict[Block, _Owner] = {}
         self._claims: dict[Storage, Node] = {}
-        self._claimed = 0
         self._slack = 0  # What rounding has added to `taken`.
         # Free, but foreign code still refers to them, so they can be neither reused nor released.
         self._escaped: deque[tuple[Block, ImageSpec | None]] = deque()
@@ -91,7 +91,7 @@ class DeviceMemory:
         block = storage.blocks.get(self)
         if block is not None:
             return block
-        if self.grants is not None:
+        if storage.paged:
             for granted, start, end, where in self.grants[node]:
                 if granted is storage and start <= lo < end and isinstance(where, Block):
                     return where
@@ -106,7 +106,7 @@ class DeviceMemory:
 
     def block_to_write(self, storage: Storage, node: Node, lo: int) -> Block:
         """`block_of`, for a command that changes the buffer and not the image beside it."""
-        block = self.block_of(storage, node, lo)
+        block = storage.blocks.get(self) or self.block_of(storage, node, lo)
         block.image_is_current = False
         return block
 
@@ -115,46 +115,48 @@ class DeviceMemory:
         block = storage.blocks.get(self)
         if block is not None:
             return [(storage, lo, hi, block)]
-        grants = self.grants.get(node, []) if self.grants else []
+        grants = self.grants.get(node, [])
         # A node that fetches from a device is granted nothing else there, and these are in order.
         return grants[bisect_left(grants, lo, key=_start) : bisect_left(grants, hi, key=_start)]
 
     def bytes_sent(self, storage: Storage, node: Node, lo: int, hi: int) -> int:
         """How much of `sources_of` is on the device."""
-        if self.grants is None:
-            return hi - lo
         sources = self.sources_of(storage, node, lo, hi)
         return sum(end - start for _, start, end, where in sources if isinstance(where, Block))
 
-    def uses_in_place(self, storage: Storage, source: HostSource) -> bool:
-        """Whether a snapshot's own memory is the buffer's here. It becomes that if it can.
+    def can_share(self, storage: Storage, source: HostSource) -> bool:
+        """Whether a snapshot's own memory is the buffer's here, or can become that.
 
         The two may share it because a write comes after every use of the replicas that it ends.
         """
-        block = storage.blocks.get(self)
-        data: Any = source.bytes
-        if block is None and source.may_be_taken and self._in_place:
-            self.collect()
+        if (block := storage.blocks.get(self)) is not None:
+            return block.host is source.bytes
+        if not (source.may_be_taken and self._in_place) or storage.paged:
+            return False
+        self.collect()
+        return storage in self._claims or self._has_room(storage.nbytes)
+
+    def share(self, storage: Storage, source: HostSource) -> None:
+        if self not in storage.blocks:
+            data: Any = source.bytes
+            block = blocks.over(self._context, data)
+            source.may_be_taken = False
             self.cancel_claim(storage)
-            if self.grants is None and self._has_room(data.size):
-                source.may_be_taken = False
-                block = blocks.over(self._context, data)
-                self.taken += block.nbytes
-                self.trim_pool(self.limit)
-                self.assign(storage, block)
-        return block is not None and block.host is data
+            self.taken += block.nbytes
+            self.trim_pool(self.limit)
+            self.assign(storage, block)
 
     # Whole buffers, while everything fits.
 
     def claim(self, storage: Storage, node: Node) -> bool:
         """The held `node` will be the storage's first use here. Returns whether all still fits."""
-        if storage in self._claims or self.grants is not None:
+        if storage in self._claims or self.is_rationed:
             return True
         self.collect()
         if not self._has_room(storage.nbytes):
             return False
         self._claims[storage] = node
-        self._claimed += storage.nbytes
+        self.claimed += storage.nbytes
         return True
 
     def cancel_claim(self, storage: Storage, node: Node | None = None) -> None:
@@ -162,7 +164,7 @@ class DeviceMemory:
         claimant = self._claims.get(storage)
         if claimant is not None and node in (None, claimant):
             del self._claims[storage]
-            self._claimed -= storage.nbytes
+            self.claimed -= storage.nbytes
 
     def assign(self, storage: Storage, block: Block) -> None:
         storage.blocks[self] = block
@@ -185,29 +187,30 @@ class DeviceMemory:
 
     def _vacate(self, owner: _Owner) -> None:
         if self._owners.pop(owner.block, None) is not None:
-            self.give_rows(owner.block, owner.image)
+            self.used -= owner.block.nbytes
+            self.give(owner.block, owner.image)
 
     # The pager's side.
 
-    def start_paging(self) -> list[tuple[Storage, Block]]:
-        """Give up the buffers' blocks. Adopted memory is not ours to evict, and stays."""
-        self.grants, self._claimed = {}, 0
-        self.generation += 1
+    def start_rationing(self) -> list[Storage]:
+        """Returns the buffers that have blocks."""
+        self.is_rationed, self.claimed = True, 0
         self._claims.clear()
-        found = []
-        for block, owner in list(self._owners.items()):
-            if (storage := owner()) is None:
-                self._vacate(owner)
-            elif not block.adopted:
-                del self._owners[block], storage.blocks[self]
-                found.append((storage, block))
-        return found
+        self.collect()
+        return [storage for owner in self._owners.values() if (storage := owner()) is not None]
 
-    def stop_paging(self, whole: list[tuple[Storage, Block]]) -> None:
-        self.grants = None
-        for storage, block in whole:
-            self.used -= block.nbytes
-            self.assign(storage, block)
+    def give_up(self, storage: Storage) -> Block | None:
+        """The buffer is paged now. Adopted memory is not ours to evict, and stays."""
+        block = storage.blocks.get(self)
+        if block is None or block.adopted:
+            return None
+        self.generation += 1
+        del self._owners[block], storage.blocks[self]
+        return block
+
+    def take_back(self, storage: Storage, block: Block) -> None:
+        self.used -= block.nbytes
+        self.assign(storage, block)
 
     def take_rows(self, lo: int, hi: int, image: ImageSpec | None) -> Block:
         block = self.take(hi - lo, image)
@@ -222,7 +225,7 @@ class DeviceMemory:
     # Blocks.
 
     def _has_room(self, nbytes: int) -> bool:
-        return nbytes <= self.max_allocation and self.taken + self._claimed + nbytes <= self.limit
+        return nbytes <= self.max_allocation and self.taken + self.claimed + nbytes <= self.limit
 
     def take(self, nbytes: int, image: ImageSpec | None = None) -> Block:
         """Drivers allocate lazily or overcommit, and report a shortage too late. So this counts."""
@@ -251,7 +254,7 @@ class DeviceMemory:
     def give(self, block: Block, image: ImageSpec | None = None) -> None:
         if block.adopted:
             self._release([block], RELEASE_PATIENCE)
-        elif block.has_escaped():
+        elif block.lent and block.has_escaped():
             self._escaped.append((block, image))
         else:
             size = block.size
@@ -259,7 +262,8 @@ class DeviceMemory:
             self._slack -= size - block.nbytes
             key, cost = (size, size) if image is None else ((size, image), 2 * size)
             if not block.borrowed:
-                self._release(self.pool.give(key, block, cost), RELEASE_PATIENCE)
+                if surplus := self.pool.give(key, block, cost):
+                    self._release(surplus, RELEASE_PATIENCE)
             elif size > _DROPPED_UP_TO:
                 self._release([block], RELEASE_PATIENCE)
 
@@ -281,7 +285,8 @@ class DeviceMemory:
         for kept in (self._owners, self._escaped, self.dropped, self._claims):
             kept.clear()
         self.used = 0
-        self._context = self.grants = None
+        self._context = None
+        self.grants.clear()
         return found
 
     def _release(self, surplus: list[Block], patience: float) -> None:

@@ -29,7 +29,7 @@ def _is_full(store: SpillStore) -> str:
 
 
 def too_large(request: Request, layout: Layout, device: DeviceState) -> OutOfMemoryError:
-    memory, remedy = device.memory, request.node.command.way_to_need_less()
+    memory, remedy = device.memory, request.work.way_to_need_less()
     if all(holding.image for holding, *_ in request.needs):
         remedy = "Use smaller images"
     if layout.nbytes <= memory.limit:

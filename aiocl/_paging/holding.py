@@ -21,10 +21,11 @@ from typing import Any, TypeAlias
 from aiocl._core.coherence import Place
 from aiocl._core.labels import Labels
 from aiocl._core.node import Node
+from aiocl._core.storage import HostSource, OnHost, Storage
 from aiocl._driver.blocks import Block
-from aiocl._memory.storage import HostSource, OnHost, Storage
 from aiocl._paging.spill import Spill, SpillStore
 
+_CALM = 16
 _lo, _hi = attrgetter("lo"), attrgetter("hi")
 
 
@@ -88,6 +89,7 @@ class Holding:
         self.users = 0  # Pending nodes that use the replica.
         self.latest: Node | None = None  # The last pending one that brings it here or evicts it.
         self.gone = False
+        self.calm_uses = 0  # Since it was last loaded, and while memory was not short.
         self._store = store
         self._spills: Labels[Spill] = Labels(storage.nbytes)
         # The serials of the nodes that are yet to be admitted: all, and those of each range.
@@ -104,6 +106,7 @@ class Holding:
         return self.extents[index] if index >= 0 and self.extents[index].hi >= hi else None
 
     def add(self, extent: Extent) -> None:
+        self.calm_uses = 0
         insort(self.extents, extent, key=_lo)
 
     def remove(self, extent: Extent) -> None:
@@ -189,19 +192,20 @@ class Holding:
             spill.held += hi - lo
         return found
 
-    def shed(self) -> bool:
+    def can_be_handed_back(self) -> bool:
         """With no node pending: whether the coherence map alone can say where the data is."""
-        if [extent.nbytes for extent in self.extents] == [self.nbytes]:
-            return True
-        storage = self.storage()
-        if self.extents or storage is None:
-            return not self.extents
-        for lo, hi, _ in self.homes.pieces():
-            if not all(s.can_do_without(self.place) for s in storage.overlapping(lo, hi)):
-                return False
-            storage.drop_spare(self.place, lo, hi)
-            self.set_home(lo, hi, None)
-        return True
+        storage, homes = self.storage(), self.homes.pieces()
+        if self.users or storage is None:
+            return False
+        if not self.extents:
+            ranges = (storage.overlapping(lo, hi) for lo, hi, _ in homes)
+            return all(s.can_do_without(self.place) for segments in ranges for s in segments)
+        extent = self.extents[0]
+        if extent.nbytes < self.nbytes or extent.pins:
+            return False
+        # Handing back forgets which data is unchanged since it came back, and needs no write-back.
+        self.calm_uses += 1
+        return self.calm_uses > _CALM or not any(isinstance(home, Spill) for *_, home in homes)
 
     # The held Ops.
 

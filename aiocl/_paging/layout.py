@@ -57,15 +57,15 @@ class Layout:
         if len(plots) > 1:
             self.plots = plots = _without_twins(plots)
         self.copies = self.nbytes = self.fresh = self.largest = 0
-        command = request.node.command
         for plot in plots:
             size = plot.hi - plot.lo
             self.nbytes += size
             self.fresh += 0 if plot.extent else size
             self.largest = max(self.largest, size)
             storage, block = plot.holding.storage(), range(plot.lo, plot.hi)
+            assert storage is not None
             for lo, hi, _ in plot.uses:
-                self.copies += command.copy_size(storage, lo, hi, block, request.refusals > 0)
+                self.copies += request.work.copy_size(storage, lo, hi, block, request.refusals > 0)
         self.nbytes += self.copies
         self.fresh += self.copies
 

@@ -93,6 +93,9 @@ class Line:
         self._untried.clear()
         self._tried_in = None
 
+    def is_empty(self) -> bool:
+        return not self._waiting
+
     def has_more(self) -> bool:
         return len(self._waiting) > 1
 

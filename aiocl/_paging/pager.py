@@ -1,94 +1,128 @@
-"""The pager's place in the engine: waking, sleeping, and being the graph's gate.
+"""Which buffers are paged, and the gate that their commands must pass.
 
-It sleeps while everything fits. At the first shortage it takes over every device's blocks, and from
-then on no node starts until `policy.py` has admitted it.
+1. A buffer is *plain* until it is evicted or memory is short. Only a command that uses a paged
+   buffer meets the pager, and then all its buffers are paged.
+2. At a shortage, memory is *rationed*: every buffer is paged, so that any can be evicted, and every
+   pending node gets a request. That is also how a buffer with pending uses becomes paged. It ends
+   when no node is waiting for memory.
+3. A paged buffer that is idle, and whole wherever it is, becomes plain again at its next use.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from aiocl._commands.compute import Evict
 from aiocl._commands.device import DeviceState
-from aiocl._commands.transfers import Means, unfinished_before
-from aiocl._core.groups import Group
-from aiocl._core.node import SUBMITTED, WRITE, Node
+from aiocl._commands.transfers import Host
+from aiocl._core.composite import Composite
+from aiocl._core.node import SUBMITTED, WRITE, Node, Use
 from aiocl._core.progress import Progress
+from aiocl._core.storage import Storage
 from aiocl._loop import Loop
-from aiocl._memory.storage import Storage
-from aiocl._paging.divider import Divider
 from aiocl._paging.grace import Grace
 from aiocl._paging.line import Line
 from aiocl._paging.policy import Policy
 from aiocl._paging.register import Register
+from aiocl._paging.request import Request
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
-
-_SPILLS_KEPT_FOR = 1000  # Nodes. Sleeping forgets which data is unchanged since it came back.
 
 
 class Pager:
     def __init__(
         self,
-        means: Means,
+        host: Host,
         progress: Progress,
         devices: list[DeviceState],
         store: SpillStore,
         running_loop: Callable[[], Loop | None],
     ) -> None:
-        self._means = means
-        self._graph = means.graph
+        self._host = host
+        self._graph = host.graph
         self._progress = progress
         self._devices = devices
         self._store = store
         self._running_loop = running_loop
-        self._register = register = Register(means.graph)
+        self._register = register = Register(host.graph)
         self._lines = register.lines
-        self._divider = Divider(means.graph, register)
-        self._policy = Policy(means, progress, register, self._divider, store, self._schedule)
-        self._next_rest = 0  # The serial from which it is worth asking whether paging can end.
+        self._policy = Policy(host, progress, register, store, self._schedule, self._ration)
         self._scheduled = False
+        self.is_needed = False  # Some buffer may be paged.
+        self._graph.gate = self
 
-    # Waking and sleeping.
+    # Paging buffers, and handing them back.
 
-    def start(self) -> None:
-        if self._lines or self._register.stopped:
-            return
-        graph, wake = self._graph, functools.partial(self._progress.post, self._schedule)
+    def take(self, uses: Sequence[Use]) -> None:
+        """Rules 1 and 2."""
+        plain = [storage for storage, _, _, _ in uses if not storage.paged]
+        if not self._graph.is_rationed and any(any(each.unfinished()) for each in plain):
+            self._ration()
+        self._page(plain)
+
+    def keeps(self, uses: Sequence[Use]) -> bool:
+        """Rule 3."""
+        paged = {storage for storage, _, _, _ in uses if storage.paged}
+        if self._graph.is_rationed or not all(map(self._can_be_plain, paged)):
+            self.take(uses)
+            return True
+        for storage in paged:
+            storage.paged = False
+            for line in self._lines.values():
+                line.room.hand_back(storage)
+        return False
+
+    def _can_be_plain(self, storage: Storage) -> bool:
+        holdings = (line.room.find(storage) for line in self._lines.values())
+        return not any(storage.unfinished()) and all(
+            holding is None or holding.can_be_handed_back() for holding in holdings
+        )
+
+    def _page(self, storages: Iterable[Storage]) -> None:
+        if not self.is_needed:
+            self._wake()
+        for storage in storages:
+            if not storage.paged:
+                storage.paged = True
+                storage.leave_lane()
+                for line in self._lines.values():
+                    line.room.take(storage)
+
+    def _wake(self) -> None:
+        self.is_needed = True
+        dropped = functools.partial(self._progress.post, self._schedule)
         spawn = self._register.spawn
         for device in self._devices:
-            room = Room(device, self._means, self._store, spawn, self._policy.loaded, wake)
-            grace = Grace(self._means.lock, self._progress, self._running_loop, self._schedule)
+            room = Room(device, self._host, self._store, spawn, self._policy.loaded, dropped)
+            grace = Grace(self._host.lock, self._progress, self._running_loop, self._schedule)
             self._lines[device] = Line(room, self._store, grace)
-        graph.gate = self._admits
-        graph.observers.append(self)
+
+    def _ration(self) -> None:
+        """Rule 2."""
+        graph = self._graph
+        if graph.is_rationed or self._register.stopped:
+            return
+        graph.is_rationed = True
+        self._page([each for device in self._devices for each in device.memory.start_rationing()])
         for node in graph.unfinished():
-            self.added(node)
-            if node.state == SUBMITTED:
-                self._register.admit_running(self._register.requests[node])
+            if not node.gated:
+                graph.track(node)
+                self.added(node)
+                if node.state == SUBMITTED:
+                    self._register.admit_running(self._register.requests[node])
         for device in self._devices:
             for entrance in device.entrances:
                 for node in entrance.recall():
                     graph.wait_for(node, ())
         self._schedule()
 
-    def _rest(self) -> None:
-        """Sleep again if nothing is pending, nothing is evicted, and there is room to spare."""
-        lines, serial = self._lines.values(), self._register.serial
-        if self._store.used and serial < self._register.last_copy + _SPILLS_KEPT_FOR:
-            return
-        if any(line.room.memory.taken > line.ceiling * 3 // 4 for line in lines):
-            return
-        holdings = [holding for line in lines for holding in line.room.holdings.values()]
-        self._next_rest = serial + len(holdings)  # So asking costs each node a constant.
-        if all(holding.shed() for holding in holdings):
-            for line in lines:
-                line.room.leave()
-            self._lines.clear()
-            self._graph.gate = None
-            self._graph.observers.remove(self)
+    def _stop_rationing(self) -> None:
+        self._graph.is_rationed = False
+        for device in self._devices:
+            device.memory.is_rationed = False
+        if not self._store.used:
             self._store.rest()
 
     def stop(self) -> None:
@@ -125,17 +159,18 @@ class Pager:
     # Following the graph.
 
     def added(self, node: Node) -> None:
-        self._register.add(node)
+        uses = node.command.uses
+        if not node.gated and (self._graph.is_rationed or any(use[0].paged for use in uses)):
+            self._page([use[0] for use in uses])
+            self._register.enter(Request(node, node.serial))
 
     def concluded(self, node: Node) -> None:
-        if (whole := self._register.remove(node).whole) is not None:
-            self._divider.note_end(whole, node)
+        self._register.remove(node)
         self._schedule()
 
-    def _admits(self, node: Node) -> bool:
-        """The gate."""
-        request = self._register.requests.get(node)
-        if request is None or request.admitted or isinstance(node.command, Group):
+    def admits(self, node: Node) -> bool:
+        request = self._register.requests[node]
+        if request.admitted or isinstance(node.command, Composite):
             return True
         if self._register.stopped:
             return not (request.needs or request.origins or isinstance(node.command, Evict))
@@ -150,13 +185,13 @@ class Pager:
             or not all(
                 self._lines[h.place].room.source_for(h, a, b) for h, a, b, _ in request.origins
             )
-        ) and (unfinished := unfinished_before(node)):
+        ) and (unfinished := node.unfinished_before()):
             self._graph.wait_for(node, unfinished)
             return False
         if not request.needs and not request.refusals:
             self._register.grant_origins(request)
             return True
-        line, source = self._lines[node.device], node.command.host_source()
+        line, source = self._lines[node.device], request.work.host_source()
         for holding, lo, hi, mode in request.needs:
             if source is not None and not holding.overlapping(lo, hi):  # The policy's rule 2.
                 holding.set_home(lo, hi, source)
@@ -170,12 +205,15 @@ class Pager:
         self._schedule()
         return False
 
-    def refused(self, node: Node, code: int) -> None:
-        """A held node has found no memory."""
-        if self._register.stopped:
+    def refused(self, node: Node | None, code: int) -> None:
+        """A held node has found no memory. Without one, a claim has."""
+        if node is None:
+            self._ration()
+            self._graph.advance()
+        elif self._register.stopped:
             node.device.fail(node, code)
-        elif not self._lines:
-            self.start()
+        elif not node.gated:
+            self._ration()
             self._graph.wait_for(node, ())
         elif (request := self._register.requests[node]).on_end is None:
             request.refusal = code
@@ -195,7 +233,6 @@ class Pager:
     def _serve(self) -> Iterator[None]:
         self._scheduled = False
         self.collect()
-        self._divider.advance()
         if not self._register.stopped:
             for request in self._register.next_evictions():
                 self._policy.evict(request)
@@ -203,6 +240,10 @@ class Pager:
                 line.stuck = False
                 if self._policy.serve(line):
                     self._schedule()
-        if not self._register.requests and self._register.serial >= self._next_rest and self._lines:
-            self._rest()
+        if self._graph.is_rationed and not self._is_anybody_waiting():
+            self._stop_rationing()
         yield from ()
+
+    def _is_anybody_waiting(self) -> bool:
+        lines = self._lines.values()
+        return bool(self._register.evictions) or any(not line.is_empty() for line in lines)

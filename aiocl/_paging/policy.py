@@ -19,13 +19,13 @@ import functools
 import math
 from collections.abc import Callable
 
-from aiocl._commands.transfers import Means
-from aiocl._core.node import HELD, Node
+from aiocl._commands.transfers import Host
+from aiocl._core.composite import Composite
+from aiocl._core.node import HELD, Command, Node
 from aiocl._core.progress import Progress
 from aiocl._driver import api
 from aiocl._errors import warn_of_performance
-from aiocl._paging import complaints
-from aiocl._paging.divider import Divider
+from aiocl._paging import complaints, spill
 from aiocl._paging.layout import Layout
 from aiocl._paging.line import Line
 from aiocl._paging.register import Register
@@ -34,6 +34,7 @@ from aiocl._paging.room import DONE, FULL, WAIT, WOULD_SPILL, Outcome
 from aiocl._paging.spill import SpillStore
 
 _WINDOW_SHARE = 8  # The admitted nodes may pin this part of a device,
+_PARTS_AHEAD = 4
 _FEWEST, _MOST = 2, 256  # if their number is between these.
 _FIRST_SPILL_PATIENCE = 0.02
 _REFUSALS_TO_EMPTY = 6  # The share that is evicted doubles at each, and at this one it is all.
@@ -43,21 +44,21 @@ _LEAST_BUDGET = 1 << 20  # However often the driver refuses, no smaller transfer
 class Policy:
     def __init__(
         self,
-        means: Means,
+        host: Host,
         progress: Progress,
         register: Register,
-        divider: Divider,
         store: SpillStore,
         schedule: Callable[[], None],
+        ration: Callable[[], None],
     ) -> None:
-        """`schedule` asks that the lines be served again."""
-        self._graph = means.graph
-        self._lock = means.lock
+        """`schedule` asks that the lines be served again, and `ration` pages every buffer."""
+        self._graph = host.graph
+        self._lock = host.lock
         self._progress = progress
         self._register = register
-        self._divider = divider
         self._store = store
         self._schedule = schedule
+        self._ration = ration
         self._warned = False
 
     def serve(self, line: Line) -> bool:
@@ -70,15 +71,18 @@ class Policy:
         return self._step(line, first, jumps=False)
 
     def _step(self, line: Line, request: Request, jumps: bool) -> bool:
-        """One that `jumps` has an earlier one behind it, which could start."""
+        """A request `jumps` the line if its priority puts it before an earlier, ready one."""
         room, memory = line.room, line.room.memory
         if room.device.lost:
             room.device.fail(request.node, api.DEVICE_NOT_AVAILABLE)
             return True
         layout, ceiling = line.layout_of(request), line.ceiling
+        if not self._graph.is_rationed and not self._has_room_to_spare(line, request, layout):
+            self._ration()
+            return True
         budget = min(memory.limit, max(ceiling, _LEAST_BUDGET))
-        whole = line.fits(layout, budget) and not request.node.command.is_series
-        if not whole and self._divider.divide(line, request, budget):
+        whole = line.fits(layout, budget) and not request.work.is_series
+        if not whole and self._divide(line, request, budget):
             return True
         if not line.fits(layout, memory.limit):
             error = complaints.too_large(request, layout, room.device)
@@ -86,7 +90,7 @@ class Policy:
             return True
         if self._is_window_full(line, layout):
             return False
-        overtakes = line.overtakes(request) and layout.fresh and request.whole is None
+        overtakes = line.overtakes(request) and layout.fresh and not request.is_part
         if overtakes and not line.can_be_undone(layout.fresh):
             if jumps:
                 line.put_in_call_order(request)
@@ -113,6 +117,40 @@ class Policy:
         line.moves_again()
         self._admit(line, request, layout)
         return True
+
+    def _has_room_to_spare(self, line: Line, request: Request, layout: Layout) -> bool:
+        """Whether it needs nothing evicted, and takes no room that a plain buffer has claimed."""
+        memory = line.room.memory
+        for storage, _, _, _ in request.work.needs():
+            memory.cancel_claim(storage)
+        wanted = memory.taken + memory.claimed + line.room.reserved + layout.fresh
+        return wanted <= line.ceiling and line.fits(layout, line.ceiling) and not layout.obstacles()
+
+    def _divide(self, line: Line, request: Request, budget: int) -> bool:
+        """Make a composite of a command that is too large. Returns False if it has no parts."""
+        graph, node, work = self._graph, request.node, request.work
+        nbytes = min(budget // 4, line.room.memory.max_allocation, spill.LARGEST)
+        # A fill's pattern has up to 128 bytes.
+        parts = None if request.is_part else work.parts(max(nbytes & -128, 128))
+        if parts is None:
+            return False
+        line.step_out(request)
+        if not (unfinished := node.unfinished_before()):  # The parts have no edges of their own.
+            for holding, lo, hi, _ in request.needs + request.origins:
+                holding.stop_expecting(node, lo, hi)
+            members = ([self._add_part(request, part)] for part in parts)
+            ahead = 1 if work.is_series else _PARTS_AHEAD
+            node.command = Composite(graph, work.name, work.device, work.uses, members, ahead)
+            node.command.migrates = work.migrates
+        graph.wait_for(node, unfinished)
+        return True
+
+    def _add_part(self, whole: Request, command: Command) -> Node:
+        part = Request(self._graph.member_of(whole.node, command), whole.serial)
+        part.is_part = True
+        self._register.enter(part)
+        self._graph.add(part.node, [], [])
+        return part.node
 
     def _is_window_full(self, line: Line, layout: Layout) -> bool:
         count = len(line.admitted)
@@ -243,6 +281,7 @@ class Policy:
 
     def try_again(self, request: Request) -> None:
         """Rule 6."""
+        self._ration()
         line = self._register.lines[request.node.device]
         request.refusals += 1
         request.drained, request.refused_at = None, request.tried_at or request.refused_at
@@ -283,6 +322,8 @@ class Policy:
             return
         if FULL not in outcomes:
             self._graph.retire((request.node,))
+        elif not self._graph.is_rationed:  # Any earlier node might yet free some of the store.
+            self._ration()
         elif self._free_twins():
             self._schedule()
         elif not self._register.can_run(request, request.serial):

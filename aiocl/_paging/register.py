@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from aiocl._commands.compute import Evict
+from aiocl._core.composite import Composite
 from aiocl._core.graph import Graph
-from aiocl._core.groups import Group
 from aiocl._core.node import READ, WRITE, Command, Node
 from aiocl._core.priorities import HIGHEST
 from aiocl._paging.line import Line
@@ -20,27 +20,25 @@ _EVICTIONS_AT_ONCE = 8
 
 class Register:
     def __init__(self, graph: Graph) -> None:
-        self.lines: dict[Any, Line] = {}  # By device. Empty while the pager sleeps.
+        self.lines: dict[Any, Line] = {}  # By device. Empty until a buffer is paged.
         self.requests: dict[Node, Request] = {}
         self.running: dict[Request, None] = {}
         self.evictions: OrderedDict[Request, None] = OrderedDict()  # Of `buffer.evict()`.
-        self.serial = 0
         self.last_copy = 0  # The serial of the last load or write-back.
         self.stopped = False  # The runtime is closing, and its held work is being withdrawn.
         self._graph = graph
 
-    # Entering.
+    @property
+    def serial(self) -> int:
+        return self._graph.serial
 
-    def add(self, node: Node) -> None:
-        if node not in self.requests:
-            self.serial += 1
-            self.enter(Request(node, self.serial))
+    # Entering.
 
     def enter(self, request: Request) -> None:
         node, command = request.node, request.node.command
-        self.requests[node] = request
-        wanted = [(node.device, request.needs, use) for use in command.needs()]
-        for device, lo, hi in command.origins():
+        self.requests[node], node.gated = request, True
+        wanted = [(node.device, request.needs, use) for use in request.work.needs()]
+        for device, lo, hi in request.work.origins():
             wanted.append((device, request.origins, (command.uses[0][0], lo, hi, READ)))
         for device, listed, (storage, lo, hi, mode) in wanted:
             if device.memory not in storage.blocks:  # Or it is adopted.
@@ -50,21 +48,23 @@ class Register:
                 holding.users += 1
                 holding.expect(node, request.serial, lo, hi)
                 room.rank_anew(holding, lo, hi)
-        for device, storage in command.kept():
-            if device.memory not in storage.blocks:
-                request.kept.append(self.lines[device].room.holding(storage))
-                request.kept[-1].users += 1
+        for storage, _, _, _ in command.uses if isinstance(command, Composite) else ():
+            for device, line in self.lines.items():
+                if device.memory not in storage.blocks:
+                    request.kept.append(line.room.holding(storage))
+                    request.kept[-1].users += 1
         for holding, *_ in request.needs:
             holding.latest = node
-        if request.needs and request.whole is None:
+        if request.needs and not request.is_part:
             self.lines[node.device].expect(request)
         for line in self.lines.values() if isinstance(command, Evict) else ():
             if (evicted := line.room.find(command.uses[0][0])) is not None:
                 evicted.latest = node
 
     def spawn(self, command: Command, on_end: Callable[[Node], None]) -> Request:
-        self.serial += 1
-        request = Request(Node(command, internal=True), self.serial)
+        node = self._graph.new_node(command)
+        node.internal = node.gated = True
+        request = Request(node, node.serial)
         request.admitted, request.on_end, self.last_copy = True, on_end, self.serial
         if self._graph.ranked:  # Whoever comes next in the line waits for this copy.
             request.node.priority = HIGHEST
@@ -75,7 +75,7 @@ class Register:
     # Running.
 
     def admit_running(self, request: Request) -> None:
-        """This node was under way before the pager woke, and so is ahead of all that are held."""
+        """It was under way before its buffers were paged, and so is ahead of all that are held."""
         request.serial = 0
         for holding, lo, hi, mode in request.needs + request.origins:
             room = self.lines[holding.place].room
@@ -117,7 +117,7 @@ class Register:
 
     def remove(self, node: Node) -> Request:
         request = self.requests.pop(node)
-        if node.failure is None and not isinstance(node.command, Group):  # Its members have.
+        if node.failure is None and not isinstance(node.command, Composite):  # Its members have.
             self._commit(request)
         for holding in request.kept:
             holding.users -= 1
@@ -146,7 +146,7 @@ class Register:
         """What it wrote has a new home, and is out of date on the other devices."""
         node, command = request.node, request.node.command
         for extent, lo, hi in request.writes:
-            extent.holding.set_home(lo, hi, command.host_source() or extent)
+            extent.holding.set_home(lo, hi, request.work.host_source() or extent)
         for storage, lo, hi, mode in command.uses if request.on_end is None else ():
             for device, line in self.lines.items() if mode & WRITE else ():
                 if device is not node.device and (stale := line.room.find(storage)) is not None:
@@ -161,8 +161,7 @@ class Register:
                 extent.waiting.remove(request)
             self.lines[extent.holding.place].room.unpin(extent)
         for device in self.lines:
-            if device.memory.grants:
-                device.memory.grants.pop(request.node, None)
+            device.memory.grants.pop(request.node, None)
         if request.node.device is not None:
             line = self.lines[request.node.device]
             line.room.reserved -= request.reserved

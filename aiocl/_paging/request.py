@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from aiocl._core.failures import Failure
-from aiocl._core.node import Command, Node
+from aiocl._commands.work import Work
+from aiocl._core.node import Node
 from aiocl._paging.holding import Extent, Holding
 
 Need = tuple[Holding, int, int, int]  # A range, and READ or WRITE.
+
+
+_NO_WORK = Work("nothing")
 
 
 class Request:
@@ -18,6 +21,7 @@ class Request:
         "exact",
         "horizon",
         "in_line",
+        "is_part",
         "kept",
         "may_spill",
         "needs",
@@ -31,17 +35,18 @@ class Request:
         "reserved",
         "serial",
         "tried_at",
-        "whole",
+        "work",
         "writes",
     )
 
     def __init__(self, node: Node, serial: int) -> None:
         self.node = node
+        self.work = node.command if isinstance(node.command, Work) else _NO_WORK
         self.serial = serial  # Its place in call order.
         self.needs: list[Need] = []  # On the node's device.
         self.origins: list[Need] = []  # What it fetches from any device, evicted or not.
         self.kept: list[Holding] = []  # For its members to come.
-        self.whole: Division | None = None  # Set for a part of a transfer that is too large.
+        self.is_part = False  # Of a command that is too large.
         self.on_end: Callable[[Node], None] | None = None  # Set for a load or a write-back.
 
         self.in_line = False  # Only memory keeps it from starting.
@@ -58,24 +63,3 @@ class Request:
         self.drained: bool | None = None  # Whether the driver has the pool back; None if unasked.
         # The bytes taken in all at its last try with everything else evicted, and at a refusal.
         self.tried_at = self.refused_at = 0
-
-
-class Division:
-    """A command that is too large, and runs as a series of parts."""
-
-    __slots__ = ("failure", "is_own", "parts", "request", "running")
-
-    def __init__(self, request: Request, parts: Iterator[Command]) -> None:
-        self.request = request
-        self.parts = parts
-        self.running: dict[Node, None] = {}
-        self.failure: Failure | None = None
-        self.is_own = False  # Whether a part was the first to fail so.
-
-    def note_end(self, part: Node) -> None:
-        del self.running[part]
-        if self.failure is None:
-            self.failure = part.failure
-            self.is_own = part.failure is not None and part.failure.first() is part
-        elif part.failure is not None and part.failure is not self.failure:
-            part.failure.see()  # The Op has one failure, which stands for all.

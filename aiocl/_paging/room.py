@@ -9,12 +9,13 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from aiocl._commands.compute import Fill
+from aiocl._commands.compute import FirstZeros
 from aiocl._commands.device import DeviceState
-from aiocl._commands.transfers import Means, Read, Write
+from aiocl._commands.migrations import Upload
+from aiocl._commands.transfers import Host, Read
 from aiocl._core.node import READ, WRITE, Command, Node
+from aiocl._core.storage import OnHost, Storage
 from aiocl._driver.blocks import Block
-from aiocl._memory.storage import ZEROS, OnHost, Storage
 from aiocl._paging.holding import Extent, Holding, on_host
 from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
@@ -39,7 +40,7 @@ class Room:
     def __init__(
         self,
         device: DeviceState,
-        means: Means,
+        host: Host,
         store: SpillStore,
         spawn: Spawn,
         on_loaded: Callable[[Request, Node], None],
@@ -54,7 +55,7 @@ class Room:
         self.pinned = 0  # Bytes.
         self.reserved = 0
         self._leaving = 0
-        self._means = means
+        self._host = host
         self._store = store
         self._spawn = spawn
         self._on_loaded = on_loaded
@@ -64,14 +65,30 @@ class Room:
         self._reloaded: dict[Extent, None] = {}  # The store may have their data too.
         spare = device.hardware.global_mem_size - self.memory.limit
         self._headroom = spare if device.quirks.stages else 0
-        blocks = sorted(self.memory.start_paging(), key=lambda found: found[0].seen_in)
-        for age, (storage, block) in enumerate(blocks, -len(blocks)):
+
+    # Buffers.
+
+    def take(self, storage: Storage) -> None:
+        """The buffer is paged from now on."""
+        if (block := self.memory.give_up(storage)) is not None:
             holding = self.holding(storage)
-            holding.add(extent := Extent(holding, block, age))
+            holding.add(extent := Extent(holding, block, storage.age()))
             holding.set_home(0, storage.nbytes, extent)
             self.victims.put(extent)
 
-    # Buffers.
+    def hand_back(self, storage: Storage) -> None:
+        """Once its holding `can_be_handed_back`."""
+        if (holding := self.find(storage)) is None:
+            return
+        if holding.extents:
+            extent = holding.extents.pop()
+            self.victims.discard(extent)
+            self._reloaded.pop(extent, None)
+            self.memory.take_back(storage, extent.block)
+        else:
+            for lo, hi, _ in holding.homes.pieces():
+                storage.drop_spare(self.device, lo, hi)
+        self.forget(holding)
 
     def find(self, storage: Storage) -> Holding | None:
         return self.holdings.get(weakref.ref(storage))
@@ -108,16 +125,6 @@ class Room:
         if extent is not None and not extent.pins:
             self.victims.put(extent)
 
-    def leave(self) -> None:
-        """Paging ends. Each holding has one whole extent or none."""
-        whole = []
-        for holding in list(self.holdings.values()):
-            holding.set_home(0, holding.nbytes, None)
-            if holding.extents and (storage := holding.storage()) is not None:
-                whole.append((storage, holding.extents.pop().block))
-            self.forget(holding)
-        self.memory.stop_paging(whole)
-
     def close(self) -> None:
         """Give every block back, whatever is left of the nodes."""
         for holding in list(self.holdings.values()):
@@ -129,6 +136,8 @@ class Room:
 
     def grant(self, request: Request, layout: Layout) -> list[Extent]:
         """There is room. Returns the extents that are still loading. The driver may refuse."""
+        for storage, _, _, _ in request.work.needs():
+            self.memory.cancel_claim(storage)
         self.reserved += layout.copies
         request.reserved = layout.copies
         loading = []
@@ -162,9 +171,9 @@ class Room:
         request.writes.append((extent, lo, hi))
 
     def _list(self, node: Node, holding: Holding, lo: int, hi: int, at: Block | OnHost) -> None:
-        storage, grants = holding.storage(), self.memory.grants
-        assert storage is not None and grants is not None
-        grants.setdefault(node, []).append((storage, lo, hi, at))
+        storage = holding.storage()
+        assert storage is not None
+        self.memory.grants.setdefault(node, []).append((storage, lo, hi, at))
 
     def source_for(self, holding: Holding, lo: int, hi: int) -> Extent | None:
         """An extent from which all these bytes can be fetched."""
@@ -196,18 +205,19 @@ class Room:
                 self.victims.put(extent)
 
     def _load(self, extent: Extent, cause: str) -> None:
-        holding, device = extent.holding, self.device
+        holding, device, storage = extent.holding, self.device, extent.holding.storage()
+        assert storage is not None
         for lo, hi, home in holding.homes.within(extent.lo, extent.hi):
             if home is None:
                 continue
             assert not isinstance(home, Extent)
-            use, data = (holding.storage(), lo, hi, WRITE), on_host(home, lo, hi)
+            use, data = (storage, lo, hi, WRITE), on_host(home, lo, hi)
             command: Command
             if data is None:
-                command = Fill(device, use, b"\0", ZEROS)
+                command = FirstZeros(device, use)
             else:
                 name = "reload" if isinstance(home, Spill) else "upload"
-                command = Write(name, self._means, device, use, data, cause)
+                command = Upload(name, self._host, device, use, data, cause)
             if isinstance(home, Spill):
                 self._reloaded[extent] = None
             extent.loads += 1
@@ -271,8 +281,8 @@ class Room:
         self._leaving += extent.nbytes
         for lo, hi, spill in targets:
             data: Any = on_host(spill, lo, hi)
-            use, ranges = (storage, lo, hi, READ), [(self.device, lo, hi)]
-            command = Read("write-back", self._means, use, ranges, data, data)
+            use = storage, lo, hi, READ
+            command = Read("write-back", self._host, use, data, data).at(self.device)
             end = functools.partial(self._written_back, extent, lo, hi, spill, cause)
             extent.leaving += 1
             age = extent.last_used
@@ -289,7 +299,7 @@ class Room:
             for lo, hi in holding.homed_in(extent, start, end):
                 holding.set_home(lo, hi, spill)
         elif cause.in_line:  # Or it would try the same again, for ever.
-            self._means.graph.fail(cause.node, node.failure)
+            self._host.graph.fail(cause.node, node.failure)
         holding.let_go(spill, end - start)
         extent.leaving -= 1
         if not extent.leaving:

@@ -10,29 +10,31 @@ from typing import TypeVar
 from aiocl._commands.builds import Builds, Compiler
 from aiocl._commands.context import Context
 from aiocl._commands.device import DeviceState
-from aiocl._commands.foreign import ForeignEvents
+from aiocl._commands.migrations import Mover
 from aiocl._commands.staging import CopyThreads
-from aiocl._commands.transfers import Means
+from aiocl._commands.transfers import Host
+from aiocl._core.admission import Admission
+from aiocl._core.events import ForeignEvents
 from aiocl._core.failures import Failure, Ledger
 from aiocl._core.graph import Graph, Observer
 from aiocl._core.limiter import Limiter
+from aiocl._core.node import Node
+from aiocl._core.planner import Planner
 from aiocl._core.progress import Progress
 from aiocl._core.scopes import Scope, current_scope
 from aiocl._driver import api
 from aiocl._driver.discovery import Selector
 from aiocl._driver.threads import Poller, Workers
 from aiocl._errors import DeviceError
-from aiocl._features.debug.debugger import Debugger
-from aiocl._features.placing.costs import Costs
 from aiocl._loop import Lock, Loop, Waiters, wake_all
 from aiocl._memory.bounce import BouncePool
 from aiocl._memory.budget import Budget
 from aiocl._memory.host import HostPool
+from aiocl._memory.lent import LentArrays
 from aiocl._memory.pinned import PinnedMemory
 from aiocl._paging.pager import Pager
 from aiocl._paging.spill import SpillStore
-from aiocl._runtime.admission import Admission
-from aiocl._runtime.planner import Planner
+from aiocl._runtime.buffers import Buffers
 from aiocl._runtime.waiting import Waiting
 
 T = TypeVar("T")
@@ -65,7 +67,6 @@ class Engine:
         """Start the parts that the devices will share. `add_devices` comes next."""
         self.profile, max_pending = settings.profile, settings.max_pending
         self._settings = settings
-        self._timers = 0
         self._budget = budget = Budget(
             devices, settings.host_limit, settings.memory_limit, settings.spill_limit
         )
@@ -73,11 +74,10 @@ class Engine:
         self.contexts: list[Context] = []
         self.lock = lock = Lock(home)
         self.admission = Admission(home, lock)
-        self.admission.watchful = self.debug = settings.debug
+        self.debug = settings.debug
         self.graph = graph = Graph(
             lock.wake,
             Ledger(lock.outside),
-            lambda node: self.planner.drop(node),
             short_backlog=max(min(32 * len(devices), max_pending // 2), 1),
         )
         self.progress = progress = Progress(lock, graph)
@@ -95,22 +95,16 @@ class Engine:
         threads = CopyThreads(self.copiers, self.pinned, progress, Limiter(graph))
         progress.limiters.append(threads.on_host)
         self.waiting = Waiting(loop, lock, graph, progress)
-        means = Means(graph, lock, self.bounces, threads)
+        self.host = host = Host(graph, lock, self.bounces, threads, LentArrays())
         pool = HostPool(budget.small_pool, *upkeep)
         store = SpillStore(budget.spill, pool, self.pinned, self.builders.submit, progress.post)
-        self.pager = Pager(means, progress, self.devices, store, self.waiting.running_loop)
-        self.costs = Costs(graph, self.devices, self._want_times)
+        self.pager = Pager(host, progress, self.devices, store, self.waiting.running_loop)
         self.snapshots = HostPool(budget.small_pool, *upkeep)
-        self.planner: Planner = Planner(
-            self.admission,
-            means,
-            self.pager,
-            self.snapshots,
-            progress,
-            ForeignEvents(graph, progress, self.poller),
-            max_pending,
-            Debugger(lock, graph, progress) if settings.debug else None,
+        self.mover, events = Mover(host), ForeignEvents(graph, progress, self.poller)
+        self.planner = Planner(
+            self.admission, lock, graph, progress, events, self.mover, max_pending
         )
+        self.buffers = Buffers(self.admission, self.planner, host, self.pager, self.snapshots)
         progress.thread.start()
 
     def add_devices(self, devices: list[api.Hardware]) -> None:
@@ -186,7 +180,7 @@ class Engine:
             return False
         with self.lock:
             ops = [node for node in self.graph.unfinished() if not node.internal]
-            ops += [member for node in ops for member in node.command.members()]
+            ops += [member for node in ops for member in node.members]
             ranges = {use[:3] for node in ops for use in node.command.uses}
         sizes = [hi - lo for _, lo, hi in ranges]
         room = sum(device.memory.limit for device in self.devices)
@@ -208,28 +202,41 @@ class Engine:
         self.see(first)
         return first.error_for()
 
+    def open_scope(self, of_job: bool, priority: int | None) -> Scope:
+        """It becomes the caller's."""
+        if priority == 0:
+            scope = self.graph.open_scope(of_job, 0)
+        else:
+            with self.lock:
+                scope = self.graph.open_scope(of_job, priority)
+        current_scope.set(scope)
+        return scope
+
+    def unfinished_in(self, scope: Scope) -> Node | None:
+        with self.lock:
+            return scope.unfinished()
+
     def close_scope(self, scope: Scope, early: bool) -> None:
         with self.lock:
-            had_nodes = bool(scope.nodes)
-            scope.close(early, self.graph.withdraw)
-            if had_nodes:
+            if self.graph.close_scope(scope, early):
                 self.graph.advance()
                 self.progress.nudge()
 
     def observe(self, observer: Observer, on: bool) -> None:
+        """While there is an observer, the queues record times."""
         with self.lock:
             observers = self.graph.observers
-            if on:
-                observers.append(observer)
-            else:
-                observers.remove(observer)
-            self._want_times(on)
+            # A new list, since an observer may leave while the graph is telling it of a node.
+            observers = (
+                [*observers, observer] if on else [o for o in observers if o is not observer]
+            )
+            self.graph.observers = observers
+            if len(observers) == on and not self.profile and not self.admission.closing:
+                if on:
+                    self._change_queues()
+                self.progress.post(self._change_queues)  # An observer may leave in mid-plan.
 
-    def _want_times(self, on: bool = True) -> None:
-        """Under the lock. The queues record times while anyone wants them."""
-        self._timers += 1 if on else -1
-        if self._timers == on and not self.profile and not self.admission.closing:
-            for device in self.devices:
-                for stream in () if device.lost else device.streams:
-                    stream.set_profiling(on)
-            self.progress.nudge()
+    def _change_queues(self) -> None:
+        for device in self.devices:
+            for timeline in () if device.lost or self.admission.closing else device.timelines:
+                timeline.set_profiling(bool(self.graph.observers))

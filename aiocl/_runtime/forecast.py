@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from aiocl._core.node import Node
-from aiocl._core.timeline import Stream
+from aiocl._core.timeline import Timeline
 from aiocl._driver.threads import LONGEST_NAP
 from aiocl._loop import Alarm, Loop
 
@@ -27,15 +27,15 @@ class Forecast:
         self._alarm: Alarm | None = None
         self._ending: Node | None = None
 
-    def arm(self, streams: list[Stream], now: float) -> float:
+    def arm(self, timelines: list[Timeline], now: float) -> float:
         """Under the lock. Returns when the loop will look again, or zero if it will not."""
-        busy = [stream for stream in streams if stream.inflight]
+        busy = [timeline for timeline in timelines if timeline.inflight]
         if len(busy) != 1 or len(busy[0].inflight) != 1:
             return 0.0
         left = busy[0].time_left(now, _SURE)
         if left is None or not self.lead < left < _LONGEST or (alarm := self._get_alarm()) is None:
             return 0.0
-        # Nothing else watches the stream, so look now and then in case the forecast is off.
+        # Nothing else watches the timeline, so look now and then in case the forecast is off.
         wait = min(left - self.lead, LONGEST_NAP)
         self._ending = None if wait == LONGEST_NAP else busy[0].inflight[0]
         alarm.set(wait - (perf_counter() - now))

@@ -95,6 +95,8 @@ class Lifecycle:
         engine = self.engine
         if not engine.admission.closing:
             engine.admission.close()
+            # For the calls of other threads that are past their first check.
+            engine.planner.filters.insert(0, lambda *_: engine.admission.refuse())
             engine.lock.wake(engine.graph.throttled)
             self._barrier = engine.graph.barrier()
             engine.progress.chores[self] = None
@@ -160,7 +162,7 @@ class Lifecycle:
             binary.release()
         for device in engine.devices:
             if device.lost:
-                leak([[stream.lost_work for stream in device.streams], blocks.pop(device)])
+                leak([[timeline.lost_work for timeline in device.timelines], blocks.pop(device)])
             for block in blocks.get(device, ()):
                 block.release()
         engine.pinned.close()
@@ -185,10 +187,10 @@ class Lifecycle:
             return
         self._stop_threads()
         for device in engine.devices:
-            for stream in device.streams:
-                if stream.inflight and not device.lost:
+            for timeline in device.timelines:
+                if timeline.inflight and not device.lost:
                     with contextlib.suppress(api.Error):
-                        stream.queue.finish()
+                        timeline.queue.finish()
         engine.unseen()
         leak(engine)
 

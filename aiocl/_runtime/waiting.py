@@ -116,7 +116,7 @@ class Waiting:
             if self._graph.runnable or self._graph.cascades:
                 return True
             if now < self._crowded_until or not self._is_worth_polling(now):
-                progress.hand_over(self._forecast.arm(progress.streams, now))
+                progress.hand_over(self._forecast.arm(progress.timelines, now))
                 return False
         finally:
             lock.release()
@@ -139,19 +139,19 @@ class Waiting:
         self._forecast.close()
 
     def _is_worth_polling(self, now: float) -> bool:
-        for stream in self._progress.streams:
-            if not stream.inflight:
+        for timeline in self._progress.timelines:
+            if not timeline.inflight:
                 continue
-            left = stream.time_left(now)
+            left = timeline.time_left(now)
             if now < self._spin_until and (left is None or left < _HOPELESS):
                 return True
             # Work on a GPU waits for a copy that takes no longer than two wake-ups would.
-            oldest = stream.inflight[0]
+            oldest = timeline.inflight[0]
             if (
                 oldest.device.quirks.wait_after > 0
                 and oldest.command.may_ride
                 and (oldest.successors or command_of(oldest).pace.seconds < 4 * SPIN_SECONDS)
-                and stream.running_for(now) < _SHORT_COPY
+                and timeline.running_for(now) < _SHORT_COPY
             ):
                 return True
         return False

@@ -3,7 +3,7 @@
 from aiocl._core.coherence import record
 from aiocl._core.failures import Ledger
 from aiocl._core.graph import Graph
-from aiocl._core.node import NO_QUEUE, READ, Command, Node
+from aiocl._core.node import READ, Command
 
 
 class Place:
@@ -20,14 +20,17 @@ class Plan:
     def __init__(self):
         self.started, self.woken, self.dropped, self.migrations = [], [], [], []
         ledger = Ledger(lambda call: call())
-        self.graph = Graph(self.woken.append, ledger, self.dropped.append, short_backlog=2)
+        self.graph = Graph(self.woken.append, ledger, short_backlog=2)
+        self.graph.on_dropped = self.dropped.append
 
-    def node(self, device=None, uses=(), queue=NO_QUEUE, internal=False):
+    def node(self, device=None, uses=(), queue=None, internal=False):
         command = Noted("op", device, uses)
-        command.queue, command.started = queue, self.started
-        return Node(command, internal)
+        command.timeline, command.started, command.migrates = queue, self.started, internal
+        node = self.graph.new_node(command)
+        node.internal = internal
+        return node
 
-    def add(self, after=(), sources=(), queue=NO_QUEUE, uses=()):
+    def add(self, after=(), sources=(), queue=None, uses=()):
         node = self.node(uses=uses, queue=queue)
         self.graph.add(node, list(after), list(sources))
         self.run()
@@ -52,6 +55,7 @@ class Plan:
             self.graph.advance()
 
     def submit(self, node, queue=None):
+        node.timeline = queue
         self.graph.submitted(node, queue)
         self.run()
 

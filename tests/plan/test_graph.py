@@ -2,6 +2,7 @@
 
 import contextvars
 
+from aiocl._core.graph import Spoils
 from aiocl._core.node import FAILED, HELD, RETIRED, SUBMITTED
 from aiocl._core.scopes import current_scope
 
@@ -51,7 +52,7 @@ def test_a_doomed_node_stays_submitted_and_stops_its_dependents(plan):
     plan.submit(second, "a")
     in_line = plan.add(sources=[second], queue="a")
     failure = plan.fail(first)
-    plan.graph.doom([second])
+    plan.graph.doom([second], Spoils())
     assert (second.state, second.failure, second.is_done()) == (SUBMITTED, failure, False)
     assert not plan.graph.may_start(in_line)
     assert in_line.failure is plan.add(sources=[second], queue="a").failure is failure

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from aiocl._build import preludes as bands
-from aiocl._commands.compute import Launch
 from aiocl._commands.foreign import Call, RawArgument
+from aiocl._commands.launch import Launch
 from aiocl._core.node import READ, Node, Use
 from aiocl._core.progress import Progress
+from aiocl._core.storage import Storage
 from aiocl._driver import api
 from aiocl._features.debug.inspection import Inspection, Site
 from aiocl._features.placing.band import Split
 from aiocl._loop import Lock
-from aiocl._memory.storage import Storage
 
 
 class Checked(Call):
@@ -24,6 +24,7 @@ class Checked(Call):
     __slots__ = ("_launch", "_prelude", "site")
 
     kind: ClassVar[str] = "kernel"
+    is_precondition: ClassVar[bool] = True  # The bands might crash where it fails.
 
     def __init__(
         self, lock: Lock, progress: Progress, launch: Launch, split: Split | None, site: Site

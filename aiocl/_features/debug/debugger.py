@@ -6,15 +6,14 @@ import contextlib
 import faulthandler
 import sys
 import traceback
+from collections.abc import Sequence
 
-from aiocl._commands.compute import Launch
-from aiocl._core.graph import Graph
+from aiocl._commands.launch import Launch
 from aiocl._core.node import Command, Node
-from aiocl._core.progress import Progress
 from aiocl._features.debug.checking import Checked
 from aiocl._features.debug.inspection import Site
-from aiocl._features.placing.band import Split
-from aiocl._loop import Lock
+from aiocl._features.placing.band import Band, Split
+from aiocl._runtime.engine import Engine
 
 _STANDARD_ERROR = 2
 _PUBLIC = (
@@ -26,19 +25,24 @@ _PUBLIC = (
 
 
 class Debugger:
-    def __init__(self, lock: Lock, graph: Graph, progress: Progress) -> None:
-        self._lock = lock
-        self._sites = graph.sites
-        self._progress = progress
-        graph.observers.append(self)
+    """A filter of the planner, and an observer of the graph."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._lock = engine.lock
+        self._progress = engine.progress
+        engine.planner.filters.append(self._filter)
+        engine.graph.observers.append(self)
         if not faulthandler.is_enabled():
             with contextlib.suppress(OSError, RuntimeError):  # The process has no such stream.
                 faulthandler.enable(_STANDARD_ERROR)
 
-    def checked(self, command: Command) -> Command:
-        if type(command) is not Launch:
-            return command
-        return Checked(self._lock, self._progress, command, None, _callers_site())
+    def _filter(self, commands: Sequence[Command], wait_for: object) -> Sequence[Command]:
+        return [
+            Checked(self._lock, self._progress, command, None, _callers_site())
+            if isinstance(command, Launch) and not isinstance(command, Band)
+            else command
+            for command in commands
+        ]
 
     def with_check(self, split: Split, bands: list[Launch]) -> list[Command]:
         """The check comes first. There is none if no band's device has room for all the rows."""
@@ -53,13 +57,13 @@ class Debugger:
     def added(self, node: Node) -> None:
         if isinstance(node.command, Checked):
             site = node.command.site
-        elif node.op is not None and node.op in self._sites:
-            self._sites[node] = self._sites[node.op]
+        elif node.op is not None and node.op.site:
+            node.site = node.op.site
             return
         else:
             site = _callers_site()
         if site[1]:
-            self._sites[node] = "{}:{}".format(*site)
+            node.site = "{}:{}".format(*site)
 
     def concluded(self, node: Node) -> None:
         """Its site stays for as long as an Op has the node."""

@@ -19,16 +19,16 @@ import numpy as np
 from aiocl._build import offsets
 from aiocl._build import preludes as bands
 from aiocl._build.signatures import BUILT_IN
-from aiocl._commands.compute import Launch, Sizes
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch, Sizes
 from aiocl._core.node import READ, WRITE, Use
+from aiocl._core.storage import Storage
 from aiocl._driver import api, bare, guarded
 from aiocl._driver.blocks import Bytes
 from aiocl._driver.guarded import GUARD
 from aiocl._errors import AccessError
 from aiocl._features.placing.band import Split
 from aiocl._loop import Lock
-from aiocl._memory.storage import Storage
 
 _FILLERS = 0xA5, 0x5A
 _BANDS = 4
@@ -164,7 +164,7 @@ class Inspection:
 
     def _launch_on(self, entry: Entry, sizes: Sizes, copies: dict[int, api.Memory]) -> None:
         launch = self._launch
-        values = launch.values + [offsets.pack(0)] * len(entry.pointers)
+        values = [*launch.values, *[offsets.pack(0)] * len(entry.pointers)]
         for position, index in self._indices.items():
             values[position] = copies.get(index) or self._memories.get(launch.uses[index][:3])
         with self._lock:

@@ -18,13 +18,14 @@ from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.program import Kernel, Program
 from aiocl._build.preprocess import code_of
 from aiocl._build.signatures import COMPLEX
-from aiocl._core.node import WRITE, Command
-from aiocl._driver import arrays
+from aiocl._commands.transfers import Read
+from aiocl._core.node import READ, WRITE, Command
+from aiocl._core.storage import Storage
+from aiocl._driver import arrays, layout
 from aiocl._errors import BuildError
 from aiocl._features.expressions import text
 from aiocl._features.expressions.text import EACH, FINAL, LOOPING, SPREADING, Expression
 from aiocl._features.placing.candidates import Auto
-from aiocl._memory.storage import Storage
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -191,7 +192,7 @@ class _Generated:
         if kernel is not EACH:
             args = *args, spread
         launcher = self._kernels[kernel]._launcher_for(device)
-        return launcher.place(_size(items), _size(group), None, args + last)
+        return launcher.command_for(_size(items), _size(group), None, args + last)
 
     def _check_spread(self, device: Device | Auto, args: tuple[Any, ...], spread: int) -> None:
         signature = self._kernels[EACH]._signature(device)
@@ -238,7 +239,7 @@ class ElementwiseKernel(_Generated):
         length, spread = self._measure(args, sizes)
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
         command = self._describe(device, -(-length // group), group, (*args, length), spread)
-        return Op(runtime, runtime._engine.planner.enqueue(command, after))
+        return Op(runtime, runtime._planner.submit(command, after))
 
 
 class ReductionKernel(_Generated, Generic[S]):
@@ -290,7 +291,7 @@ class ReductionKernel(_Generated, Generic[S]):
         """
         runtime, planner = self._runtime, self._runtime._open_engine().planner
         if out is None:
-            planner.recorders.refuse(f"{self._name} without out=", "Pass a buffer of one element.")
+            runtime._recorders.refuse(f"{self._name} without out=", "Pass a buffer of one element.")
         group, sizes = self._facts_for(device)
         length, spread = self._measure(args, sizes)
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
@@ -299,22 +300,19 @@ class ReductionKernel(_Generated, Generic[S]):
         if length > _FOR_ONE_GROUP * group:
             groups = min(-(-length // (_FOR_EACH_ITEM * group)), _MOST_GROUPS)
         parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
-        last = self._describe(device, groups, group, (*args, length), spread, (parts,))
-        stages = []
+        commands = [self._describe(device, groups, group, (*args, length), spread, (parts,))]
         if parts is not result:
-            final = self._kernels[FINAL]._launcher_for(runtime._devices[last.device.index])
-            stages.append(planner.enqueue(last, after, is_stage=True))
-            last, after = final.place(_size(group), _size(group), None, (parts, groups, result)), []
-        op: Op[Any]
-        if out is None:
-            stages.append(planner.enqueue(last, after, is_stage=True))
-            op = result.read()
-            op._node.name, op._result = self._name, _Scalar(op._result or ())
-        else:
-            op = Op(runtime, planner.enqueue(last, after))
-        for stage in stages:
-            stage.serve(op._node)
-        return op
+            final = self._kernels[FINAL]._launcher_for(runtime._devices[commands[0].device.index])
+            size = _size(group)
+            commands.append(final.command_for(size, size, None, (parts, groups, result)))
+        if out is not None:
+            return Op(runtime, planner.submit_in_turn(commands, after))
+        array, flat = layout.empty((1,), self._dtype)
+        use = result._storage, 0, flat.size, READ
+        commands.append(Read("read", runtime._engine.host, use, array, flat))
+        node = planner.submit_in_turn(commands, after)
+        node.name = self._name
+        return Op(runtime, node, _Scalar([array]))
 
     def _scratch(self, count: int) -> Buffer[Any]:
         storage = Storage(self._runtime._engine.planner, count * self._dtype.itemsize)

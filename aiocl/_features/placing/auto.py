@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from math import prod
 from time import perf_counter
 
-from aiocl._commands.compute import Launch
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch
 from aiocl._core.node import WRITE, Command
 from aiocl._features.placing import trials
 from aiocl._features.placing.costs import HAND_OVER, Costs, Holders, holders_of
@@ -46,15 +46,28 @@ class Offer:
         self.wait = self.move = self.end = 0.0
 
 
+class Placed(Launch):
+    """A launch whose device the runtime has chosen."""
+
+    __slots__ = ("choice",)
+
+    def __init__(self, launch: Launch, entry: Entry, choice: Choice) -> None:
+        fields = launch.sizes, launch.uses, launch.values, launch.views
+        Launch.__init__(self, launch.name, launch.build, entry, *fields)
+        self.choice = choice
+
+    def details(self) -> dict[str, object]:
+        return self.choice.details()
+
+
 class Choice:
-    """Why a launch is where it is, and when it should end."""
+    """Why a launch is where it is."""
 
-    __slots__ = ("_offers", "_why", "due")
+    __slots__ = ("_offers", "_why")
 
-    def __init__(self, why: str, offers: list[Offer], due: float) -> None:
+    def __init__(self, why: str, offers: list[Offer]) -> None:
         self._why = why
         self._offers = offers
-        self.due = due
 
     def details(self) -> dict[str, object]:
         details: dict[str, object] = {"why": self._why}
@@ -65,7 +78,7 @@ class Choice:
         return details
 
 
-_STAYS = Choice("it has the data, and the launch is brief", [], 0.0)
+_STAYS = Choice("it has the data, and the launch is brief", [])
 
 
 def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | None:
@@ -73,8 +86,10 @@ def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | Non
     needed if one of them has all the data and little else to do."""
     items = prod(launch.sizes[0])
     for entry in entries:
-        speed, device, has_some = entry.speeds.get(items.bit_length()), entry.device, False
+        speed, device, has_some = costs.known_speed(entry, items), entry.device, False
         if speed is None or not speed.is_measured or speed.seconds * items > _NEGLIGIBLE:
+            continue
+        if entry.seconds > _SHORT_WAIT and not costs.is_awake:  # It may have become slow.
             continue
         for storage, lo, hi, _ in launch.uses:
             segment = storage.whole or storage.containing(lo, hi)
@@ -86,7 +101,9 @@ def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | Non
             if (wait := costs.backlog(device, now)) > _SHORT_WAIT:
                 wait -= _TIE * costs.ready_in(holders_of(launch.uses), now)
             if has_some and wait <= _SHORT_WAIT and launch.suits(entry, ()):
-                return launch.on(entry, _STAYS)
+                if costs.engine.graph.observers:  # A trace shows the reason.
+                    return Placed(launch, entry, _STAYS)
+                return launch if entry is launch.entry else launch.with_sizes(entry, launch.sizes)
     return None
 
 
@@ -114,7 +131,9 @@ def place(costs: Costs, launch: Launch, entries: Sequence[Entry], priority: int 
     for speed in speeds:
         speed.missed += chosen.run
     chosen.speed.missed = 0.0
-    return launch.on(chosen.entry, Choice(why, offers, now + chosen.end))
+    placed = Placed(launch, chosen.entry, Choice(why, offers))
+    costs.expect(placed, now + chosen.end)
+    return placed
 
 
 def for_good(
@@ -125,7 +144,7 @@ def for_good(
     able = [entry for entry in entries if launch.suits(entry, launch.uses)]
     for entry in able:
         if before and before[0].device is entry.device:
-            return launch.on(entry, None)
+            return launch.with_sizes(entry, launch.sizes)
     if not able:
         return launch
     costs.wake()
@@ -134,7 +153,7 @@ def for_good(
     offers = [Offer(entry, speeds[index], items, holders) for index, entry in enumerate(able)]
     for offer in offers:
         offer.end = offer.run
-    return launch.on(_best(offers)[0].entry, None)
+    return launch.with_sizes(_best(offers)[0].entry, launch.sizes)
 
 
 def _reason_to_prefer(offer: Offer, best: Offer) -> str:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 from aiocl._build import offsets
 from aiocl._build import preludes as bands
-from aiocl._commands.compute import Launch, Size, View
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch, Size, View
 from aiocl._core.node import Node, Use
-from aiocl._core.timeline import Stream
+from aiocl._core.storage import Storage
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api
-from aiocl._memory.storage import Storage
 
 
 @dataclass(slots=True)
@@ -84,13 +83,12 @@ class Band(Launch):
     def _kernel(self) -> Entry | None:
         return self.entry.for_bands.get(self._prelude) if self._prelude else self.entry
 
-    def submit(self, node: Node, stream: Stream) -> api.Event | None:
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
         if (entry := self._kernel()) is not None:
-            return self._submit_with_views(node, stream.queue, entry, self.values.copy())
+            return self._submit_with_views(node, timeline.queue, entry)
         if (build := self._second_build()) is None:
             raise bands.explained(self.name, self.build.error_of(self.device, self._prelude))
-        self.device.graph.wait_for(node, (build,))
-        return None
+        raise self._wait_for(build)
 
     def _may_have_offsets(self) -> bool:
         entry = self._kernel()
@@ -111,7 +109,7 @@ class Band(Launch):
             "it from no other kernel"
         )
 
-    def copy_size(self, storage: Any, lo: int, hi: int, block: range, refused: bool) -> int:
+    def copy_size(self, storage: Storage, lo: int, hi: int, block: range, refused: bool) -> int:
         origins = [at for _, use, _, at in self.views if use[:3] == (storage, lo, hi)]
         if all(origin == lo for origin in origins):
             return super().copy_size(storage, lo, hi, block, refused)

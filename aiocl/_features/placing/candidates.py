@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from aiocl._api import checks
 from aiocl._api.buffer import Data
 from aiocl._api.launcher import Launcher
-from aiocl._commands.compute import Launch
 from aiocl._commands.kernels import Entry
-from aiocl._core.node import FEW, READ, Command, Node
+from aiocl._commands.launch import Launch
+from aiocl._core.node import FEW, READ, Command
 from aiocl._errors import DeviceLostError
 from aiocl._features.placing.auto import for_good, place, stay
-from aiocl._runtime.engine import Engine
-from aiocl._runtime.planner import Prerequisites
+from aiocl._features.placing.costs import Costs
 
 if TYPE_CHECKING:
     from aiocl._api.device import Device
@@ -37,13 +36,14 @@ class Auto:
         return "<rt.auto>"
 
 
-def distances(engine: Engine, devices: Sequence[Device], item: object) -> dict[Any, float] | None:
+def distances(costs: Costs, devices: Sequence[Device], item: object) -> dict[Any, float] | None:
     """For a job whose item is a buffer, or a small tuple, list or dict with some."""
     parts: Any = item.values() if isinstance(item, dict) else item
     if isinstance(item, Data):
         parts = (item,)
     elif not isinstance(item, tuple | list | dict):
         return None
+    engine = costs.engine
     uses = [
         (part._storage, part._lo, part._hi, READ)
         for part in islice(parts, FEW)
@@ -52,18 +52,19 @@ def distances(engine: Engine, devices: Sequence[Device], item: object) -> dict[A
     if not uses or len(devices) == 1:
         return None
     with engine.lock:
-        seconds = engine.costs.distances(uses)
+        seconds = costs.distances(uses)
     return None if seconds is None else dict(zip(devices, seconds, strict=True))
 
 
 class Candidates:
     """A kernel's launchers for some devices, of which the runtime is to choose."""
 
-    __slots__ = ("_engine", "_name", "_peers")
+    __slots__ = ("_engine", "_name", "_peers", "_runtime")
 
-    def __init__(self, name: str, engine: Engine, launchers: Sequence[Launcher]) -> None:
+    def __init__(self, name: str, runtime: Runtime, launchers: Sequence[Launcher]) -> None:
         self._name = name
-        self._engine = engine
+        self._runtime = runtime
+        self._engine = runtime._engine
         self._take(launchers)
 
     def _take(self, launchers: Sequence[Launcher]) -> None:
@@ -73,7 +74,7 @@ class Candidates:
             for one in launchers
         }
 
-    def describe(
+    def describe_for_any(
         self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]
     ) -> tuple[Launcher, Command, list[Entry]]:
         """The call as a command for the first device that takes it, and where else it may go."""
@@ -84,28 +85,31 @@ class Candidates:
         peers = self._peers
         for launcher, entries in peers.items():
             try:
-                return launcher, launcher.describe(work, group, offset, args), entries
+                return launcher, launcher.command_for(work, group, offset, args), entries
             except (TypeError, ValueError):
                 if launcher is next(reversed(peers)):
                     raise
         raise DeviceLostError(f"{self._name}: every device that it may run on has been lost.")
 
-    def launch(
-        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
-    ) -> Node:
-        return self._engine.planner.enqueue(self.place(work, group, offset, args), wait_for)
-
-    def place(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
-        _, command, entries = self.describe(work, group, offset, args)
+    def command_for(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
+        _, command, entries = self.describe_for_any(work, group, offset, args)
         if len(entries) > 1 and isinstance(command, Launch):
             with self._engine.lock:
                 command = self._choose(command, entries)
         return command
 
+    recall = describe = command_for  # As a Launcher has them.
+
+    def note_moves(self, args: tuple[Any, ...]) -> None:
+        """The runtime has chosen them."""
+
     def _choose(self, launch: Launch, entries: list[Entry]) -> Launch:
-        costs, graph = self._engine.costs, self._engine.graph
-        if (take := self._engine.planner.recorders.callers()) is not None:
-            return for_good(costs, launch, entries, take.commands[-1:])
+        for storage, _, _, _ in launch.uses:
+            if storage.owner is not self._engine.planner:
+                return launch  # The planner will refuse it.
+        costs, graph = self._runtime._costs, self._engine.graph
+        if (tape := self._runtime._recorders.callers()) is not None:
+            return for_good(costs, launch, entries, tape.commands[-1:])
         if (staying := stay(costs, launch, entries)) is not None:
             return staying
         costs.wake()

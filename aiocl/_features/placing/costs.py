@@ -1,7 +1,8 @@
 """What work is expected to cost, for `rt.auto`, split launches and jobs.
 
-It is asleep until one of those asks. From then on it watches the graph, and the queues record
-their commands' times, which leave out compilation and however late the host was in looking.
+While those ask, it observes the graph, and the queues record their commands' times, which leave out
+compilation and however late the host was in looking. That costs every command, so it goes back to
+sleep when some launches in a row have not needed it. It keeps what it has learnt.
 
 - A kernel has a `Speed` on each device for each doubling of its number of work-items. A band counts
   as of its whole launch's size, so its rate is corrected as its share changes.
@@ -14,22 +15,25 @@ Everything here runs under the engine's lock.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from aiocl._commands.compute import Launch
 from aiocl._commands.device import DeviceState
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch
 from aiocl._commands.transfers import Transfer
-from aiocl._core.graph import Graph
 from aiocl._core.node import FEW, WRITE, Node, Use
 from aiocl._core.pace import UNKNOWN, times_of
+from aiocl._core.storage import Storage
 from aiocl._features.placing.band import Band
 from aiocl._features.speed import Speed
-from aiocl._memory.storage import Storage
+from aiocl._runtime.engine import Engine
 
 HAND_OVER = 100e-6  # For the host to see one device finish and to start another.
+_PATIENCE = 32
 # First guesses.
 _LAUNCH, _PER_ITEM = 20e-6, 100e-9
 _COPY, _PER_BYTE = 20e-6, 0.2e-9
@@ -51,39 +55,62 @@ class Backlog:
 
 
 class Costs:
-    def __init__(
-        self, graph: Graph, devices: list[DeviceState], start_timing: Callable[[], None]
-    ) -> None:
-        self._graph = graph
-        self._devices = devices
-        self._start_timing = start_timing
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.is_awake = False
+        self._devices = engine.devices
         self._backlogs: dict[DeviceState, Backlog] = {}
-        # Of each pending launch: its speed, work-items, number on its device, and priority.
-        self._launches: dict[Node, tuple[Speed, int, int, int]] = {}
+        # Of each pending launch: its speed, work-items, number on its device, priority and end.
+        self._launches: dict[Node, tuple[Speed, int, int, int, float]] = {}
+        self._speeds: WeakKeyDictionary[Entry, dict[int, Speed]] = WeakKeyDictionary()
         self._copies: dict[tuple[DeviceState | None, DeviceState, int], Speed] = {}
+        self._expected = (
+            0,
+            0.0,
+        )  # The id of the last launch placed, and when it should end.
+        self._patience = 0  # Launches until it sleeps.
 
     def wake(self) -> None:
-        if not self._backlogs:
+        graph = self.engine.graph
+        if not self.is_awake:
+            self.is_awake, self._patience = True, 1 << 62
             self._backlogs = {device: Backlog() for device in self._devices}
-            self._graph.observers.append(self)
-            for node in self._graph.unfinished():
+            for node in graph.unfinished():
+                graph.track(node)
                 self.added(node)
-            self._start_timing()
+            self.engine.observe(self, True)
+        # Waking again would cost a look at each pending launch.
+        self._patience = _PATIENCE + graph.pending
+
+    def _sleep(self) -> None:
+        for speed, items, *_ in self._launches.values():
+            speed.pending -= items
+        self._launches.clear()
+        self.is_awake = False
+        self.engine.observe(self, False)
+
+    def expect(self, launch: Launch, end: float) -> None:
+        self._expected = id(launch), end
 
     # Learning.
 
     def added(self, node: Node) -> None:
         launch = node.command
         if isinstance(launch, Launch):
+            self._patience -= 1
+            if self._patience < 0:
+                self._sleep()
+                return
             items, backlog = prod(launch.sizes[0]), self._backlogs[node.device]
             size_class = (launch.whole_items if type(launch) is Band else items).bit_length()
-            speed = _speed_of(launch.entry, size_class, items)
+            speed = self._speed_of(launch.entry, size_class, items)
             speed.pending += items
             backlog.seconds += speed.seconds * items
             backlog.entered += 1
             if node.priority:
                 backlog.priorities[node.priority] = backlog.priorities.get(node.priority, 0) + 1
-            self._launches[node] = speed, items, backlog.entered, node.priority
+            due = self._expected[1] if self._expected[0] == id(launch) else 0.0
+            self._launches[node] = speed, items, backlog.entered, node.priority, due
 
     def concluded(self, node: Node) -> None:
         if (found := self._launches.pop(node, None)) is None:
@@ -93,7 +120,7 @@ class Costs:
                 if (seconds := _time_of(node, speed, command.nbytes)) is not None:
                     speed.measure(seconds / command.nbytes)
             return
-        speed, items, _, priority = found
+        speed, items, _, priority, _ = found
         backlog = self._backlogs[node.device]
         speed.pending -= items
         backlog.ended += 1
@@ -111,12 +138,25 @@ class Costs:
     def speeds(self, launch: Launch, entries: Sequence[Entry]) -> list[Speed]:
         """Of this launch's kernel and size, on each of these devices."""
         items = prod(launch.sizes[0])
-        speeds = [_speed_of(entry, items.bit_length(), items) for entry in entries]
+        speeds = [self._speed_of(entry, items.bit_length(), items) for entry in entries]
         for speed in speeds:
             if not speed.is_measured:
                 self._guess(speeds, [entry.device for entry in entries], items)
                 break
         return speeds
+
+    def known_speed(self, entry: Entry, items: int) -> Speed | None:
+        return self._speeds[entry].get(items.bit_length()) if entry in self._speeds else None
+
+    def _speed_of(self, entry: Entry, size_class: int, items: int) -> Speed:
+        speeds = self._speeds.get(entry) or self._speeds.setdefault(entry, {})
+        if (speed := speeds.get(size_class)) is None:
+            speed = speeds[size_class] = Speed()
+            if len(speeds) == 1 and entry.seconds != UNKNOWN:  # It ran while costs were asleep.
+                speed.guess(entry.seconds / items)
+            else:
+                speed.guess(_LAUNCH / items + _PER_ITEM / min(entry.device.lanes, items))
+        return speed
 
     def _guess(self, speeds: list[Speed], devices: list[DeviceState], items: int) -> None:
         widths = [min(device.lanes, items) for device in devices]
@@ -132,15 +172,19 @@ class Costs:
 
     def backlog(self, device: DeviceState, now: float, priority: int | None = None) -> float:
         """Until the device has ended its launches, or those that go before one of `priority`."""
-        backlog, stream = self._backlogs[device], device.compute
+        timeline = device.compute
+        if not self.is_awake:  # All that is known is whether it has much to do.
+            running = timeline.running_for(now) if timeline.inflight else 0.0
+            return math.inf if timeline.line else max(timeline.load, running)
+        backlog = self._backlogs[device]
         seconds = backlog.seconds
         if priority is not None and seconds and len(backlog.priorities) <= FEW:
             count = backlog.entered - backlog.ended
             counts = backlog.priorities | {0: count - sum(backlog.priorities.values())}
             ahead = sum(number for other, number in counts.items() if other >= priority)
-            seconds = min(max(seconds * ahead / count, stream.load), seconds)
+            seconds = min(max(seconds * ahead / count, timeline.load), seconds)
         # What has run for longer than that will take as long again.
-        return max(seconds, stream.running_for(now)) if stream.inflight else seconds
+        return max(seconds, timeline.running_for(now)) if timeline.inflight else seconds
 
     def ready_in(self, holders: list[Holders], now: float) -> float:
         """Until the launches that write this data have ended."""
@@ -150,9 +194,7 @@ class Costs:
                 if (found := self._launches.get(writer)) is not None:
                     backlog = self._backlogs[writer.device]
                     share = (found[2] - backlog.ended) / (backlog.entered - backlog.ended)
-                    launch: Any = writer.command
-                    due = 0.0 if launch.choice is None else launch.choice.due - now
-                    longest = max(longest, share * self.backlog(writer.device, now), due)
+                    longest = max(longest, share * self.backlog(writer.device, now), found[4] - now)
                 break
         return longest
 
@@ -204,16 +246,6 @@ def holders_of(uses: Sequence[Use]) -> list[Holders]:
             sample = holders_of([(storage, at, at + 1, mode) for at in range(lo, hi, step)])
             found += [(replicas, step, mode) for replicas, _, _ in sample]
     return found
-
-
-def _speed_of(entry: Entry, size_class: int, items: int) -> Speed:
-    if (speed := entry.speeds.get(size_class)) is None:
-        speed = entry.speeds[size_class] = Speed()
-        if len(entry.speeds) == 1 and entry.seconds != UNKNOWN:  # It ran before costs were kept.
-            speed.guess(entry.seconds / items)
-        else:
-            speed.guess(_LAUNCH / items + _PER_ITEM / min(entry.device.lanes, items))
-    return speed
 
 
 def _time_of(node: Node, speed: Speed, units: int) -> float | None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from aiocl._build import offsets
-from aiocl._commands.compute import Launch, Size
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch, Size
 from aiocl._features.placing.band import Band, RowsUsed, Split
 from aiocl._features.placing.costs import Costs
 from aiocl._features.placing.shares import Sharer, rows_of, step_of
@@ -39,8 +39,7 @@ def cut(costs: Costs, split: Split, entries: Sequence[Entry]) -> list[Launch]:
         for first, last in pairwise(_pieces(split, entry, lo, hi))
     ]
     if len(pieces) == 1:
-        launch.sizes = launch.sizes[0], split.group, None
-        return [launch.on(pieces[0][0], None)]
+        return [launch.with_sizes(pieces[0][0], (launch.sizes[0], split.group, None))]
     return [Band(split, entry, first, last) for entry, first, last in pieces]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiocl._build.preprocess import code_of
 from aiocl._build.signatures import BUILT_IN, FORMATS
-from aiocl._commands.compute import Launch
+from aiocl._commands.launch import Launch
 from aiocl._features.placing.strides import row_dimension
 
 _MOST_ANSWERS = 256

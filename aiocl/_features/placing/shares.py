@@ -14,9 +14,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from weakref import WeakKeyDictionary
 
 from aiocl._commands.kernels import Entry
 from aiocl._core.node import WRITE
+from aiocl._core.storage import Storage
 from aiocl._features.placing import trials
 from aiocl._features.placing.band import Split
 from aiocl._features.placing.costs import HAND_OVER, Costs, holders_of
@@ -34,12 +36,15 @@ Cuts = list[int]  # Where each device's band begins, and the last one ends.
 class Sharing:
     """What the buffers of a split launch remember."""
 
-    devices: list[object]
+    devices: list[int]
     rows: int
     cuts: Cuts
     launches: int = 0
     streak: int = 0
     regret: float = 0.0  # Seconds lost during that streak.
+
+
+_sharings: WeakKeyDictionary[Storage, Sharing] = WeakKeyDictionary()
 
 
 class Sharer:
@@ -59,10 +64,10 @@ class Sharer:
         self._overhead = HAND_OVER * (1 + 2 * sum(a.halo > 0 for a in split.by_rows))
 
     def cuts(self) -> Cuts:
-        devices: list[object] = [entry.device for entry in self._entries]
+        devices = [entry.device.index for entry in self._entries]
         shares = trials.who_shares(self._entries, self._speeds, self._items)
         for argument in self._split.by_rows:
-            sharing: Sharing | None = argument.storage.sharing
+            sharing = _sharings.get(argument.storage)
             if sharing is not None and sharing.devices == devices and sharing.rows == self._rows:
                 self._review(sharing, shares)
                 break
@@ -71,7 +76,7 @@ class Sharer:
             first = self._cheapest(ideal, shares) if self._is_measured(shares) else ideal
             sharing = Sharing(devices, self._rows, first)
         for argument in self._split.by_rows:
-            argument.storage.sharing = sharing
+            _sharings[argument.storage] = sharing
         return self._with_trials(self._on_groups(sharing.cuts))
 
     def _is_measured(self, shares: list[bool]) -> bool:

@@ -13,8 +13,8 @@ from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import DataConverter
 from aiocl._build import preludes as bands
 from aiocl._checks import Integer, count_of
-from aiocl._commands.compute import Launch, Size
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch, Size
 from aiocl._core.node import WRITE, Command, Use
 from aiocl._errors import warn_of_performance
 from aiocl._features.placing.band import RowsUsed, Split
@@ -67,22 +67,23 @@ class SplitKernel:
         chosen = runtime._choose(name, None if devices is runtime._auto else devices)  # type: ignore[arg-type]
         if (candidates := self._candidates.get(chosen)) is None:
             candidates = self._candidates[chosen] = self._kernel._candidates(chosen)
-        launcher, launch, entries = candidates.describe(global_size, local_size, None, args)
+        launcher, launch, entries = candidates.describe_for_any(global_size, local_size, None, args)
         after = prerequisites(name, wait_for, runtime)
         if not isinstance(launch, Launch):  # It has no work-items.
-            return Op(runtime, engine.planner.enqueue(launch, after))
+            return Op(runtime, engine.planner.submit(launch, after))
         split = self._split(launcher, launch, entries, args)
         if split is None:
             self._excuse_one_launch(launch, entries)
-            return Op(runtime, candidates.launch(global_size, local_size, None, args, after))
+            whole = candidates.command_for(global_size, local_size, None, args)
+            return Op(runtime, engine.planner.submit(whole, after))
         commands: Sequence[Command] = [launch]
         # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
         if not any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
             with engine.lock:
-                commands = pieces = cut(engine.costs, split, entries)
-                if (debugger := engine.planner.debugger) is not None:
+                commands = pieces = cut(runtime._costs, split, entries)
+                if (debugger := runtime._debugger) is not None:
                     commands = debugger.with_check(split, pieces)
-        return Op(runtime, engine.planner.enqueue_together(commands, after))
+        return Op(runtime, engine.planner.submit_together(commands, after))
 
     def _split(
         self, launcher: Launcher, launch: Launch, entries: list[Entry], args: tuple[Any, ...]

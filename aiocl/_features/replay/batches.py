@@ -8,7 +8,7 @@ own, whose arguments are set once, and only the first and the last have an event
   their data may make them differ, so those of a batch that takes far too long get a time each.
 - A launch that needs copies made for it, of an image or of an unaligned view, always goes alone,
   as the ordinary command that it is. So does a fill that takes several commands, and every step
-  while memory is short.
+  while its buffers are paged.
 """
 
 from __future__ import annotations
@@ -19,13 +19,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from aiocl._build import offsets
-from aiocl._commands.compute import Computed, Copy, Fill, Launch
+from aiocl._commands.compute import Computed, Copy, Fill
 from aiocl._commands.device import DeviceState
 from aiocl._commands.kernels import Entry
+from aiocl._commands.launch import Launch
 from aiocl._core.node import Command, Node
 from aiocl._core.pace import UNKNOWN, Pace, share
-from aiocl._core.timeline import Stream
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api, bare, fills
+from aiocl._features.placing.band import Band
 from aiocl._features.replay.usage import Usage
 
 NAME = "replay"
@@ -56,7 +58,7 @@ class Step:
             return True
         if type(launch) is Fill:
             return launch.uses[0][2] < fills.REACH
-        if not isinstance(launch, Launch) or type(launch) is not Launch:
+        if not isinstance(launch, Launch) or isinstance(launch, Band):
             return False
         for _, use, bounded, origin in launch.views:
             if bounded or use[0].image is not None or origin % offsets.ALIGNMENT:
@@ -76,18 +78,18 @@ class Step:
         entry, values = launch.entry, launch.values
         if launch.views and entry.with_offsets is not None:
             entry, origins = entry.with_offsets, {view[0]: view[3] for view in launch.views}
-            values = values + [offsets.pack(origins.get(at, 0)) for at in entry.pointers]
+            values = [*values, *(offsets.pack(origins.get(at, 0)) for at in entry.pointers)]
         if self._entry is None:
             self._key, self._entry = entry.borrow(), entry
         kernel = entry.bind_borrowed(self._key, values)
         self.arguments = queue.prepare(kernel, *launch.sizes)
         self._bound_in = memory.generation
 
-    def submit(self, node: Node, stream: Stream) -> api.Event:
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
         if self.arguments:
-            return bare.launch_with_event(stream.queue, self.arguments)
+            return bare.launch_with_event(timeline.queue, self.arguments)
         fill_or_copy: Any = self.command
-        event: api.Event = fill_or_copy.submit(node, stream)
+        event: api.Event = fill_or_copy.submit(node, timeline)
         return event
 
     def __del__(self) -> None:
@@ -124,7 +126,7 @@ class Batch(Computed):
         usage = Usage((device, step.command.uses) for step in dict.fromkeys(steps))
         name = steps[0].command.name if len(steps) == 1 else NAME
         super().__init__(name, device, usage.uses)
-        self.queue = device.compute
+        self.timeline = device.compute
         self.pace = steps[0].pace if len(steps) == 1 else _Together(steps)
         self._steps = steps
         self._launches = sum(isinstance(step.command, Launch) for step in steps)
@@ -133,39 +135,38 @@ class Batch(Computed):
         # The steps between the first and the last: launches in a row, and fills and copies.
         self._runs: list[Any] = []
 
-    def weight(self) -> int:
-        return len(self._steps) - self._launches // 2
-
     def details(self) -> dict[str, object]:
         return {"steps": len(self._steps)}
 
     def parts(self, nbytes: int) -> Iterator[Command]:
         for step in self._steps:
-            yield from step.command.parts(nbytes) or (step.command,)
+            command: Any = step.command
+            yield from command.parts(nbytes) or (command,)
 
-    def submit(self, node: Node, stream: Stream) -> api.Event:
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
         device: DeviceState = self.device
         if self._bound_in != device.memory.generation:
             self._bind(node)
-        event = self._steps[0].submit(node, stream)
+        event = self._steps[0].submit(node, timeline)
         if len(self._steps) > 1:
-            node.earlier_events = [event]
+            node.earlier_events, node.watched = [event], True
+            node.weight = len(self._steps) - self._launches // 2 + 1
             try:
-                event = self._submit_the_rest(node, stream)
+                event = self._submit_the_rest(node, timeline)
             except api.Error as error:
                 # Some steps are on their way, so the node can be neither retried nor failed yet.
                 device.graph.doom_with(node, device.error(NAME, api.code_of(error)))
-                return _end_of(stream.queue) or event
+                return _end_of(timeline.queue) or event
         device.counters.kernels += self._launches
         return event
 
-    def _submit_the_rest(self, node: Node, stream: Stream) -> api.Event:
+    def _submit_the_rest(self, node: Node, timeline: Timeline) -> api.Event:
         for run in self._runs:
             if type(run) is list:
-                bare.launch(stream.queue, self._bare_queue, run)
+                bare.launch(timeline.queue, self._bare_queue, run)
             else:
-                run.submit(node, stream)
-        return self._steps[-1].submit(node, stream)
+                run.submit(node, timeline)
+        return self._steps[-1].submit(node, timeline)
 
     def circumstances(self) -> str:
         return self._steps[0].command.circumstances()
@@ -220,7 +221,7 @@ class Script:
         start = first % len(steps)
         device: DeviceState = steps[start].command.device
         count, halves, seconds = 0, 0, 0.0
-        for step in steps[start : start + _HEAVIEST] if device.graph.gate is None else ():
+        for step in steps[start : start + _HEAVIEST] if self._is_plain(device) else ():
             fits = halves + step.halves <= _HEAVIEST and seconds + step.pace.seconds <= _LONGEST
             if (count and not fits) or step.command.device is not device:
                 break
@@ -240,6 +241,11 @@ class Script:
         else:
             batch.pace = steps[start].pace
         return batch, count * rounds
+
+    def _is_plain(self, device: DeviceState) -> bool:
+        """Whether none of its buffers is paged. If one is, all are, or will be at the call."""
+        graph, uses = device.graph, self.usage.uses
+        return not (graph.is_rationed or (uses and uses[0][0].paged))
 
     def _batch(self, start: int, count: int, rounds: int) -> Batch:
         batch = self._batches.get((start, count * rounds))

@@ -8,19 +8,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextvars import ContextVar
 
+from aiocl._commands.compute import Copy, Fill, Idle
+from aiocl._commands.transfers import Write
 from aiocl._core.node import RETIRED, Command, Node
+from aiocl._runtime.engine import Engine
 
 _RECORDED = Command("recorded")
-_entered: ContextVar[tuple[Take, ...]] = ContextVar("aiocl.takes", default=())  # Of any runtime.
+_entered: ContextVar[tuple[Tape, ...]] = ContextVar("aiocl.tapes", default=())  # Of any runtime.
 
 
-class Take:
+class Tape:
     def __init__(self) -> None:
         self.commands: list[Command] = []
         self.is_empty = True  # It has seen no call, not even one on no elements.
 
     def add(self, commands: Sequence[Command], wait_for: Sequence[object]) -> Node:
         """Returns a node that stands for them, and is in no graph."""
+        for command in commands:
+            if not _can_be_repeated(command):
+                raise _refusal("call" if command.kind == "call" else command.name, None)
         # Within a recording, buffers give all the order that could matter.
         if not all(isinstance(each, Node) and is_recorded(each) for each in wait_for):
             raise ValueError(
@@ -32,6 +38,18 @@ class Take:
         node = Node(commands[0])
         node.command, node.state = _RECORDED, RETIRED
         return node
+
+
+def _can_be_repeated(command: Command) -> bool:
+    is_fill = isinstance(command, Fill) or (type(command) is Write and command.name == "fill")
+    return is_fill or isinstance(command, Copy | Idle) or command.kind == "kernel"
+
+
+def _refusal(what: str, remedy: str | None) -> ValueError:
+    return ValueError(
+        f"{what} cannot be recorded: a replay repeats only launches, fills and copies. "
+        f"{remedy or 'Do it before or after the block.'}"
+    )
 
 
 def is_recorded(node: Node) -> bool:
@@ -46,26 +64,39 @@ def no_run(node: Node) -> ValueError:
 
 
 class Recorders:
-    def __init__(self) -> None:
-        self.takes: set[Take] = set()  # Those whose block has not ended. A task may outlive it.
+    """While anybody records, it is one of the planner's filters."""
 
-    def begin(self) -> Take:
-        self.takes.add(take := Take())
-        _entered.set((*_entered.get(), take))
-        return take
+    def __init__(self, engine: Engine) -> None:
+        self.tapes: set[Tape] = set()  # Those whose block has not ended. A task may outlive it.
+        self._lock = engine.lock
+        self._filters = engine.planner.filters
 
-    def end(self, take: Take) -> None:
-        """Under the lock. Not by a token, since a block may be left in another context."""
-        self.takes.remove(take)
-        _entered.set(tuple(each for each in _entered.get() if each is not take))
+    def begin(self) -> Tape:
+        with self._lock:
+            if not self.tapes:
+                self._filters.append(self._filter)
+            self.tapes.add(tape := Tape())
+        _entered.set((*_entered.get(), tape))
+        return tape
 
-    def callers(self) -> Take | None:
-        return next(filter(self.takes.__contains__, _entered.get()), None) if self.takes else None
+    def end(self, tape: Tape) -> None:
+        """Not by a token, since a block may be left in another context."""
+        with self._lock:
+            self.tapes.remove(tape)
+            if not self.tapes:
+                self._filters.remove(self._filter)
+        _entered.set(tuple(each for each in _entered.get() if each is not tape))
 
-    def refuse(self, what: str, remedy: str = "Do it before or after the block.") -> None:
+    def _filter(
+        self, commands: Sequence[Command], wait_for: Sequence[object]
+    ) -> Sequence[Command] | Node:
+        tape = self.callers()
+        return commands if tape is None else tape.add(commands, wait_for)
+
+    def callers(self) -> Tape | None:
+        return next(filter(self.tapes.__contains__, _entered.get()), None) if self.tapes else None
+
+    def refuse(self, what: str, remedy: str | None = None) -> None:
         """Raise if the caller is recording."""
-        if self.takes and self.callers() is not None:
-            raise ValueError(
-                f"{what} cannot be recorded: a replay repeats only launches, fills and copies. "
-                f"{remedy}"
-            )
+        if self.callers() is not None:
+            raise _refusal(what, remedy)

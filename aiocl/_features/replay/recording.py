@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._checks import Integer, count_of
-from aiocl._commands.compute import Launch
 from aiocl._core.node import Command
-from aiocl._features.debug.checking import Checked
+from aiocl._core.storage import Storage
 from aiocl._features.replay.batches import NAME, Script
-from aiocl._features.replay.recorders import Take
-from aiocl._memory.storage import Storage
+from aiocl._features.replay.recorders import Tape
+from aiocl._features.replay.rounds import Replay
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -25,20 +24,19 @@ class Recording:
     Numbers, views and the choices of `rt.auto` stay as they were recorded.
     """
 
-    __slots__ = ("__weakref__", "_runtime", "_script", "_take")
+    __slots__ = ("__weakref__", "_runtime", "_script", "_tape")
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._take: Take | None = None
+        self._tape: Tape | None = None
         self._script: Script | None = None
 
     def __enter__(self) -> Self:
-        engine = self._runtime._open_engine()
-        if self._take is not None:
+        self._runtime._open_engine()
+        if self._tape is not None:
             raise ValueError("This recording has been made already. Call rt.record() for another.")
-        engine.planner.recorders.refuse("A second rt.record()")
-        engine.admission.watchful = True
-        self._take = engine.planner.recorders.begin()
+        self._runtime._recorders.refuse("A second rt.record()")
+        self._tape = self._runtime._recorders.begin()
         return self
 
     def __exit__(
@@ -47,18 +45,17 @@ class Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        engine, take = self._runtime._engine, self._take
-        assert take is not None
-        with engine.lock:
-            engine.planner.recorders.end(take)
-        if error is None and take.is_empty:
+        tape = self._tape
+        assert tape is not None
+        self._runtime._recorders.end(tape)
+        if error is None and tape.is_empty:
             raise ValueError(
                 "record: the block has made no launch, fill or copy. If it starts tasks, await "
                 "them inside it. For a thread, use asyncio.to_thread or contextvars.copy_context()."
             )
         if error is None:
-            self._script = Script(take.commands)
-        take.commands.clear()
+            self._script = Script(tape.commands)
+        tape.commands.clear()
 
     def replay(self, repeat: Integer = 1, *, wait_for: WaitFor = None) -> Op[None]:
         """Run the recorded calls `repeat` times, as one Op that is ordered as they would be.
@@ -66,13 +63,13 @@ class Recording:
         Withdrawing the Op stops it within a few milliseconds, and spoils what it writes.
         """
         runtime, script = self._runtime, self._script
-        planner = runtime._open_engine().planner
+        engine = runtime._open_engine()
         if script is None:
             raise ValueError(
                 "replay: the recording is not complete. Its `with` block must end first, and "
                 "without an exception."
             )
-        planner.recorders.refuse("replay", "Make its calls again in this block.")
+        runtime._recorders.refuse("replay", "Make its calls again in this block.")
         rounds = count_of("replay: repeat", repeat, least=0)
         for storage, _, _, _ in script.usage.uses:
             if storage.owner is None:
@@ -81,9 +78,17 @@ class Recording:
                     "again with a new buffer."
                 )
         after = prerequisites(NAME, wait_for, runtime)
-        if not (rounds and script.steps):
-            return Op(runtime, planner.enqueue(Command(NAME), after))
-        return Op(runtime, planner.replay(script, rounds, after))
+        command, steps = Command(NAME), rounds * len(script.steps)
+        if steps:
+            with engine.lock:
+                if engine.admission.closing:
+                    engine.admission.refuse()
+                if engine.pager.is_needed and any(use[0].paged for use in script.usage.uses):
+                    engine.pager.keeps(script.usage.uses)
+                command, count = script.cut(0, steps)  # One batch is an ordinary command.
+            if count < steps:
+                command = Replay(engine.graph, engine.mover, script, rounds)
+        return Op(runtime, engine.planner.submit(command, after))
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(self, "Record it where it runs.")
@@ -97,5 +102,5 @@ class Recording:
 def _name_of(storage: Storage, script: Script) -> str:
     commands = (step.command for step in script.steps)
     command = next(each for each in commands if any(use[0] is storage for use in each.uses))
-    what = command.label_of(storage) if isinstance(command, Launch | Checked) else "a buffer"
+    what = command.label_of(storage)
     return f"{what} of the recorded {command.name}, of {storage.nbytes:,} bytes,"

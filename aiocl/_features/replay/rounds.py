@@ -1,126 +1,107 @@
-"""A replay that is more than one batch: one node, whose members are made as their turn nears.
+"""A replay that is more than one batch, as a composite Op.
 
-1. To other work, the node is one command that reads the recording's inputs and writes its outputs.
-2. It starts when those are ready, and stays held until its last member has retired. So it can be
-   withdrawn, and with it the members that no driver has yet.
-3. The members on one device follow each other. Between devices they are planned as any commands
+1. To other work, it is one command that reads the recording's inputs and writes its outputs.
+2. The members on one device follow each other. Between devices they are planned as any commands
    are, but on coherence maps of the replay's own, since the real ones already show its end.
-4. At the first failure it makes no more members.
-5. A recording's second round is cut into batches only when its first has ended, and has shown
+3. A recording's second round is cut into batches only when its first has ended, and has shown
    what they take.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aiocl._core.coherence import Coherence, Migrate, Run, record, record_read, settle
+from aiocl._commands.migrations import Mover
+from aiocl._core.coherence import Coherence, Run, record, record_read, settle
+from aiocl._core.composite import Composite
 from aiocl._core.graph import Graph
-from aiocl._core.groups import Group
-from aiocl._core.node import GIVEN, HELD, READ, RETIRED, Command, Node, Use
+from aiocl._core.node import GIVEN, READ, RETIRED, Command, Node
+from aiocl._core.planner import Planner
+from aiocl._core.storage import Storage
 from aiocl._features.replay.batches import NAME, Script
 
-_AHEAD = 32  # Members. It makes more when half of them are over.
+_AHEAD = 32  # Members.
 
 
-class Replay(Group):
-    __slots__ = (
-        "_end",
-        "_graph",
-        "_last",
-        "_maps",
-        "_migrate",
-        "_next",
-        "_script",
-        "_storages",
-        "_uses",
-    )
+class Replay(Composite):
+    __slots__ = ("_rounds", "_script")
 
-    def __init__(self, graph: Graph, script: Script, repeat: int, migrate: Migrate) -> None:
-        super().__init__(NAME, graph.fail)
-        self.device = script.devices[0] if len(script.devices) == 1 else None
-        self.uses = script.usage.uses
-        self._graph = graph
+    def __init__(self, graph: Graph, mover: Mover, script: Script, repeat: int) -> None:
+        device = script.devices[0] if len(script.devices) == 1 else None
+        super().__init__(graph, NAME, device, script.usage.uses, ahead=_AHEAD)
         self._script = script
-        self._migrate = migrate
-        self._next, self._end = 0, repeat * len(script.steps)
-        self._last: dict[Any, Node] = {}  # The newest member on each device.
-        self._maps: dict[Any, Coherence] = {}
-        self._storages: dict[Coherence, Any] = {}
-        self._uses: dict[Node, list[Use]] = {}  # Of each member, in those maps.
-        if self.device is None:
-            self._make_maps()
+        self._rounds = _Rounds(graph, mover, script, repeat)
 
-    def kept(self) -> Sequence[tuple[Any, Any]]:
-        return self._script.kept
-
-    def can_be_withdrawn(self) -> bool:
-        return self._next < self._end or any(member.state == HELD for member in self.nodes)
-
-    def enter(self, node: Node, awaited: list[Node]) -> None:
+    def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
         """Rule 1."""
-        graph, usage = self._graph, self._script.usage
-        after: list[Node] = []
-        sources = awaited.copy()
+        graph, usage = planner.graph, self._script.usage
         for device, uses in usage.inputs.items():
             arrival = graph.helper(Command(NAME, device, uses))
             needed: list[Node] = []
-            record(arrival, uses, [], needed, self._migrate, graph.join)
+            planner.record(arrival, uses, [], needed)
             graph.add(arrival, [], needed)
             sources.append(arrival)
         for use in self.uses:
             if use[3] == READ:
-                record_read(node, use, [], sources)
+                record_read(node, use)
         for device, uses in usage.outputs.items():
-            record(node, uses, after, sources, self._migrate, graph.join, device)
-        graph.add(node, after, sources)
+            planner.record(node, uses, after, sources, device)
+        self.feed = self._rounds.members(node)
 
-    def start(self, node: Node) -> bool:
-        if not Group.start(self, node):
-            return False
-        for member in self.nodes if self._uses else ():
-            if member.state == RETIRED:
-                settle(member, self._uses.pop(member, ()))
-        self.nodes = [member for member in self.nodes if member.state != RETIRED]
-        script = self._script
-        if self._next and not self.nodes:
+
+class _Rounds:
+    def __init__(self, graph: Graph, mover: Mover, script: Script, repeat: int) -> None:
+        self._graph = graph
+        self._mover = mover
+        self._script = script
+        self._end = repeat * len(script.steps)
+        self._last: dict[object, Node] = {}  # The newest member on each device.
+        self._maps: dict[Storage, Coherence] = {}
+        self._storages: dict[Coherence, Storage] = {}
+        self._uses: dict[Node, list[Any]] = {}  # Of each member, in those maps.
+        self._arrivals: list[Node] = []
+        if len(script.devices) > 1:
+            self._make_maps()
+
+    def members(self, op: Node) -> Iterator[Sequence[Node]]:
+        script, at = self._script, 0
+        while at < self._end:
+            if at == len(script.steps) and not script.is_timed:  # Rule 3.
+                yield ()
+                script.is_timed = True
+            command, count = script.cut(at, self._end if script.is_timed else len(script.steps))
+            at += count
+            member = self._add(op, command)
+            # A migration is a member too, so that the replay does not end before it.
+            arrivals, self._arrivals = self._arrivals, []
+            yield [*arrivals, member]
+        if not script.is_timed:
+            yield ()
             script.is_timed = True
-        end = self._end if script.is_timed else len(script.steps)
-        while self._next < end and len(self.nodes) < _AHEAD:
-            command, count = script.cut(self._next, end)
-            self._next += count
-            self._add(node, command)
-        if not self.nodes:
-            return True
-        more = self._next < self._end
-        self._graph.go_on(
-            node, self.nodes, self.nodes[: (len(self.nodes) + 1) // 2 if more else None]
-        )
-        return False
 
-    def _add(self, op: Node, command: Command) -> None:
-        """Rule 3."""
-        node = self._graph.helper(command)
-        node.op, node.priority = op, op.priority
+    def _add(self, op: Node, command: Command) -> Node:
+        """Rule 2."""
+        node = self._graph.member_of(op, command)
         after: list[Node] = []
         sources = [self._last.get(command.device, GIVEN)]
         if self._maps:
+            for member in [member for member in self._uses if member.state == RETIRED]:
+                settle(member, self._uses.pop(member))
             uses = [(self._maps[storage], lo, hi, mode) for storage, lo, hi, mode in command.uses]
             self._uses[node] = uses
-            record(node, uses, after, sources, self._bring, self._graph.join)
+            record(node, self._uses[node], after, sources, self._bring, self._graph.join)
         self._graph.add(node, after, sources)
         self._last[command.device] = node
-        self.nodes.append(node)
+        return node
 
-    def _bring(self, coherence: Any, run: Run, cause: Node) -> Sequence[Node]:
-        """A migration is a member too, so that the replay does not end before it."""
-        arrivals = self._migrate(self._storages[coherence], run, cause)
-        self.nodes += dict.fromkeys(arrivals)
+    def _bring(self, coherence: Coherence, run: Run, cause: Node) -> Sequence[Node]:
+        arrivals = self._mover.migrate(self._storages[coherence], run, cause)
+        self._arrivals += dict.fromkeys(arrivals)
         return arrivals
 
     def _make_maps(self) -> None:
-        for storage, _, _, _ in self.uses:
+        for storage, _, _, _ in self._script.usage.uses:
             if storage not in self._maps:
                 coherence = self._maps[storage] = Coherence(storage.nbytes, {})
                 self._storages[coherence] = storage

@@ -21,9 +21,6 @@ class Admission:
         self.thread: int | None = home
         self.closing = False
         self.aborted = False  # It is closing because of an exception.
-        # A second thread has called, or a recording has begun, or debug mode is on. From then on
-        # the planner takes a second look at each command.
-        self.watchful = False
         self._home = home
         self._guest: int | None = None  # The last other thread that was let in. None likewise.
         self._pid = os.getpid()
@@ -56,7 +53,6 @@ class Admission:
                     "a device.call should take Buffers as arguments, and return its result."
                 )
             signals.guard()
-            self.watchful = True
             self._guest = get_ident() if self.thread is not None else None
         if self._lock.is_held():
             raise Error(

@@ -11,12 +11,10 @@ from aiocl._core.scopes import current_scope
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.images import ImageSpec
 from aiocl._driver.layout import Unpacked
-from aiocl._native import mypyc_attr
 
 OnHost: TypeAlias = Bytes | Unpacked | None  # None stands for zeros.
 
 
-@mypyc_attr(weakrefs=True)
 class HostSource:
     """A replica on the host, which no command writes: a snapshot, a lent array, or zeros.
 
@@ -26,10 +24,12 @@ class HostSource:
     __slots__ = ("__weakref__", "bytes", "lent_to", "may_be_taken")
 
     lost: ClassVar[bool] = False
+    is_host: ClassVar[bool] = True
 
-    def __init__(self, data: OnHost, may_be_taken: bool = False) -> None:
+    def __init__(self, data: OnHost, may_be_taken: bool | None = None) -> None:
         self.bytes = data
-        self.may_be_taken = may_be_taken  # A CPU device may make this memory its own.
+        # A CPU device may make this memory its own. False once one has, and None if none can.
+        self.may_be_taken = may_be_taken
         self.lent_to: weakref.ref[Storage] | None = None  # Set if the array is the user's.
 
     def is_current(self) -> bool:
@@ -42,17 +42,11 @@ ZEROS = HostSource(None)
 
 
 class Storage(Coherence):
-    __slots__ = (
-        "blocks",
-        "bounces",
-        "image",
-        "moved",
-        "owner",
-        "release",
-        "scope",
-        "seen_in",
-        "sharing",
-    )
+    __slots__ = ("blocks", "image", "owner", "paged", "scope")
+
+    release: Node | None = None  # Frees the memory, after every pending use.
+    moved = False  # Between devices, since a launch last looked.
+    bounces = 0
 
     def __init__(
         self, owner: object, nbytes: int, source: HostSource | None = None, node: Node = GIVEN
@@ -60,13 +54,9 @@ class Storage(Coherence):
         Coherence.__init__(self, nbytes, {} if source is None else {source: node})
         self.owner = owner  # The planner that it belongs to, or None once it is released.
         self.blocks: dict[Any, Block] = {}  # By DeviceMemory, which alone writes this.
+        self.paged = False  # The pager has its blocks, and must admit each command that uses it.
         self.scope = current_scope.get()
         self.image: ImageSpec | None = None
-        self.release: Node | None = None  # Frees the memory, after every pending use.
-        self.moved = False  # Between devices, since a launch last looked.
-        self.bounces = 0
-        self.seen_in = 0  # The number of the last launch that had it as an argument.
-        self.sharing: Any = None  # How the last split launch shared its rows among devices.
 
     @property
     def released(self) -> bool:

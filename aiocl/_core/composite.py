@@ -1,0 +1,77 @@
+"""One Op that several nodes carry out: the bands of a launch, the rounds of a replay, or the parts
+of a transfer that is too large for its device.
+
+1. The Op's node comes after its members, and stays held until the last has retired.
+2. An iterator makes the members, only a few ahead, so a long series costs no more at its call.
+3. At the first failure no more members are made, and the Op fails. Members that fail in the same
+   way share one failure, which is the Op's own.
+4. Withdrawing the Op withdraws the members that no driver has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiocl._core.failures import Failure
+from aiocl._core.node import HELD, RETIRED, Command, Node, Use
+
+if TYPE_CHECKING:
+    from aiocl._core.graph import Graph
+
+
+class Composite(Command):
+    __slots__ = ("_ahead", "_graph", "failures", "feed", "migrates")
+
+    def __init__(
+        self,
+        graph: Graph,
+        name: str,
+        device: Any = None,
+        uses: Sequence[Use] = (),
+        feed: Iterator[Sequence[Node]] | None = None,
+        ahead: int = 1,
+    ) -> None:
+        """`feed` adds some members to the graph and yields them. If it yields none, it is paused
+        until those so far have retired. Without one, the Op has all its members from the start."""
+        super().__init__(name, device, uses)
+        self.failures: dict[type, Failure] = {}  # By the class of the error.
+        self.migrates = False
+        self._graph = graph
+        self.feed = feed
+        self._ahead = ahead
+
+    def can_be_withdrawn(self, node: Node) -> bool:
+        return self.feed is not None or any(member.state == HELD for member in node.members)
+
+    def drop(self, node: Node) -> None:
+        self.feed = None
+
+    def start(self, node: Node) -> bool:
+        failures = [member.failure for member in node.members if member.failure is not None]
+        if failures:
+            self._graph.fail(node, next((f for f in failures if not f.withdrawal), failures[0]))
+            return False
+        members = [member for member in node.members if member.state != RETIRED]
+        paused = False
+        while self.feed is not None and not paused and len(members) < self._ahead:
+            if (more := next(self.feed, None)) is None:
+                self.feed = None
+            else:
+                members += more
+                paused = not more
+        if self.feed is None and not members:
+            return True
+        # More are made when half of these are over, so that the device does not run dry.
+        half = None if paused or self.feed is None else (len(members) + 1) // 2
+        self._graph.follow_members(node, members, members[:half])
+        return False
+
+
+class AllOrNothing(Composite):
+    """It can be withdrawn only until its first member has started."""
+
+    __slots__ = ()
+
+    def can_be_withdrawn(self, node: Node) -> bool:
+        return all(member.state == HELD for member in node.members)
