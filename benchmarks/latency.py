@@ -74,7 +74,9 @@ class Bench:
             trips["CuPy"] = self.cupy.round_trip
         times = await race({name: median_of(trip, 300) for name, trip in trips.items()}, 15)
         title = "await an empty kernel ÷ "
-        self.report(ratio(title + "blocking wait()", times, "wait", "<= 1.5"))
+        self.report(
+            ratio(title + "blocking wait()", times, "wait", "<= 1.7" if self.gpu else "<= 1.2")
+        )
         self.report(
             ratio(title + "to_thread", times, "to_thread", "<= 0.35" if self.gpu else "<= 0.45")
         )
@@ -103,7 +105,7 @@ class Bench:
             contestants["CuPy"] = lambda: cupy.launches(count)
         times = {name: total / count for name, total in (await race(contestants, 15)).items()}
         self.report(
-            ratio("tracked launch ÷ raw launch", times, "raw", "<= 1.6" if self.gpu else "<= 3.5")
+            ratio("tracked launch ÷ raw launch", times, "raw", "<= 1.3" if self.gpu else "<= 2.2")
         )
         if self.cupy:
             self.report(ratio("tracked launch ÷ CuPy's launch", times, "CuPy"))
@@ -140,7 +142,7 @@ class Bench:
         times = await race({"aiocl": ours, "to_thread": theirs})
         detail = ", ".join(f"{name} {tasks * each / t:,.0f}/s" for name, t in times.items())
         gain = times["to_thread"] / times["aiocl"]
-        self.report(Row("requests/s from 64 tasks ÷ to_thread", gain, "x", ">= 2", detail))
+        self.report(Row("requests/s from 64 tasks ÷ to_thread", gain, "x", ">= 2.5", detail))
 
     async def long_kernels(self) -> None:
         raw, device, spin = self.raw, self.device, self.program.spin

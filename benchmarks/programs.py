@@ -204,7 +204,7 @@ class Bench:
         def bare(i: int) -> object:
             return raw.saxpy(queue, GROUP, GROUP, 2.0, raw_x, raw_y)
 
-        whole, views = (3.5, 1.6), (5, 2.3)
+        whole, views = (2.2, 1.3), (3, 1.7)
         # Where pyopencl's own way is slower than its bare launch, the bare launch is the baseline.
         cases = {
             "bare": (whole, lambda i: ours.saxpy(device, GROUP, GROUP, 2.0, x, y), bare),
@@ -239,7 +239,7 @@ class Bench:
                 bare,
             ),
             "an unaligned view": (
-                (None, 4.5),
+                (None, 3.5),
                 lambda i: ours.saxpy(device, GROUP, GROUP, 2.0, x, odd[i & 7]),
                 bare,
             ),
@@ -274,7 +274,7 @@ class Bench:
             raw.queue.finish()
 
         await self.compare(
-            "conjugate gradients, 7 launches a turn", (None, 1.5), ours, theirs, turns
+            "conjugate gradients, 7 launches a turn", (None, 1.2), ours, theirs, turns
         )
 
     async def jobs(self, nbytes: int, count: int, loop_goals: Any, map_goals: Any) -> None:
@@ -318,6 +318,6 @@ async def run(report: Report) -> None:
             await bench.beside_other_tasks(host)
         await bench.launches()
         await bench.solver()
-        await bench.jobs(4 << 10, 1000, (3.5, 2.5), (None, 3))
+        await bench.jobs(4 << 10, 1000, (1.7, 1.8), (2.3, 2.3))
         for nbytes, count, goal in [(1 << 20, 200, 1.2), (8 << 20, 40, 1.2), (32 << 20, 12, 0.7)]:
             await bench.jobs(nbytes, count, (None, goal), (None, goal))

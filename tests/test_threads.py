@@ -370,17 +370,18 @@ def test_a_call_that_another_thread_overtakes_is_refused(plain, ending):
     program, x = plain.wait(plain.build(SOURCE)), plain.zeros(1, "int32")
 
     class Late(aiocl.InOut):
-        """Its buffer is looked at after `x` has been checked."""
+        """It is looked at after the call has begun."""
 
         @property
         def _mode(self):
-            other = threading.Thread(
-                target=x.release if ending == "release" else lambda: plain.wait(plain.aclose())
-            )
-            other.start()
-            other.join()
+            if not other.ident:
+                other.start()
+                other.join()
             return 3
 
+    other = threading.Thread(
+        target=x.release if ending == "release" else lambda: plain.wait(plain.aclose())
+    )
     with pytest.raises(ValueError if ending == "release" else aiocl.ClosedError):
         program.mix_in(plain.devices[0], 1, 1, x, Late(plain.zeros(1, "int32")))
 

@@ -123,13 +123,17 @@ class Data(Generic[S]):
         storage, runtime = self._storage, self._runtime
         if storage.owner is None:
             self._refuse("read")
-        use, host = (storage, self._lo, self._hi, READ), runtime._engine.host
+        lo, hi, engine = self._lo, self._hi, runtime._engine
         if out is None:
             out, flat = layout.empty(self._shape, self._dtype)
-            command: Command = Read("read", host, use, out, flat)
+            riders = engine.riders.get(storage.read_lane) if wait_for is None and lo < hi else None
+            if riders is not None and (node := riders.read(storage, lo, hi, flat)) is not None:
+                return Op(runtime, node, [out])
+            command: Command = Read("read", engine.host, (storage, lo, hi, READ), out, flat)
         else:
             array = self._checked_out(out)
-            command = ReadInto("read", host, use, array, layout.as_bytes(array))
+            use = storage, lo, hi, READ
+            command = ReadInto("read", engine.host, use, array, layout.as_bytes(array))
         if self._lo == self._hi:
             command = Command("read")
         after = () if wait_for is None else prerequisites("read", wait_for, runtime)
@@ -155,7 +159,7 @@ class Data(Generic[S]):
         runtime._engine.admission.check()
         if storage.released:
             self._refuse("evict")
-        if self._is_adopted():
+        if storage.is_adopted:
             raise ValueError(
                 "evict: the buffer was adopted, so its memory is not aiocl's to free. Copy it "
                 "to another buffer, and release it."
@@ -163,9 +167,6 @@ class Data(Generic[S]):
         uses = [(storage, self._lo, self._hi, READ)]
         command = Evict("evict", None, uses) if self.nbytes else Command("evict")
         return Op(runtime, runtime._planner.submit(command))
-
-    def _is_adopted(self) -> bool:
-        return any(block.adopted for block in list(self._storage.blocks.values()))
 
     def release(self) -> None:
         """Give the memory back once enqueued work is done, and refuse any further use.
@@ -180,7 +181,7 @@ class Data(Generic[S]):
         in_finaliser = engine.lock.is_held() or in_helper_thread()
         if not in_finaliser:
             engine.admission.check()
-        if self.nbytes != storage.nbytes and not self._is_adopted():
+        if self.nbytes != storage.nbytes and not storage.is_adopted:
             raise ValueError("release: this is a view of some rows. Release the whole buffer.")
         if in_finaliser:
             engine.progress.post(functools.partial(engine.buffers.release, storage))
@@ -245,7 +246,9 @@ class Buffer(Data[S]):
         if not shape:
             raise _RangeError("A 0-d buffer has no rows. Use buffer.reshape(1).")
         length = shape[0]
-        if type(rows) is not slice:
+        if type(rows) is int and 0 <= rows < length:
+            start, count, shape = rows, 1, shape[1:]
+        elif type(rows) is not slice:
             if isinstance(rows, tuple):
                 return self._block(rows)
             start = _row(rows, length, length - 1)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from aiocl._api import checks
 from aiocl._api.access import Access, add_use, check_usable
-from aiocl._api.buffer import Data, Image
+from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.scope import ScopeManager
 from aiocl._commands.compute import Copy, Fill, Idle, Prefetch
@@ -41,11 +41,12 @@ class Device:
     Dependencies through buffers and host arrays need no mention.
     """
 
-    __slots__ = ("__weakref__", "_planner", "_runtime", "_state")
+    __slots__ = ("__weakref__", "_planner", "_riders", "_runtime", "_state")
 
     def __init__(self, runtime: Runtime, state: DeviceState) -> None:
         self._runtime = runtime
         self._planner = runtime._engine.planner
+        self._riders = runtime._engine.riders[state.compute]
         self._state = state
         state.handle = weakref.ref(self)
 
@@ -93,13 +94,17 @@ class Device:
         It may be anything that `rt.array` takes, of the buffer's shape and dtype. What is not in
         memory yet, such as an h5py dataset, is read during the call.
         """
-        self._check("write", "buffer", buffer)
         if (
-            type(array) is np.ndarray
-            and array.dtype is buffer._dtype
+            type(buffer) is Buffer
+            and type(array) is np.ndarray
+            and array.dtype is buffer._whole
             and array.shape == buffer._shape
+            and wait_for is None
+            and (flat := layout.as_bytes(array)) is not None
+            and (node := self._riders.write(buffer._storage, flat)) is not None
         ):
-            return self._write("write", buffer, array, wait_for)
+            return Op(self._runtime, node)
+        self._check("write", "buffer", buffer)
         if isinstance(array, Data):
             raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
         host = checks.host_array("write", array)

@@ -14,13 +14,13 @@ from aiocl._commands.builds import Build
 from aiocl._commands.compute import Idle
 from aiocl._commands.kernels import Entry
 from aiocl._commands.launch import Launch, View
-from aiocl._core.node import Command, Use
-from aiocl._core.planner import Planner
+from aiocl._core.node import Command, Node, Use
+from aiocl._core.planner import Planner, Prerequisites
 from aiocl._errors import warn_of_performance
 
 _BOUNCES = 8
-_MOST_FORMS = 4  # Beyond these, it begins anew at every `_PATIENCE` calls of other forms.
-_PATIENCE = 16
+_MOST_FORMS = 4  # With one more, it forgets the others.
+_PATIENCE = 32  # After its first few calls, it learns from only one in this many of other forms.
 
 
 class Launcher:
@@ -28,9 +28,11 @@ class Launcher:
         "_build",
         "_converters",
         "_data",
+        "_forms",
         "_locals",
         "_misses",
         "_name",
+        "_planner",
         "_sizes",
         "entry",
         "recall",
@@ -56,12 +58,23 @@ class Launcher:
         self._locals = [c.position for c in self._converters if isinstance(c, LocalConverter)]
         self._name = name
         self._sizes = SizeCheck(name, entry.limits)
-        self.recall: forms.Describer = forms.no_form  # `describe`, for the forms that it has seen.
-        self._misses = 0
+        self.recall: forms.Recall = (
+            forms.no_form
+        )  # Launches the forms of arguments that it has seen.
+        self._planner = planner
+        self._forms = self._misses = 0
         self._check_local_memory([], [])
 
-    def command_for(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
-        return self.recall(work, group, offset, args) or self.describe(work, group, offset, args)
+    def launch(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
+    ) -> Node:
+        """For a call that `recall` has not taken."""
+        return self.submit(self.describe(work, group, offset, args), args, wait_for)
+
+    def submit(self, command: Command, args: tuple[Any, ...], wait_for: Prerequisites) -> Node:
+        if isinstance(command, Launch) and not wait_for:
+            self._learn(command, args)
+        return self._planner.submit(command, wait_for)
 
     def describe(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
         """Check a call, and describe it as a command."""
@@ -85,17 +98,18 @@ class Launcher:
                     views.append((converter.position, use, converter.bounded, data._lo))
         if 0 in sizes[0]:
             return Idle(self._name, self.entry.device)
-        launch = Launch(self._name, self._build, self.entry, sizes, uses, values, views)
-        self._learn(launch, args)
-        return launch
+        return Launch(self._name, self._build, self.entry, sizes, uses, values, views)
 
     def _learn(self, launch: Launch, args: tuple[Any, ...]) -> None:
         self._misses += 1
-        is_early = self._misses <= _MOST_FORMS
-        if is_early or not self._misses % _PATIENCE:
-            others = self.recall if is_early else forms.no_form
-            if recall := forms.describer_for(launch, self._converters, args, self._sizes, others):
-                self.recall, self._misses = recall, self._misses if is_early else 1
+        if self._misses > _MOST_FORMS and self._misses % _PATIENCE:
+            return
+        others = self.recall if self._forms < _MOST_FORMS else forms.no_form
+        recall = forms.recall_for(
+            launch, self._converters, args, self._sizes, self._planner, others
+        )
+        if recall is not None:
+            self.recall, self._forms = recall, self._forms % _MOST_FORMS + 1
 
     def accesses(self, args: tuple[Any, ...]) -> list[tuple[DataConverter, Data, int]]:
         """The buffers and images of a call, each with its mode. Null pointers are left out."""

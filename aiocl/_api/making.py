@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
 
 
+_PLAIN = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+
+
 def blank(
     rt: Runtime, what: str, shape: checks.Shape, dtype: DTypeLike, source: HostSource | None
 ) -> Buffer:
@@ -35,7 +38,10 @@ def layout_of(
 
 
 def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
-    array, dtype = _host_array("array", host)
+    if type(host) is np.ndarray and host.dtype in _PLAIN and host.nbytes <= checks.MOST_BYTES:
+        array, dtype = host, host.dtype
+    else:
+        array, dtype = _host_array("array", host)
     return Buffer(
         rt, rt._engine.buffers.from_host(array, dtype, copy), array.shape, dtype, 0, array.nbytes
     )

@@ -13,7 +13,7 @@ from aiocl._core.node import FAILED, HELD, RETIRED, Node
 from aiocl._core.pace import times_of
 from aiocl._driver import api
 from aiocl._errors import WithdrawnError
-from aiocl._features.replay.recorders import is_recorded, no_run
+from aiocl._features.replay.recorders import RECORDED, is_recorded, no_run
 
 if TYPE_CHECKING:
     import pyopencl
@@ -59,11 +59,12 @@ class Op(Generic[T_co]):
         self._result = result
 
     def __await__(self) -> Generator[Any, Any, T_co]:
-        node = self._node
-        engine = self._runtime._engine
+        node, engine = self._node, self._runtime._engine
         if get_ident() != engine.admission.thread:
             engine.admission.check_home()
-        yield from engine.waiting.until(node.is_done, node.waiting_list)
+        yield from engine.waiting.for_node(node)
+        if node.failure is None and node.command is not RECORDED:
+            return self._result and self._result[0]  # type: ignore[return-value]
         return self._outcome()
 
     def _outcome(self) -> T_co:

@@ -16,7 +16,7 @@ from aiocl._build.signatures import Parameter
 from aiocl._checks import Integer
 from aiocl._commands.builds import Build
 from aiocl._commands.kernels import Entry
-from aiocl._core.node import READ, READ_WRITE, WRITE, Command
+from aiocl._core.node import READ, READ_WRITE, WRITE
 from aiocl._driver import api
 from aiocl._errors import BuildError, Error
 from aiocl._features.placing.candidates import Auto, Candidates
@@ -103,14 +103,16 @@ class Kernel:
             launcher = self._launchers[device]
         except (KeyError, TypeError):
             launcher = self._launcher_for(device)
-        command: Command | None = launcher.recall(global_size, local_size, global_offset, args)
-        if command is None:
-            command = launcher.describe(global_size, local_size, global_offset, args)
+        node = None
+        if wait_for is None:
+            node = launcher.recall(global_size, local_size, global_offset, args)
+        if node is None:
+            after = prerequisites(self._name, wait_for, self._runtime)
+            node = launcher.launch(global_size, local_size, global_offset, args, after)
         op: Op[None] = _new(Op)  # Calling the class would add a twentieth to a launch.
-        op._runtime = runtime = self._runtime
+        op._runtime = self._runtime
+        op._node = node
         op._result = None
-        after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
-        op._node = node = runtime._planner.submit(command, after)
         if node.watched and node.has_moved_data:
             launcher.note_moves(args)
         return op

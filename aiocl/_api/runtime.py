@@ -239,7 +239,7 @@ class Runtime(Factory):
 
     def _open_unrecorded(self, what: str, remedy: str | None = None) -> None:
         """For what makes a buffer's contents without a command, and so cannot be recorded."""
-        self._open_engine()
+        (self._engine.admission.check if self._devices else self._open_engine)()
         if self._recorders.tapes:
             self._recorders.refuse(what, remedy)
 

@@ -49,7 +49,7 @@ class ScopeManager:
         try:
             if error is None:
                 while (node := self._engine.unfinished_in(scope)) is not None:
-                    await Steps(self._engine.waiting.until(node.is_done, node.waiting_list))
+                    await Steps(self._engine.waiting.for_node(node))
                 self._raise_unseen(scope)
                 early = False
         finally:

@@ -12,7 +12,7 @@ from typing import ClassVar
 from aiocl._commands.device import DeviceState
 from aiocl._commands.work import Work
 from aiocl._core.coherence import record_eviction
-from aiocl._core.node import WRITE, Command, Node, Starter, Use, cut_use
+from aiocl._core.node import WRITE, Command, Node, Use, cut_use
 from aiocl._core.planner import Planner
 from aiocl._core.storage import ZEROS, HostSource
 from aiocl._core.timeline import Timeline
@@ -26,9 +26,6 @@ class Computed(Work):
     __slots__ = ()
 
     timeline: Timeline
-
-    def starter(self, ahead: list[Node]) -> Starter | None:
-        return self.timeline.submit
 
     def start(self, node: Node) -> None:
         self.timeline.offer(node)
@@ -66,24 +63,25 @@ class Fill(Sized):
         block = self.device.memory.block_to_write(storage, node, lo)
         lo, hi, pattern = lo - block.lo, hi - block.lo, self._pattern
         if hi >= fills.REACH or lo % len(pattern):
-            return self._grow(node, timeline.queue, block.mem, lo, hi)
+            return self._grow(node, timeline, block.mem, lo, hi)
         if len(pattern) == 1:
             pattern = fills.widened(pattern, lo, hi)
         return api.fill(timeline.queue, block.mem, pattern, lo, hi - lo)
 
     def _grow(
-        self, node: Node, queue: api.Queue, memory: api.Memory, lo: int, hi: int
+        self, node: Node, timeline: Timeline, memory: api.Memory, lo: int, hi: int
     ) -> api.Event:
         if self._seed is None:  # Once, since the driver may still read it for an earlier round.
             self._seed = fills.seed_of(self._pattern, hi - lo)
         events: list[api.Event] = []
         try:
-            fills.grow(queue, memory, self._seed, lo, hi, events)
+            fills.grow(timeline.queue, memory, self._seed, lo, hi, events)
         except api.Error as error:
             if not events:
                 raise
             fail_midway(node, error, events)
-        return last_of(node, events)
+        timeline.note_several(node, events[:-1], len(events))
+        return events[-1]
 
 
 class FirstZeros(Fill):
@@ -146,12 +144,6 @@ class Evict(Command):
     def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
         planner.graph.gate.take(self.uses)
         record_eviction(node, self.uses[0], after, planner.graph.join)
-
-
-def last_of(node: Node, events: list[api.Event]) -> api.Event:
-    """For a node that has given the driver several commands."""
-    node.earlier_events, node.weight, node.watched = events[:-1], len(events), True
-    return events[-1]
 
 
 def fail_midway(node: Node, error: api.Error, events: list[api.Event]) -> None:

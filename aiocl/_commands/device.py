@@ -69,7 +69,6 @@ class DeviceState:
         self.index = index
         self.context = context
         self.graph = graph
-        self.profile = profile
         self.name = hardware.name.strip()
         self.kind = kind_of(hardware)
         self.alignment = hardware.mem_base_addr_align // 8
@@ -217,6 +216,7 @@ class DeviceState:
             # leave a failure of its own behind for `finish` to raise.
             self.graph.fail(node, self._loss)
             return
+        node.spell_out()
         failure = self.graph.fail_with(
             node, self.error(node.name, code, node.command.circumstances())
         )

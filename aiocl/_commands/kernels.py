@@ -38,12 +38,12 @@ class Entry(Pace):
     __slots__ = (
         "__weakref__",
         "_buffers",
-        "_kernels",
         "_numbers",
         "_others",
-        "_others_set",
         "device",
         "for_bands",
+        "kept",
+        "kernels",
         "limits",
         "name",
         "pointers",
@@ -70,7 +70,7 @@ class Entry(Pace):
         self.with_offsets: Entry | None = None
         self.pointers: list[int] = []
         self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.
-        self._kernels: dict[str, Any] = kernels  # Emptied when the program is released.
+        self.kernels: dict[str, Any] = kernels  # Emptied when the program is released.
         self.spares: list[str] = []  # The keys there of objects that were borrowed, and are free.
         # The positions of each kind of argument.
         self._buffers = [at for at, parameter in enumerate(signature) if parameter.takes_data]
@@ -80,7 +80,7 @@ class Entry(Pace):
             if each.space == "local" or each.type == "sampler_t"
         ]
         self._numbers = sorted({*range(len(signature))} - {*self._buffers, *self._others})
-        self._others_set: dict[int, object] = {}  # pyopencl is slow to set them again.
+        self.kept: dict[int, object] = {}  # Those others, as they were last set.
 
     def take_offsets(self, pointers: list[int]) -> None:
         first = len(self._buffers) + len(self._others) + len(self._numbers)
@@ -88,42 +88,47 @@ class Entry(Pace):
         self._numbers += range(first, first + len(pointers))
 
     def bind(self, node: Node, values: Sequence[Any], given: Memories | None) -> api.RawKernel:
-        """Set the arguments. A value is a Storage, bytes, LocalBytes or a SamplerValue, but some
-        buffers' positions may be `given` other memory, or None.
+        """Set the arguments. A value is a Storage, None, bytes, LocalBytes or a SamplerValue, but
+        some buffers' positions may be `given` other memory.
 
         The kernel holds no reference to those, so they must live until it is enqueued.
         """
-        kernel: api.RawKernel = self._kernels[self.name]
+        kernel: api.RawKernel = self.kernels[self.name]
         memory, set_object = self.device.memory, api.set_object
         for at in self._buffers:
-            if given is None or at not in given:
-                block = values[at].blocks.get(memory) or memory.block_of(values[at], node, 0)
-                set_object(kernel, at, block.mem)
-            elif given[at] is None:
+            storage = values[at]
+            if given is not None and at in given:
+                set_object(kernel, at, given[at])
+            elif storage is None:
                 api.set_null(kernel, at)
             else:
-                set_object(kernel, at, given[at])
+                block = storage.blocks.get(memory) or memory.block_of(storage, node, 0)
+                set_object(kernel, at, block.mem)
         for at in self._numbers:
             api.set_bytes(kernel, at, values[at])
         for at in self._others:
-            if (value := values[at]) is not self._others_set.get(at):
-                local = type(value) is LocalBytes
-                made = api.LocalMemory(value.size) if local else self.device.sampler(value.spec)
-                set_object(kernel, at, made)
-                self._others_set[at] = value
+            if values[at] is not self.kept.get(at):
+                self.keep(at, values[at])
         return kernel
+
+    def keep(self, at: int, value: LocalBytes | SamplerValue) -> None:
+        """Set an argument of a kind that pyopencl is slow to set."""
+        local = isinstance(value, LocalBytes)
+        made = api.LocalMemory(value.size) if local else self.device.sampler(value.spec)  # type: ignore[union-attr]
+        api.set_object(self.kernels[self.name], at, made)
+        self.kept[at] = value
 
     def borrow(self) -> str:
         """The key of a kernel object for one user. Any thread may put it among the `spares`."""
         if self.spares:
             return self.spares.pop()
-        key = f"{self.name} {len(self._kernels)}"
-        self._kernels[key] = bare.Kernel(self._kernels[self.name])
+        key = f"{self.name} {len(self.kernels)}"
+        self.kernels[key] = bare.Kernel(self.kernels[self.name])
         return key
 
     def bind_borrowed(self, key: str, values: Sequence[Any]) -> bare.Kernel:
         """`bind`, for that object. Each Storage must have its block."""
-        kernel: bare.Kernel = self._kernels[key]
+        kernel: bare.Kernel = self.kernels[key]
         kernel.bind([self._plain(value) for value in values])
         return kernel
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,11 +9,11 @@ from aiocl._build import offsets
 from aiocl._build.signatures import Parameter
 from aiocl._commands.binding import Binding, alias_for
 from aiocl._commands.builds import Build
-from aiocl._commands.compute import Computed, Marker, fail_midway, last_of
+from aiocl._commands.compute import Computed, Marker, fail_midway
 from aiocl._commands.kernels import Entry, LocalBytes, Memories
 from aiocl._core.node import READ, Node, Use
 from aiocl._core.storage import Storage
-from aiocl._core.timeline import Detour, Timeline
+from aiocl._core.timeline import Detour, Step, Timeline
 from aiocl._driver import api
 
 Size = tuple[int, ...]
@@ -23,7 +22,7 @@ Sizes = tuple[Size, Size | None, Size | None]  # Global, local, and the global o
 # that the kernel's pointer is to address. That comes before the use only in a band.
 View = tuple[int, Use, bool, int]
 
-_NO_OFFSETS = itertools.repeat(offsets.pack(0))
+_NO_OFFSET = offsets.pack(0)
 
 
 class Launch(Computed):
@@ -102,7 +101,26 @@ class Launch(Computed):
         return hi - lo if hi - lo < len(block) and (refused or odd) else 0
 
     def submit(self, node: Node, timeline: Timeline) -> api.Event:
-        return self._submit_with_views(node, timeline.queue, self.pace)
+        entry, values = self.pace, self.values
+        if self.views:
+            twin = entry.with_offsets
+            if twin is None or node.gated or (shifts := self.offsets()) is None:
+                return self._submit_with_views(node, timeline.queue, entry)
+            entry, values = twin, (*values, *shifts)
+        work, group, offset = self.sizes
+        event = api.launch(timeline.queue, entry.bind(node, values, None), work, group, offset)
+        self.device.counters.kernels += 1
+        return event
+
+    def offsets(self) -> list[bytes] | None:
+        """The entry point's further arguments, if offsets into whole blocks serve its views."""
+        entry = self.pace.with_offsets or self.pace
+        shifts = dict.fromkeys(entry.pointers, _NO_OFFSET)
+        for position, use, bounded, origin in self.views:
+            if bounded or origin % offsets.ALIGNMENT or use[0].image is not None:
+                return None
+            shifts[position] = offsets.pack(origin)
+        return [*shifts.values()]
 
     def _second_build(self) -> Node | None:
         return self.build.variant(self.device, "")
@@ -116,8 +134,6 @@ class Launch(Computed):
         device, values, uses = self.device, self.values, self.uses
         given: Memories = {}
         binding, shifts, copies = None, {}, {}
-        if None in values:
-            given = {at: None for at, value in enumerate(values) if value is None}
         try:
             for position, use, bounded, origin in self.views:
                 if use not in uses:  # Another argument is the same view, in another mode.
@@ -158,7 +174,7 @@ class Launch(Computed):
             if shifts and entry.with_offsets is not None:
                 entry = entry.with_offsets
             if entry.pointers:
-                values = [*values, *map(shifts.get, entry.pointers, _NO_OFFSETS)]
+                values = [*values, *[shifts.get(at, _NO_OFFSET) for at in entry.pointers]]
             kernel = entry.bind(node, values, given)
             if binding is None or not binding.has_copies():
                 event = api.launch(queue, kernel, *self.sizes)
@@ -194,35 +210,37 @@ class Launch(Computed):
             binding.copy_out(queue, events)
         except api.Error as error:
             fail_midway(node, error, events)
-        return last_of(node, events)
+        device.compute.note_several(node, events[:-1], len(events))
+        return events[-1]
 
 
-class PlainLaunch(Launch):
-    """The usual launch, all of whose buffers are whole. `forms.py` makes it, without `__init__`.
+class LaunchStep(Step):
+    """The launches of one form of arguments. A call is the sizes, then the values, and then both
+    ends of each view."""
 
-    The planner needs only its `wholes`, so its `uses` are listed when somebody asks for them.
-    """
+    __slots__ = ("_build", "_count", "_modes", "_views")
 
-    __slots__ = ("_uses", "modes", "wholes")
+    pace: Entry
 
-    wholes: tuple[Sequence[Storage], Sequence[Storage]]
-    modes: Sequence[int]  # Of those that it writes, and one more. Empty once `uses` are listed.
-    views = ()
+    def __init__(self, like: Launch, modes: dict[int, int], views: list[int]) -> None:
+        """`modes` has the position of each buffer, and `views` those that are not whole."""
+        super().__init__(like.name, like.device)
+        self.timeline, self.pace, self._build = like.timeline, like.entry, like.build
+        self._count, self._modes, self._views = len(like.values), modes, views
 
-    @property
-    def uses(self) -> Sequence[Use]:  # type: ignore[override]
-        reads, writes = self.wholes
-        if self.modes:
-            modes = dict.fromkeys(reads, READ)
-            for storage, mode in zip(writes, self.modes, strict=False):
-                modes[storage] = modes.get(storage, 0) | mode
-            self._uses = [(storage, 0, storage.nbytes, mode) for storage, mode in modes.items()]
-            self.modes = ()
-        return self._uses
-
-    def submit(self, node: Node, timeline: Timeline) -> api.Event:
-        work, group, offset = self.sizes
-        kernel = self.pace.bind(node, self.values, None)
-        event = api.launch(timeline.queue, kernel, work, group, offset)
-        self.device.counters.kernels += 1
-        return event
+    def command_for(self, call: Any) -> Launch:
+        values = call[1 : self._count + 1]
+        ends = iter(call[self._count + 1 :])
+        modes: dict[tuple[Storage, int, int], int] = {}
+        views: list[View] = []
+        for at, mode in self._modes.items():
+            storage = values[at]
+            if at in self._views:
+                rows = storage, next(ends), next(ends)
+                if rows[1]:
+                    views.append((at, (*rows, mode), False, rows[1]))
+            else:
+                rows = storage, 0, storage.nbytes
+            modes[rows] = modes[rows] | mode if rows in modes else mode
+        uses = [(storage, lo, hi, mode) for (storage, lo, hi), mode in modes.items()]
+        return Launch(self.name, self._build, self.pace, call[0], uses, values, views or ())

@@ -49,7 +49,7 @@ class Upload(Write):
     def _part(self, use: Use, data: Bytes | Unpacked) -> Command:
         return Upload(self.name, self._host, self.device, use, data, self._cause, self._source)
 
-    def _route(self, ahead: list[Node] | None, internal: bool) -> routes.Route:
+    def _route(self, ahead: list[Node], internal: bool) -> routes.Route:
         source = self._source
         if source is None or source.may_be_taken is None or ahead:
             return routes.route_of(self, ahead, internal)
@@ -162,8 +162,15 @@ class Mover:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._graph = host.graph
+        self.riders: dict[DeviceState, Any] = {}
 
-    def upload(self, use: Use, source: HostSource, device: DeviceState, cause: str) -> Command:
+    def upload(
+        self, device: DeviceState, storage: Storage, lo: int, hi: int, source: HostSource
+    ) -> Node | None:
+        node: Node | None = self.riders[device].upload(storage, lo, hi, source)
+        return node
+
+    def _upload(self, use: Use, source: HostSource, device: DeviceState, cause: str) -> Command:
         data = source.bytes
         if data is None:
             return FirstZeros(device, use)
@@ -179,7 +186,7 @@ class Mover:
         sources = run.sources if len(run.sources) == 1 else list(dict.fromkeys(run.sources))
         as_one = len(sources) == 1 or all(map(is_sound, sources))
         if type(origin) is not DeviceState:
-            node = graph.helper(self.upload(use, origin, device, cause.name))
+            node = graph.helper(self._upload(use, origin, device, cause.name))
         elif as_one and not storage.paged and routes.is_relayed(origin, device, use):
             relay = np.empty(run.hi - run.lo, np.uint8)
             read = graph.helper(Read("migration", host, use, relay, relay).at(origin))

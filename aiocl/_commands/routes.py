@@ -8,6 +8,7 @@ from aiocl._commands.device import DeviceState
 from aiocl._commands.work import Work
 from aiocl._core.node import Node, Use
 from aiocl._core.timeline import Timeline
+from aiocl._driver.blocks import Block
 
 INLINE = 64 << 10  # Up to this size, a copy on the host costs less than handing it over.
 SMALL = 1 << 20  # A kernel is not held up for long behind a transfer of this size.
@@ -56,39 +57,54 @@ def is_relayed(origin: DeviceState, device: DeviceState, use: Use) -> bool:
     return use[2] - use[1] <= SMALL and not (both_in_place or is_one_copy(origin, device, use))
 
 
-def route_of(transfer: Routed, ahead: list[Node] | None, internal: bool) -> Route:
-    """`ahead` are the prerequisites that have not ended, which are all on the compute timeline.
-    It is None for an upload that has none, and that a command for that timeline waits for."""
-    device, own, nbytes, origin = (
-        transfer.device,
-        transfer.own_timeline,
-        transfer.nbytes,
-        transfer.origin,
-    )
+def quick_route(
+    device: DeviceState, nbytes: int, ahead: list[Node] | None, block: Block | None
+) -> Route | None:
+    """The route of a small transfer to or from the host, if it takes no other queue or thread.
+
+    `ahead` are its prerequisites that have not ended, which are all on the compute timeline. It is
+    None for an upload, which has none, and which no Op stands for.
+    """
+    if nbytes > SMALL or device.lost:
+        return None
+    if device.quirks.in_place and not ahead and _is_for_the_host(device, nbytes, ahead, block):
+        return ON_THE_SPOT if nbytes <= INLINE else None
+    compute = device.compute
+    if nbytes > INLINE:  # It is worth running beside other kernels.
+        ahead = ahead or []
+    return RIDE if compute.takes_rider(ahead, _BRIEF_AWAY if compute.away else _BRIEF) else None
+
+
+def _is_for_the_host(device: DeviceState, nbytes: int, ahead: object, block: Block | None) -> bool:
+    """A driver that uses memory in place copies in the threads that run kernels, so it is used only
+    while they are idle. It gives the Op an event, but an upload needs none."""
+    if block is not None and block.host is None:  # An adopted buffer is the driver's own.
+        return False
+    if (ahead is None and nbytes <= INLINE) or device.graph.pending > _FEW_PENDING:
+        return True
+    return bool(device.compute.inflight or device.calls.running)
+
+
+def route_of(transfer: Routed, ahead: list[Node], internal: bool) -> Route:
+    """For a transfer in the graph. `ahead` is as for `quick_route`."""
+    device, own, nbytes = transfer.device, transfer.own_timeline, transfer.nbytes
+    origin, quirks, compute = transfer.origin, device.quirks, device.compute
     if own is None or device.lost or (origin is not None and origin.lost):
         return WAIT if ahead else THREADS
-    compute, quirks = device.compute, device.quirks
     if quirks.in_place and not ahead:
-        # Such a driver copies in the threads that run kernels, so it is used only while they are
-        # idle. It gives the Op an event, but an upload that no Op stands for needs none.
-        inline = nbytes <= INLINE and origin is None
-        busy = compute.inflight or own.inflight or device.calls.running
-        if busy or (inline and internal) or device.graph.pending > _FEW_PENDING:
-            block = transfer.uses[0][0].blocks.get(device.memory)
-            if block is None or block.host is not None:  # An adopted buffer is the driver's own.
-                return ON_THE_SPOT if inline else THREADS
+        block = transfer.uses[0][0].blocks.get(device.memory)
+        if _is_for_the_host(device, nbytes, None if internal and not origin else ahead, block) or (
+            own.inflight and (block is None or block.host is not None)
+        ):
+            return ON_THE_SPOT if nbytes <= INLINE and origin is None else THREADS
     if origin is None:
-        if nbytes <= SMALL:
-            fits = True
-        elif not quirks.prompt_copies and device.kind != "cpu":
+        if nbytes > SMALL and not quirks.prompt_copies and device.kind != "cpu":
             return WAIT if ahead else THREADS  # The driver may copy inside the call.
-        else:
-            # Pinned memory costs the host nothing to copy, whatever its size.
-            pinned = quirks.stages and not transfer.needs_bounce
-            fits = compute.away and (nbytes <= _SMALL_AWAY or (pinned and bool(ahead)))
-        if nbytes > INLINE and ahead is None:  # It is worth running beside other kernels.
-            ahead = []
-        if fits and compute.takes_rider(ahead, _BRIEF_AWAY if compute.away else _BRIEF):
+        size, load = (_SMALL_AWAY, _BRIEF_AWAY) if compute.away else (SMALL, _BRIEF)
+        # Pinned memory costs the host nothing to copy, whatever its size.
+        pinned = quirks.stages and not transfer.needs_bounce
+        fits = nbytes <= size or (compute.away and pinned and bool(ahead))
+        if fits and compute.takes_rider(ahead, load):
             return RIDE
     if ahead:
         return WAIT

@@ -17,8 +17,14 @@ from aiocl._commands.staging import CopyThreads, DeviceEnd, End, Move, StagedCop
 from aiocl._core.coherence import record_read
 from aiocl._core.graph import Graph
 from aiocl._core.limiter import Limiter
-from aiocl._core.node import WRITE, Command, Node, Starter, Use, cut_use
-from aiocl._core.planner import Planner
+from aiocl._core.node import (
+    WRITE,
+    Command,
+    Node,
+    Use,
+    cut_use,
+)
+from aiocl._core.planner import Planner, refuse_buffer
 from aiocl._core.storage import HostSource
 from aiocl._core.timeline import Detour, Timeline
 from aiocl._driver import api, gil, layout
@@ -48,14 +54,8 @@ class Transfer(Routed):
     _host: Host
     _flat: Any  # Its bytes on the host, if one driver command can take them.
 
-    def _route(self, ahead: list[Node] | None, internal: bool) -> Route:
+    def _route(self, ahead: list[Node], internal: bool) -> Route:
         return route_of(self, ahead, internal)
-
-    def starter(self, ahead: list[Node]) -> Starter | None:
-        route = self._route(None if self.migrates else ahead, self.migrates)
-        if route is RIDE:
-            return self.device.compute.submit
-        return self._copy_on_the_spot if route is ON_THE_SPOT else None
 
     def start(self, node: Node) -> bool | None:
         device = self.device
@@ -106,9 +106,9 @@ class Transfer(Routed):
                 self._host.bounces.give(piece)
                 raise
             node.cleanup = functools.partial(self._finish_bounce, piece)
-        node.watched = True
-        if timeline is device.compute:
+        if timeline is device.compute:  # A rider does not count towards the limit.
             node.weight = 0
+            timeline.count -= 1
         return event
 
     def _do_without_a_bounce(self, node: Node) -> None:
@@ -146,10 +146,9 @@ class Transfer(Routed):
     # On the spot.
 
     def _copy_on_the_spot(self, node: Node) -> None:
-        start = perf_counter_ns() if node.watched or self.device.profile else 0
+        start = perf_counter_ns()
         self._copy_in_place(node)
-        if start:
-            node.times = start, perf_counter_ns()
+        node.times = start, perf_counter_ns()
         self._count(node)
 
     def _copy_in_place(self, node: Node) -> None:
@@ -250,11 +249,6 @@ class Write(Transfer):
             self.pace = device.transfer_paces[nbytes.bit_length()]
             self.needs_bounce = device.quirks.stages and not is_pinned(data)
 
-    def starter(self, ahead: list[Node]) -> Starter | None:
-        if self._array is not None and self._host.graph.loans.writes:
-            return None
-        return Transfer.starter(self, ahead)
-
     def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
         """A driver may read the array as early as the enqueue, whatever the queue order. So a join
         stands between this and whatever fills the array."""
@@ -283,8 +277,6 @@ class Write(Transfer):
         if self.needs_bounce:
             flat.data[:] = self._flat.data
         event: api.Event = calls.write(queue, block.mem, flat, lo - block.lo, None, False)
-        if self._array is not None and node.loan is None and not self.needs_bounce:
-            node.loan = self._host.graph.loans.read(node, self._array, [], [])
         return event
 
     def _copy_in_place(self, node: Node) -> None:
@@ -316,17 +308,18 @@ class Read(Transfer):
         self.name = name
         self.uses = (use,)
         self.nbytes = use[2] - use[1]
-        self.device = self.timeline = self.own_timeline = None  # type: ignore[assignment]
-        self.needs_bounce = False
+        self.device = self.timeline = None  # type: ignore[assignment]
         self._host = host
         self._array = array
         self._flat = flat
 
-    def locate(self, planner: Planner) -> None:
+    def locate(self) -> None:
         storage, lo, hi, _ = self.uses[0]
         segment = storage.whole
         if segment is not None and segment.replicas:
             self.at(segment.best_place())
+        elif storage.released:
+            refuse_buffer(self.name, "the buffer", storage)
         elif not (runs := storage.locate(lo, hi)):
             raise ValueError(
                 "read: nothing has been written to this buffer. Write it first, or make it "
@@ -336,19 +329,22 @@ class Read(Transfer):
             self.at(runs[0].place)
         else:
             self._ranges = [(run.place, run.lo, run.hi) for run in runs]
-            self.device = next((run.place for run in runs if not run.place.is_host), self.device)
+            self._use_threads_of(next((run.place for run in runs if not run.place.is_host), None))
 
     def at(self, place: Any) -> Read:
         """All its bytes are there."""
         _, lo, hi, _ = self.uses[0]
         self._ranges = [(place, lo, hi)]
-        if not place.is_host:
-            self.device = place
-            if self._flat is not None:
-                self.timeline, self.own_timeline = place.compute, place.download
-                self.pace = place.transfer_paces[self.nbytes.bit_length()]
-                self.needs_bounce = place.quirks.stages and not is_pinned(self._flat)
+        if place.is_host or self._flat is None:
+            self._use_threads_of(None if place.is_host else place)
+        else:
+            self.device, self.timeline, self.own_timeline = place, place.compute, place.download
+            self.pace = place.transfer_paces[self.nbytes.bit_length()]
+            self.needs_bounce = place.quirks.stages and not is_pinned(self._flat)
         return self
+
+    def _use_threads_of(self, device: Any) -> None:
+        self.device, self.timeline, self.own_timeline, self.needs_bounce = device, None, None, False
 
     def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
         storage = self.uses[0][0]
@@ -402,9 +398,6 @@ class ReadInto(Read):
     """Into the user's array, which other commands may use too."""
 
     __slots__ = ()
-
-    def starter(self, ahead: list[Node]) -> None:
-        """Only the graph orders the uses of host arrays."""
 
     def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
         # A buffer that the array was lent to may have pending uses that are yet to read it.

@@ -20,12 +20,13 @@ keep a use cheap however many readers and segments there are.
 from __future__ import annotations
 
 import functools
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, Self
 
 from aiocl._core import node as nodes
 from aiocl._core.intervals import Intervals, Span
-from aiocl._core.node import READ, RETIRED, WRITE, Join, Node, Use, is_sound
+from aiocl._core.node import GIVEN, READ, RETIRED, WRITE, Join, Node, Use, is_sound
 from aiocl._core.ranges import RangeMap
 from aiocl._core.readers import order_write
 from aiocl._core.summary import Summary
@@ -246,88 +247,92 @@ class Coherence(RangeMap[Segment]):
     _until_tidying = nodes.FEW
 
     def __init__(self, nbytes: int, replicas: dict[Any, Node]) -> None:
-        RangeMap.__init__(self, Segment(0, nbytes, replicas))
+        self.whole = segment = Segment(0, nbytes, replicas)
+        self.segments, self._starts = [segment], [0]
         self.nbytes = nbytes
         # The readers in the graph. Most read all of it, and need no index.
         self.readers: dict[Node, None] = {}
         self.lane: object = None  # The timeline whose commands have stamped it,
         self.reader: Node | None = None  # and the newest of those that read all of it.
-        # That timeline again, while `look` would let any read, or any write, go straight onto it.
-        # The buffer is then one segment, and for a write has no replica elsewhere.
+        # That timeline again, while `look` would let any read of all of it, or any write, go
+        # straight onto it. The buffer is then one segment.
         self.read_lane: object = None
         self.write_lane: object = None
 
     # For commands that go straight onto a timeline.
 
-    def look(
-        self, timeline: object, place: Place, lo: int, hi: int, mode: int, ahead: Any = False
-    ) -> Any:
-        """Whether all that this use must wait for is over, or on `timeline`. If `ahead` is a list,
-        it gets those that are not over. If the data is only on the host, that source is returned
-        in the place of True."""
-        segment = self.whole or self.containing(lo, hi)
-        if segment is None:
+    def look(self, timeline: object, place: Place, lo: int, hi: int, mode: int) -> Any:
+        """Whether all that this use must wait for is over, or on `timeline`. If only an upload is
+        missing, its source on the host is returned in the place of True."""
+        segment = self.whole or self.segments[bisect_right(self._starts, lo) - 1]
+        if hi > segment.hi:
             self._tidy_now_and_then()
             return False
-        replicas, found = segment.replicas, True
-        here = replicas.get(place)
-        if mode != WRITE and replicas and (here is None or here.failure is not None):
-            found, here = next(iter(replicas.items()))
-            if len(replicas) > 1 or not found.is_host or here.failure or self.summary:
-                return False
-        if mode == READ:
-            earlier = [] if here is None else [here]
-        else:
-            if self.lane is not None and (self.lane is not timeline or ahead is not False):
-                self.leave_lane()
-            earlier = [*replicas.values(), *self.readers]
-            if self.part_readers is not None:
-                earlier += self.part_readers.things_in(lo, hi)
-        for node in earlier:
-            if node.state != RETIRED:
-                if node.timeline is not timeline:
-                    return False
-                if ahead is not False:
-                    ahead.append(node)
-        return found
-
-    def note_arrival(self, upload: Node, lo: int, hi: int) -> None:
-        """Rule 2, for a range within one segment."""
-        self.read_lane = self.write_lane = None
-        segment = self.whole
-        if segment is None or hi - lo != self.nbytes:
-            (segment,) = self.cut(lo, hi)
-            self._until_tidying -= 1
-        segment.replicas[upload.device] = upload
-
-    def stamp(self, node: Node, timeline: object, lo: int, hi: int, mode: int) -> None:
-        """Record a use that `look` has let through. Its node is on `timeline`, or has retired."""
         if self.lane is not timeline:
             if self.lane is not None:
                 self.leave_lane()
             self.lane = timeline
-        is_whole = hi - lo == self.nbytes and node.failure is None
+        replicas = segment.replicas
+        here = replicas.get(place)
+        if here is None or here.failure is not None:
+            if mode != WRITE and replicas:
+                source, *others = replicas
+                is_plain = not (others or self.readers or self.part_readers or self.summary)
+                return is_plain and source.is_host and replicas[source] is GIVEN and source
+        elif here.timeline is not timeline and here.state != RETIRED:
+            return False
+        elif mode == READ or not (len(replicas) > 1 or self.readers or self.part_readers):
+            return True
+        earlier = [*replicas.values(), *self.readers] if mode != READ else []
+        if self.part_readers is not None and mode != READ:
+            earlier += self.part_readers.things_in(lo, hi)
+        for node in earlier:
+            if node.timeline is not timeline and node.state != RETIRED:
+                return False
+        return True
+
+    def note_arrival(self, upload: Node, lo: int, hi: int) -> None:
+        """Rule 2, for a range within one segment."""
+        segment = self.whole
+        if segment is None or hi - lo != self.nbytes:
+            self._tidy_now_and_then()
+            (segment,) = self.cut(lo, hi)
+            self.changed(lo, hi)
+        segment.replicas[upload.device] = upload
+
+    def stamp(self, node: Node, lo: int, hi: int, mode: int) -> None:
+        """Record a use that `look` has let through. Its node is on the lane."""
         if mode != READ:
-            segment = self.whole or self.containing(lo, hi)
-            if segment is None or hi - lo != segment.hi - segment.lo or self.summary is not None:
+            segment = self.whole or self.segments[bisect_right(self._starts, lo) - 1]
+            if hi - lo != segment.hi - segment.lo or self.summary is not None or node.failure:
                 self._tidy_now_and_then()
                 segment = self.unite(lo, hi, [])
             segment.replicas = {node.device: node}
-            if is_whole:
-                self.read_lane = self.write_lane = timeline
-                self.readers.clear()
-            elif node.failure is not None:
-                self.changed(lo, hi)
-        elif node.state == RETIRED:
-            self.last_used = node.serial
-        elif is_whole:
-            self.reader, self.read_lane = node, timeline
+            if hi - lo == self.nbytes and node.failure is None:
+                self.open_lanes()
+        elif hi - lo == self.nbytes:
+            self.reader = node
         else:
             stamps = self._part_stamps
             if stamps is None or len(stamps) > _MOST_STAMPS:
                 pending = (stamps or {}).items()
                 stamps = self._part_stamps = {k: n for k, n in pending if n.state != RETIRED}
             stamps[lo, hi] = node
+
+    def open_lanes(self) -> None:
+        """All of it has just been written on its lane."""
+        self.read_lane = self.write_lane = self.lane
+
+    def pending_uses(self) -> list[Node] | None:
+        """Those that a write of all of it comes right after, if they are few."""
+        if self.whole is None or self.readers or self.part_readers or self._part_stamps:
+            return None
+        earlier = *self.whole.replicas.values(), self.reader or GIVEN
+        found = []
+        for node in earlier:
+            if node.state != RETIRED:
+                found.append(node)
+        return found
 
     def leave_lane(self) -> None:
         """Before any other use: list the stamped reads as readers, which their nodes then undo."""
@@ -342,7 +347,9 @@ class Coherence(RangeMap[Segment]):
 
     def _list_stamp(self, node: Node, lo: int, hi: int) -> None:
         self.last_used = max(self.last_used, node.serial)
-        if node.state != RETIRED:
+        # One that also writes the range is found as its writer, and would not undo this.
+        node.spell_out()
+        if (self, lo, hi, READ) in node.command.uses:
             node.watched = True
             self.add_reader(node, lo, hi)
 
@@ -494,7 +501,7 @@ class Coherence(RangeMap[Segment]):
             for node in segment.replicas.values():
                 if node.state != RETIRED:
                     yield node
-        yield from (node for node in self.readers if node.state != RETIRED)
+        yield from self.readers
         if self.part_readers is not None:
             yield from self.part_readers.things_in(0, self.nbytes)
 

@@ -41,6 +41,10 @@ class Composite(Command):
         self.feed = feed
         self._ahead = ahead
 
+    @property
+    def answers_for_members(self) -> bool:
+        return bool(self.uses)
+
     def can_be_withdrawn(self, node: Node) -> bool:
         return self.feed is not None or any(member.state == HELD for member in node.members)
 

@@ -78,8 +78,8 @@ class Gate(Observer, Protocol):
     def take(self, uses: Sequence[Use]) -> None:
         """Make these buffers paged."""
 
-    def keeps(self, uses: Sequence[Use]) -> bool:
-        """Before a command with a paged buffer is planned: whether its buffers stay paged."""
+    def review(self, uses: Sequence[Use]) -> None:
+        """Before a command with a paged buffer is planned: make all of them paged, or none."""
 
     def admits(self, node: Node) -> bool: ...
 
@@ -92,6 +92,8 @@ class Graph:
     def __init__(self, wake: Callable[[Waiters], None], ledger: Ledger, short_backlog: int) -> None:
         self.serial = 0  # Of the newest node.
         self.pending = 0  # Ops that are not done.
+        # Up to this serial, commands may go onto timelines without asking `Planner.may_follow`.
+        self.follow_until = 0
         self.ranked = False  # Some open scope or held node may have a priority other than zero.
         self.ledger = ledger
         self.loans = Loans(self.join)
@@ -181,6 +183,7 @@ class Graph:
     def track(self, node: Node) -> None:
         """Rule 6."""
         if node.epoch is None and node.state < FAILED:
+            node.spell_out()
             node.epoch, node.watched = self._epoch, True
             self._epoch[node] = None
 
@@ -306,24 +309,27 @@ class Graph:
         """The nodes' work is over, and so is all that was ordered before it."""
         self.pending -= len(nodes)
         for node in nodes:
+            if node.cleanup is not None:  # First: a task may take the result once it is done.
+                cleanup, node.cleanup = node.cleanup, None
+                cleanup(node)
+                if node.internal and not node.watched:
+                    self.pending += 1
             if node.watched:
                 self.pending += 1
                 self._retire_watched(node)
             else:
                 node.state = RETIRED
                 node.command = NOTHING
+                node.call = None
         if self._barriers or self.throttled:
             self._wake_bystanders()
 
     def _retire_watched(self, node: Node) -> None:
-        if (cleanup := node.cleanup) is not None:  # First: a task may take the result once done.
-            node.cleanup = None
-            cleanup(node)
         state, node.state = node.state, RETIRED
         if state != FAILED:
             self._conclude(node)
         settle(node, node.command.uses)
-        node.command = NOTHING
+        node.command, node.call = NOTHING, None
         if node.after is not NONE:
             node.after = node.sources = node.members = NONE
         if node.loan is not None:
@@ -342,6 +348,7 @@ class Graph:
         """Rule 3, for the nodes of one timeline in their order. Some have no edges, so `spoiled`
         follows the failures through the ranges."""
         for node in nodes:
+            node.spell_out()
             if node.failure is None:
                 failures = (source.failure for source in node.sources)
                 if failure := next(filter(None, failures), None) or spoiled.read_by(node):
@@ -403,6 +410,8 @@ class Graph:
         """Every node that is not done, in call order."""
         nodes = [node for barrier in self._barriers for node in barrier.nodes] + list(self._epoch)
         nodes += [n for timeline in self.timelines for n in timeline.inflight if n.epoch is None]
+        for node in nodes:
+            node.spell_out()
         return sorted(nodes, key=attrgetter("serial"))
 
     def barrier(self) -> Barrier | None:
@@ -416,6 +425,7 @@ class Graph:
         return self._barriers[-1] if self._barriers else None
 
     def _spoil(self, node: Node, failure: Failure) -> None:
+        node.spell_out()
         node.failure = failure
         spoil(node, node.command.uses)
         if node.loan is not None:

@@ -30,7 +30,6 @@ FEW = 16  # More nodes or segments than this are not worth visiting one by one.
 
 Use = tuple["Storage", int, int, int]  # A range of a buffer's bytes, and READ or WRITE.
 Waiters = dict[Any, Callable[[Any], None]]  # Tokens, each with the function that wakes it.
-Starter = Callable[["Node"], object]
 
 
 def cut_use(use: Use, nbytes: int) -> Iterator[Use]:
@@ -47,8 +46,6 @@ class Command:
     may_ride: ClassVar[bool] = False  # It can use its `timeline` only right behind a prerequisite.
     is_precondition: ClassVar[bool] = False  # The later members of its Op run only if it succeeds.
     migrates: bool = False  # It makes a replica of what it reads.
-    # If it uses only whole buffers: those that it only reads, and those that it writes.
-    wholes: tuple[Sequence[Storage], Sequence[Storage]] | None = None
 
     def __init__(self, name: str, device: Any = None, uses: Sequence[Use] = ()) -> None:
         self.name = name
@@ -59,22 +56,22 @@ class Command:
 
     # The planner calls these, in this order.
 
-    def locate(self, planner: Planner) -> None:
-        """Find the device, if that depends on where the data is."""
-
-    def starter(self, ahead: list[Node]) -> Starter | None:
-        """What submits it, or does all its work, if that needs no wait. Its prerequisites are over,
-        apart from those `ahead` on its timeline."""
-        return None
+    def locate(self) -> None:
+        """Find its device, if that depends on where the data is."""
 
     def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
-        """It has no starter. Enter its uses in the coherence maps, and list its prerequisites."""
+        """Enter its uses in the coherence maps, and list its prerequisites."""
         planner.record(node, self.uses, after, sources)
 
     def hold(self, node: Node) -> None:
         """It is planned, and could not start."""
 
     # The graph calls these.
+
+    @property
+    def answers_for_members(self) -> bool:
+        """Whether its uses cover theirs."""
+        return False
 
     def start(self, node: Node) -> bool | None:
         """Nothing blocks `node`: submit it, or put it in line. Returns True if that finished it."""
@@ -88,6 +85,10 @@ class Command:
         return True
 
     # For errors and traces.
+
+    def command_for(self, call: Any) -> Command:
+        """A `Step` has one for each call."""
+        return self
 
     def label_of(self, storage: Storage) -> str:
         return "a buffer"
@@ -111,6 +112,8 @@ class Node:
     __slots__ = (
         "__dict__",
         "__weakref__",
+        "call",
+        "cleanup",
         "command",
         "device",
         "event",
@@ -148,10 +151,10 @@ class Node:
     weight = 1  # How many commands it counts as in its timeline's window.
     earlier_events: Sequence[Event] = ()
     times: tuple[int, int] | None = None  # Start and end, on the host's clock.
-    cleanup: Callable[[Node], None] | None = None  # Called as a watched node retires.
 
     def __init__(self, command: Command, serial: int = 0) -> None:
         self.command = command
+        self.call: Any = None  # Set if its command is a `Step`, or was one.
         self.name = command.name  # These two outlive the command.
         self.device = command.device
         self.serial = serial  # Its place in call order.
@@ -159,7 +162,12 @@ class Node:
         self.timeline: Timeline | None = None  # The one that has it, or had it.
         self.event: Any = None  # Of its last driver command.
         self.failure: Failure | None = None
-        self.watched = False  # Retiring it takes more than changing its state.
+        self.cleanup: Callable[[Node], None] | None = None  # Called just before it retires.
+        self.watched = False  # The graph, a task or a map must hear of its end.
+
+    def spell_out(self) -> None:
+        """Give it a command of its own in the place of a `Step`, for those who need its uses."""
+        self.command = self.command.command_for(self.call)
 
     def is_done(self) -> bool:
         return self.state >= FAILED

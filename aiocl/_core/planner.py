@@ -1,8 +1,11 @@
 """The one entry for every command. The user's threads call `submit`, without the lock.
 
-A command whose prerequisites are over, or ahead of it on its own timeline, is submitted during
-the call. It leaves a stamp on each range that it uses, and the timeline is its only record. Any
-other command is planned as a node of the graph, which starts it later through the same timeline.
+A command whose prerequisites are over, or ahead of it on its own timeline, *follows* them: it is
+submitted during the call, and leaves a stamp on each range that it uses. Any other command is
+planned as a node of the graph, which submits it later.
+
+The commonest calls follow as a `Step`, without a command. Their callers hold the lock, and ask
+`may_follow`, and `opens` or `clears`, just as `_follow` does.
 
 Features hook in at three places, and cost nothing while they are not there: a *filter* sees each
 command first, an observer of the graph sees each node, and a `Composite` is an Op of many nodes.
@@ -22,14 +25,14 @@ from aiocl._core.coherence import Run
 from aiocl._core.composite import AllOrNothing
 from aiocl._core.events import ForeignEvents
 from aiocl._core.graph import Graph
-from aiocl._core.node import GIVEN, HELD, NOTHING, READ, RETIRED, Command, Node, Starter, Use
+from aiocl._core.node import GIVEN, HELD, READ, WRITE, Command, Node, Use
 from aiocl._core.progress import Progress
 from aiocl._core.scopes import current_scope
 from aiocl._core.storage import HostSource, Storage
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api
 from aiocl._errors import OverloadedError
 from aiocl._loop import Lock
-from aiocl._loop.signals import deferred
 
 Prerequisites = Sequence[Node | api.Event]
 # Gets the commands of one Op. Returns those to plan instead, or the Op's node if it has taken them.
@@ -38,13 +41,14 @@ Filter = Callable[[Sequence[Command], Prerequisites], Sequence[Command] | Node]
 # In a long burst of enqueues the caller polls this often, or four times as often if they are held.
 _POLL_EVERY = 32
 
-_new = object.__new__
-
 
 class Mover(Protocol):
-    """Makes the commands that bring data to a device, for the command called `cause`."""
+    """Brings a device the data that the coherence map has found missing there."""
 
-    def upload(self, use: Use, source: HostSource, device: Any, cause: str) -> Command: ...
+    def upload(
+        self, device: Any, storage: Storage, lo: int, hi: int, source: HostSource
+    ) -> Node | None:
+        """Submit it, or do it, if that needs no wait."""
 
     def migrate(self, storage: Storage, run: Run, cause: Node) -> Sequence[Node]:
         """Add them to the graph. Returns the node with which each segment of `run` arrives."""
@@ -62,113 +66,144 @@ class Planner:
         max_pending: int,
     ) -> None:
         self.graph = graph
-        self.filters: list[Filter] = []
-        self._admission = admission
-        self._lock = lock
-        self._progress = progress
+        self._filters: list[Filter] = []
+        self.admission = admission
+        self.lock = lock
+        self.progress = progress
         self._events = events
         self._mover = mover
         self._max_pending = max_pending
+        self._op: Node | None = None  # The Op whose member is being planned.
         self._poll_at = 0  # The graph's serial at the next poll, which checks `max_pending`.
 
     def submit(self, command: Command, wait_for: Prerequisites = ()) -> Node:
-        """Enqueue one command, as an Op.
-
-        A burst of launches spends its time here. So this makes few calls, and asks only whether
-        each buffer's lane is open, which `Coherence.stamp` has remembered from its last use.
-        """
-        lock, graph = self._lock, self.graph
-        if get_ident() != self._admission.thread or lock.is_held():
-            self._admission.check()
-        lock.acquire()
+        """Enqueue one command, as an Op."""
+        self.begin()
         try:
-            if graph.serial >= self._poll_at or perf_counter() > self._progress.poll_by:
-                self._keep_up()
-            if self.filters:
+            if wait_for or self._filters:
                 return self._submit_all([command], wait_for, False)
-            wholes = command.wholes
-            if wholes is None or wait_for or graph.observers:
-                return self._plan(command, wait_for)
-            timeline: Any = command.timeline
-            reads, writes = wholes
-            for storage in reads:
-                if storage.read_lane is not timeline:
-                    return self._plan(command, ())
-            for storage in writes:
-                if storage.write_lane is not timeline:
-                    return self._plan(command, ())
-            if (
-                timeline.count >= timeline.limit
-                or timeline.load >= timeline.window
-                or timeline.line
-            ):
-                return self._plan(command, ())
-            node = _new(Node)  # Calling the class would add a twentieth. `submit` sets the rest.
-            node.command = command
-            node.name = command.name
-            node.device = device = command.device
-            node.serial = graph.serial = graph.serial + 1
-            node.failure = None
-            node.watched = False
-            try:
-                timeline.submit(node)
-            except Exception as error:
-                return self._refused(Node(command, node.serial), error)
-            for storage in reads:
-                storage.reader = node
-            for storage in writes:
-                storage.whole.replicas[device] = node  # type: ignore[union-attr]
-            graph.pending += 1
-            if current_scope.get() is not None:
-                graph.enter_scope(node)
-            return node
+            return self._follow(command) or self._plan(command, ())
         finally:
-            lock.release()
-            if lock.afterwards or deferred:
-                lock.released()
+            self.lock.leave()
 
-    def submit_together(self, commands: Sequence[Command], wait_for: Prerequisites) -> Node:
-        """Enqueue independent commands, each on its own device, as one Op."""
-        return self._submit_locked(commands, wait_for, False)
-
-    def submit_in_turn(self, commands: Sequence[Command], wait_for: Prerequisites) -> Node:
-        """Enqueue commands as one Op, which is the last. Each needs the output of the one before,
-        and nothing else does."""
-        return self._submit_locked(commands, wait_for, True)
-
-    def _submit_locked(
+    def submit_all(
         self, commands: Sequence[Command], wait_for: Prerequisites, in_turn: bool
     ) -> Node:
-        if len(commands) == 1:
-            return self.submit(commands[0], wait_for)
-        self._admission.check()
-        with self._lock:
-            if self.graph.serial >= self._poll_at or perf_counter() > self._progress.poll_by:
-                self._keep_up()
+        """Enqueue commands as one Op. They are independent, each on its own device, unless they
+        come `in_turn`: then each needs the output of the one before, and nothing else does."""
+        self.begin()
+        try:
             return self._submit_all(commands, wait_for, in_turn)
+        finally:
+            self.lock.leave()
+
+    def begin(self) -> bool:
+        """Take the lock for an enqueue, which the caller must `leave`. Returns whether no feature
+        has asked to see each command."""
+        lock, graph = self.lock, self.graph
+        if get_ident() != self.admission.thread or lock.is_held():
+            self.admission.check()
+        lock.acquire()
+        if graph.serial < graph.follow_until and perf_counter() < self.progress.poll_by:
+            return True
+        try:
+            return self._keep_up()
+        except BaseException:
+            lock.leave()
+            raise
 
     # From here on: under the lock.
+
+    def add_filter(self, each: Filter, first: bool = False) -> None:
+        self._filters.insert(0 if first else len(self._filters), each)
+        self.graph.follow_until = 0
+
+    def remove_filter(self, each: Filter) -> None:
+        self._filters.remove(each)
+
+    def may_follow(self, timeline: Timeline) -> bool:
+        """Whether no feature must see the next command, and the window has room for it."""
+        return self._keep_up() and timeline.makes_room()
+
+    def clears(self, command: Command, storage: Storage, lo: int, hi: int, mode: int) -> bool:
+        """Whether this use lets the command follow. What it lacks from the host is submitted."""
+        if storage.paged or storage.owner is not self or self.graph.is_rationed:
+            return False
+        source = storage.look(command.timeline, command.device, lo, hi, mode)
+        if source is True or source is False:
+            return source
+        if (upload := self._mover.upload(command.device, storage, lo, hi, source)) is None:
+            return False
+        if upload.epoch is None and upload.failure is None:
+            storage.note_arrival(upload, lo, hi)
+            return True
+        return False  # The graph has it.
+
+    def opens(self, command: Command, storage: Storage, mode: int) -> bool:
+        """`clears`, for all of a buffer, whose lane then stays open for the next such use."""
+        if not self.clears(command, storage, 0, storage.nbytes, mode):
+            return False
+        if mode != WRITE:  # Or the old data may be elsewhere, until the command has been submitted.
+            storage.read_lane = command.timeline
+            if mode != READ:
+                storage.write_lane = command.timeline
+        return True
+
+    def plan(self, command: Command) -> Node:
+        """For a step's call that cannot follow."""
+        return self._submit_all([command], (), False) if self._filters else self._plan(command, ())
+
+    def submit_helper(self, command: Command) -> Node | None:
+        """A migration that has no prerequisites, if its timeline has room."""
+        timeline: Any = command.timeline
+        if timeline.count >= timeline.limit:
+            return None
+        node = self.graph.helper(command)
+        node.watched = True
+        try:
+            timeline.submit(node)
+        except Exception as error:
+            return self.refused(command, error)
+        if node.failure is not None:
+            command.uses[0][0].note_arrival(node, *command.uses[0][1:3])
+        return node
+
+    def _follow(self, command: Command) -> Node | None:
+        graph, timeline, uses = self.graph, command.timeline, command.uses
+        if timeline is None or command.may_ride or graph.observers or not timeline.makes_room():
+            return None
+        for storage, lo, hi, mode in uses:
+            lane = storage.read_lane if mode == READ else storage.write_lane
+            if lane is not timeline and not self.clears(command, storage, lo, hi, mode):
+                return None
+        node = graph.new_node(command)
+        try:
+            timeline.submit(node)
+        except Exception as error:
+            return self.refused(command, error)
+        graph.pending += 1
+        if current_scope.get() is not None:
+            graph.enter_scope(node)
+        for storage, lo, hi, mode in uses:
+            storage.stamp(node, lo, hi, mode)
+        return node
 
     def _submit_all(
         self, commands: Sequence[Command], wait_for: Prerequisites, in_turn: bool
     ) -> Node:
         for command in commands:
-            for storage, _, _, _ in command.uses:
-                if storage.owner is not self:
-                    refuse_buffer(command.name, command.label_of(storage), storage)
-        for each in self.filters:
+            self._check_buffers(command)
+        for each in self._filters:
             if isinstance(outcome := each(commands, wait_for), Node):
                 return outcome
             commands = outcome
-        if len(commands) == 1:
-            return self._plan(commands[0], wait_for)
-        if in_turn:
+        if in_turn or len(commands) == 1:
             return self._plan_in_turn(commands, wait_for)
         graph, awaited = self.graph, self.nodes_of(wait_for)
         op = graph.new_node(AllOrNothing(graph, commands[0].name))
         members = op.members = []
         for command in commands:
-            members.append(self._plan(command, awaited, op))
+            members.append(self._plan_member(command, awaited, op))
             if command.is_precondition:
                 awaited = members[-1:]
         graph.add(op, members.copy(), [])
@@ -178,115 +213,79 @@ class Planner:
     def _plan_in_turn(self, commands: Sequence[Command], wait_for: Prerequisites) -> Node:
         members = []
         for command in commands[:-1]:
-            members.append(self._plan(command, wait_for, GIVEN))
+            members.append(self._plan_member(command, wait_for, GIVEN))
             wait_for = ()
-        op = self._plan(commands[-1], ())
+        last = commands[-1]
+        op = (None if wait_for else self._follow(last)) or self._plan(last, wait_for)
         for member in members:
             member.op = op
             if member.failure is not None and member.failure.first() in (member, GIVEN):
                 member.failure.first = weakref.ref(op)
-        if op.state == HELD:
+        if members and op.state == HELD:
             op.members = members
         return op
 
-    def _plan(self, command: Command, wait_for: Prerequisites, op: Node | None = None) -> Node:
-        """With an `op`, it is a member of that."""
-        graph, uses, timeline = self.graph, command.uses, command.timeline
-        if timeline is not None and 0 < timeline.limit <= timeline.count and not timeline.line:
-            timeline.poll(True)  # That costs less than holding it would, and widens the window.
-        may_follow, paged = not (wait_for or graph.observers or graph.is_rationed), False
-        for storage, _, _, _ in uses:
-            if storage.owner is not self:  # Perhaps another thread has just released it.
-                refuse_buffer(command.name, command.label_of(storage), storage)
-            if storage.paged:
-                paged = True
-        if paged and graph.gate.keeps(uses):
-            may_follow = False
-        if command.device is None:
-            command.locate(self)
-        starter = self._starter_for(command) if may_follow else None
-        sources = self.nodes_of(wait_for) if wait_for else []
-        node = Node(command, graph.serial + 1)
-        graph.serial += 1
-        if op is not None:
-            node.internal, node.watched, node.op = True, True, op
-            node.priority = graph.callers_priority()
-        if starter is None:
-            self._add(node, sources)
-            return node
+    def _plan_member(self, command: Command, wait_for: Prerequisites, op: Node) -> Node:
+        self._op = op
         try:
-            starter(node)
-        except Exception as error:
-            return self._refused(node, error)
-        if node.timeline is None:
-            node.state, node.command = RETIRED, NOTHING
-        elif op is None:
-            graph.pending += 1
-            if current_scope.get() is not None:
-                graph.enter_scope(node)
-        for storage, lo, hi, mode in uses:
-            storage.stamp(node, command.timeline, lo, hi, mode)
+            node = (None if wait_for else self._follow(command)) or self._plan(command, wait_for)
+        finally:
+            self._op = None
+        if not node.internal:  # It has followed, and was counted as an Op.
+            self.graph.pending -= 1
+            node.internal, node.watched, node.op, node.scope = True, True, op, None
         return node
 
-    def _starter_for(self, command: Command) -> Starter | None:
-        """None if it may have to wait. What it lacks from the host is submitted first."""
-        timeline, device = command.timeline, command.device
-        ahead: list[Node] = []
-        if timeline is None or not (command.may_ride or timeline.has_room()):
-            return None
-        for storage, lo, hi, mode in command.uses:
-            lane = storage.read_lane if mode == READ else storage.write_lane
-            if lane is timeline and not command.may_ride:
-                continue
-            found = storage.look(timeline, device, lo, hi, mode, command.may_ride and ahead)
-            if found is not True and not (
-                found and self._upload((storage, lo, hi, READ), found, command)
-            ):
-                return None
-        return command.starter(ahead)
+    def _check_buffers(self, command: Command) -> bool:
+        """Returns whether one is paged. Another thread may have released one since the call."""
+        paged = False
+        for storage, _, _, _ in command.uses:
+            if storage.owner is not self:
+                refuse_buffer(command.name, command.label_of(storage), storage)
+            paged |= storage.paged
+        return paged
 
-    def _upload(self, use: Use, source: HostSource, cause: Command) -> bool:
-        """Returns whether `cause` can follow it."""
-        command = self._mover.upload(use, source, cause.device, cause.name)
-        if (starter := command.starter([])) is None:
-            return False
-        node = Node(command, self.graph.serial)
-        node.internal = node.watched = True
-        try:
-            starter(node)
-        except Exception as error:
-            use[0].note_arrival(node, use[1], use[2])
-            self.graph.enter(node, [], [])
-            command.timeline.refused(node, error)  # type: ignore[union-attr]
-            return False
-        if node.timeline is None:
-            node.state, node.command = RETIRED, NOTHING
-        use[0].note_arrival(node, use[1], use[2])
-        return node.failure is None
-
-    def _add(self, node: Node, sources: list[Node]) -> None:
-        graph, command = self.graph, node.command
+    def _plan(self, command: Command, wait_for: Prerequisites) -> Node:
+        """Make it a node of the graph."""
+        graph = self.graph
+        if self._check_buffers(command):
+            graph.gate.review(command.uses)
+        command.locate()
+        sources = self.nodes_of(wait_for) if wait_for else []
+        node = graph.new_node(command)
         after: list[Node] = []
-        command.plan(node, self, after, sources)
+        self._plan_node(node, after, sources)
         graph.add(node, after, sources, True)
         if graph.runnable or graph.cascades:
             graph.advance()
         if node.state == HELD:
             # A burst begins with a short queue, which would run dry before the usual poll.
             self._poll_at = min(self._poll_at, graph.serial + graph.pending) - 3
+            graph.follow_until = min(graph.follow_until, self._poll_at)
             command.hold(node)
+        return node
 
-    def _refused(self, node: Node, error: Exception) -> Node:
-        """Its starter has raised. The graph takes it from here, as if it had started it."""
-        graph, command = self.graph, node.command
+    def refused(self, command: Command, error: Exception) -> Node:
+        """It was to follow, and raised. The graph takes it from here, as if it had started it."""
+        graph = self.graph
         after: list[Node] = []
         sources: list[Node] = []
-        command.plan(node, self, after, sources)
+        if command.migrates:
+            node = graph.helper(command)
+            command.uses[0][0].note_arrival(node, *command.uses[0][1:3])
+        else:
+            self._plan_node(node := graph.new_node(command), after, sources)
         if graph.enter(node, after, sources):
             command.timeline.refused(node, error)  # type: ignore[union-attr]
-        graph.advance()
-        self._progress.nudge()
+        if not command.migrates:
+            graph.advance()
+        self.progress.nudge()
         return node
+
+    def _plan_node(self, node: Node, after: list[Node], sources: list[Node]) -> None:
+        if self._op is not None:
+            node.internal, node.op, node.priority = True, self._op, self.graph.callers_priority()
+        node.command.plan(node, self, after, sources)
 
     def record(
         self,
@@ -302,23 +301,30 @@ class Planner:
     def nodes_of(self, wait_for: Prerequisites) -> list[Node]:
         return [p if isinstance(p, Node) else self._events.node_for(p) for p in wait_for]
 
-    def _keep_up(self) -> None:
-        """While the caller enqueues, the loop does not run, and the devices must not wait."""
-        self._progress.attend(demand=True)
-        room = self._max_pending - self.graph.pending
-        self._poll_at = self.graph.serial + min(room, _POLL_EVERY)
-        if room <= 0:
-            raise OverloadedError(
-                f"{self._max_pending:,} Ops are pending, which is max_pending. Await some, "
-                "or pace the producer with `await rt.throttle()`."
-            )
+    def _keep_up(self) -> bool:
+        """While the caller enqueues, the loop does not run, and the devices must not wait. Returns
+        what `begin` does."""
+        graph = self.graph
+        if graph.serial >= self._poll_at or perf_counter() > self.progress.poll_by:
+            self.progress.attend(demand=True)
+            room = self._max_pending - graph.pending
+            self._poll_at = graph.serial + min(room, _POLL_EVERY)
+            if room <= 0:
+                graph.follow_until = 0
+                raise OverloadedError(
+                    f"{self._max_pending:,} Ops are pending, which is max_pending. Await some, "
+                    "or pace the producer with `await rt.throttle()`."
+                )
+        is_free = not (self._filters or graph.observers)
+        graph.follow_until = self._poll_at if is_free else 0
+        return is_free
 
     def withdraw(self, node: Node) -> bool:
         """Without the lock."""
-        with self._lock:
+        with self.lock:
             withdrawn = self.graph.withdraw(node)
             self.graph.advance()
-            self._progress.nudge()
+            self.progress.nudge()
             return withdrawn
 
 

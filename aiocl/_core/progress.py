@@ -35,6 +35,7 @@ _ATTENTION = 1e-3
 _LATE = 2.5e-3  # Half of the time for which Python code may keep the GIL from another thread.
 _AWAY_FOR = 0.02  # After one late turn, the next ones are expected to be late for this long.
 _LONGEST_TURN = 2e-3
+_COLLECT_EVERY = 0.01
 _SHORTEST_SLEEP = 70e-6  # With less, the thread would hardly leave its core.
 _LONGEST_SLEEP = 0.016  # While a driver has work.
 
@@ -51,7 +52,7 @@ class Progress:
     def __init__(self, lock: Lock, graph: Graph) -> None:
         self.timelines: list[Timeline] = []
         self.limiters: list[Limiter] = []
-        self.collectors: list[Callable[[], None]] = []  # Called after each `nudge`.
+        self.collectors: list[Callable[[], None]] = []  # They take back dropped memory.
         self.chores: dict[Chore, None] = {}
         self.sweeper = Sweeper()
         self.poll_by = 0.0  # Whoever enqueues after this time must `attend`.
@@ -65,9 +66,9 @@ class Progress:
         self._posted: deque[Callable[[], None]] = deque()
         self._noted = False
         self._attended_until = 0.0
-        self._away_until = 0.0
+        self._away_until = self._collect_at = 0.0
         self._next_look = Deadline()  # The thread's.
-        self._stopped = False
+        self.is_stopped = False
         self._last_act: Callable[[], None] | None = None
         self.thread = HelperThread("progress", self._serve)
 
@@ -89,7 +90,7 @@ class Progress:
     def advance(self, demand: bool = False) -> bool:
         """Move on what can move. Returns whether a command has finished."""
         finished = False
-        if self._stopped:
+        if self.is_stopped:
             return False
         for timeline in self.timelines:
             if timeline.inflight and timeline.poll(demand):
@@ -98,8 +99,6 @@ class Progress:
             self._noted = False  # First, so that a note that comes meanwhile is not missed.
             while self._posted:
                 self._posted.popleft()()
-            for collect in self.collectors:
-                collect()
         graph = self._graph
         if graph.runnable or graph.cascades:
             graph.advance()
@@ -130,6 +129,8 @@ class Progress:
             self._set_away(0.0)
         if self._dozing or self._next_look.due < self._attended_until:
             self._stand_by()
+            if now > self._collect_at:
+                self._collect(now)
         return finished
 
     def hand_over(self, back_at: float = 0.0) -> None:
@@ -140,13 +141,13 @@ class Progress:
     def deliver(self, callback: Callable[..., None], *args: object) -> None:
         """Helper thread, without the lock. Call back under it, and advance."""
         with self._lock:
-            if not self._stopped:
+            if not self.is_stopped:
                 callback(*args)
                 self._take_turn()
 
     def post(self, callback: Callable[[], None]) -> None:
         """Any thread, also in a finaliser. Call back under the lock soon."""
-        if not self._stopped:
+        if not self.is_stopped:
             self._posted.append(callback)
             self.nudge()
 
@@ -159,8 +160,8 @@ class Progress:
 
     def stop(self, last_act: Callable[[], None] | None) -> None:
         """Nothing advances from now on. The progress thread ends, after its `last_act`."""
-        if not self._stopped:
-            self._stopped, self._last_act = True, last_act
+        if not self.is_stopped:
+            self.is_stopped, self._last_act = True, last_act
             self._next_look.move(0.0)
 
     def join_waiters(self) -> None:
@@ -172,7 +173,7 @@ class Progress:
     def _serve(self) -> None:
         """The progress thread."""
         look = self._next_look
-        while not self._stopped:
+        while not self.is_stopped:
             look.wait()
             now = perf_counter()
             try:
@@ -201,7 +202,14 @@ class Progress:
         self.advance()
         while (graph.runnable or graph.cascades) and perf_counter() < end:
             self.advance()
+        self._collect(end)
         self._plan_next_look()
+
+    def _collect(self, now: float) -> None:
+        """Not at every poll: a program that drops buffers soon makes others, which take over."""
+        self._collect_at = now + _COLLECT_EVERY
+        for collect in self.collectors:
+            collect()
 
     def _plan_next_look(self) -> None:
         now = perf_counter()
@@ -238,7 +246,7 @@ class Progress:
         """Have the thread look just after the loop's attention has lapsed, and no sooner."""
         look, lapse = self._next_look, self._attended_until
         self._dozing = False
-        if not self._stopped and not lapse <= look.due <= lapse + look.step:
+        if not self.is_stopped and not lapse <= look.due <= lapse + look.step:
             look.move(lapse + look.step)
 
     def _wait(self, timeline: Timeline, event: api.Event) -> None:

@@ -94,8 +94,7 @@ class Scope:
         """Rule 2. Newest first: by the time a node is judged, its unwanted dependents are gone."""
         wanted: dict[Node, set[Node]] = {}
         for node in reversed(list(self.nodes)):
-            # An Op that has uses of its own answers for its members.
-            members = () if node.command.uses else node.members
+            members = () if node.command.answers_for_members else node.members
             if node.state == HELD and all(
                 self._owns_outputs(each) and not _is_needed(each, wanted)
                 for each in (node, *members)

@@ -32,6 +32,10 @@ class HostSource:
         self.may_be_taken = may_be_taken
         self.lent_to: weakref.ref[Storage] | None = None  # Set if the array is the user's.
 
+    @property
+    def is_packed(self) -> bool:
+        return type(self.bytes) is not Unpacked
+
     def is_current(self) -> bool:
         """Whether a later Op could still read a lent array."""
         storage = self.lent_to() if self.lent_to else None
@@ -47,6 +51,7 @@ class Storage(Coherence):
     release: Node | None = None  # Frees the memory, after every pending use.
     moved = False  # Between devices, since a launch last looked.
     bounces = 0
+    is_adopted = False  # One of its blocks is somebody else's memory.
 
     def __init__(
         self, owner: object, nbytes: int, source: HostSource | None = None, node: Node = GIVEN

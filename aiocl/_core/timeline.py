@@ -17,7 +17,7 @@ Riders do not count towards the limit.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from time import perf_counter, perf_counter_ns
 from typing import Any, Protocol
@@ -27,6 +27,7 @@ from aiocl._core.failures import Failure
 from aiocl._core.graph import Graph, Spoils
 from aiocl._core.node import SUBMITTED, Command, Node
 from aiocl._core.priorities import NodeLine
+from aiocl._core.scopes import current_scope
 from aiocl._driver import api, gil
 from aiocl._driver.threads import SHORTEST_NAP, nap_after
 
@@ -35,9 +36,11 @@ _MOST, _MOST_AWAY = 64, 256
 _MOST_RIDERS = 128
 _WINDOW_AWAY = 0.016
 _LOOK_BACK = 8  # Riders in a row, after which transfers take their own timelines.
+_TRIFLE = 100e-6  # Below this, the times of commands make no difference to anything.
 _EARLY = 150e-6  # How long before an expected end the progress thread wakes.
 
 
+_new = object.__new__
 _pace_of, _weight_of = attrgetter("command.pace"), attrgetter("weight")
 _seconds_of = attrgetter("command.pace.seconds")
 
@@ -57,6 +60,13 @@ class Queued(Command):
     def host_memory(self) -> object:
         """What the driver's command reads or writes there."""
         return None
+
+
+class Step(Queued):
+    """Stands for the commands of many calls, so that a call that is submitted at once makes none.
+    Its node keeps the `call`, from which `command_for` makes the command if that is needed."""
+
+    __slots__ = ()
 
 
 class Detour(Exception):
@@ -116,9 +126,14 @@ class Timeline:
         self._queues = {profile: self.queue}  # By whether they record times.
         graph.timelines.append(self)
 
-    def has_room(self) -> bool:
-        """Whether any command could be submitted now."""
-        return self.count < self.limit and self.load < self.window and not self.line
+    def makes_room(self) -> bool:
+        """Whether any command could be submitted now. If only the limit is in the way, a poll costs
+        less than holding the command, and raises the limit too."""
+        if self.line or self.load >= self.window:
+            return False
+        if self.count < self.limit:
+            return True
+        return bool(self.limit) and self.poll(True) and self.count < self.limit and not self.line
 
     def takes_rider(self, prerequisites: list[Node] | None, load: float) -> bool:
         """Whether a transfer could join without waiting for any unrelated kernel. With None, only a
@@ -136,8 +151,7 @@ class Timeline:
         return len(inflight) < _LOOK_BACK
 
     def submit(self, node: Node) -> None:
-        """Give the driver a node's command, whether it has waited or not. If this raises, the
-        caller tells `refused`."""
+        """Give the driver a node's command. If this raises, the caller tells `refused`."""
         command: Any = node.command
         inflight = self.inflight
         if inflight:
@@ -151,12 +165,55 @@ class Timeline:
         node.timeline = self
         inflight.append(node)
         self.load += command.pace.seconds
-        if node.watched:
-            self.count += node.weight
-            if node.earlier_events:
-                self._needs_care = True
+        self.count += 1
+
+    def push(self, step: Step, call: object, event: api.Event, began: float) -> Node:
+        """The driver has been given a step's call, as an Op. A burst spends its time here."""
+        graph = self._graph
+        node = _new(Node)  # Calling the class would add a twentieth to a launch.
+        node.command = step
+        node.call = call
+        node.name = step.name
+        node.device = step.device
+        node.event = event
+        node.timeline = self
+        node.state = SUBMITTED
+        node.failure = node.cleanup = None
+        node.watched = False
+        node.serial = graph.serial = graph.serial + 1
+        graph.pending += 1
+        if current_scope.get() is not None:
+            graph.enter_scope(node)
+        if self.inflight:
+            self.unflushed = True
         else:
-            self.count += 1
+            self._get_going(began)
+        self.inflight.append(node)
+        self.load += step.pace.seconds
+        self.count += 1
+        return node
+
+    def push_rider(
+        self,
+        step: Step,
+        call: object,
+        event: api.Event,
+        began: float,
+        cleanup: Callable[[Node], None],
+        internal: bool = False,
+    ) -> Node:
+        node = self.push(step, call, event, began)
+        node.cleanup, node.weight = cleanup, 0
+        self.count -= 1
+        if internal:
+            node.internal, node.scope = True, None
+            self._graph.pending -= 1
+        return node
+
+    def note_several(self, node: Node, earlier: Sequence[api.Event], weight: int) -> None:
+        """From `Queued.submit`: the driver has had several commands for this node."""
+        node.earlier_events, node.weight, self._needs_care = earlier, weight, True
+        self.count += weight - 1
 
     def offer(self, node: Node, first_in_line: bool = False, rides: bool = False) -> bool:
         """Submit a node of the graph, or else put it in line and return False."""
@@ -231,13 +288,11 @@ class Timeline:
                         break
                     trouble = True
                 count += 1
-            for node in inflight[:count] if self._needs_care else ():
-                trouble = trouble or node.failure is not None
-                for earlier in node.earlier_events:  # `_status_of` would wait for each.
-                    trouble = trouble or query(earlier, what) != 0
             if not count:
                 self._running_at, self._just_ended = perf_counter(), False
                 return False
+            if self._needs_care and not trouble:
+                trouble = any(map(_has_trouble, inflight[:count]))
             if not trouble:  # Only a wait is a synchronisation point.
                 (gil.wait if self.away else api.wait)(inflight[count - 1].event)
         except api.Error as error:
@@ -284,7 +339,9 @@ class Timeline:
     def _resize(self, finished: list[Node], demand: bool) -> None:
         """Learn from the time that `finished` took, and set the limit."""
         inflight, now = self.inflight, perf_counter()
-        if len(finished) == 1:
+        if self.load < _TRIFLE and now - self._since < _TRIFLE:
+            pass  # They were expected to be brief, and were.
+        elif len(finished) == 1:
             first = _pace_of(finished[0])
             # It ended at some time after it was last seen running.
             least, most = self._running_at - self._since, now - self._since
@@ -437,7 +494,15 @@ class Timeline:
 
 
 def _remains(node: Node) -> object:
-    return node.event, command_of(node).host_memory()
+    return node.event, node.call, command_of(node).host_memory()
+
+
+def _has_trouble(node: Node) -> bool:
+    """Of a node whose last command has succeeded. `_status_of` would wait for each."""
+    for event in node.earlier_events:
+        if api.query(event, api.STATUS):
+            return True
+    return node.failure is not None
 
 
 def _status_of(node: Node) -> int:

@@ -85,7 +85,7 @@ class Loop(ABC):
 
     @abstractmethod
     def park(self, waiters: Waiters, done: Callable[[], object]) -> Generator[Any, Any, None]:
-        """Sleep until `wake_all(waiters)`, unless `done()` is true already."""
+        """Sleep until `wake_all(waiters)`, or only for a checkpoint if `done()` is true already."""
 
     async def wait(self, waiters: Waiters, done: Callable[[], object]) -> None:
         while not done():

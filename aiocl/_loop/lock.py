@@ -37,10 +37,12 @@ class Lock:
     def __enter__(self) -> None:
         self.acquire()
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         self.release()
         if self.afterwards or signals.deferred:
             self.released()
+
+    leave = __exit__
 
     def released(self) -> None:
         """Do what was put off."""

@@ -72,7 +72,9 @@ class AsyncioLoop(Loop):
         future: asyncio.Future[None] = self._loop.create_future()
         try:
             waiters[future] = self._wake
-            if not done():
+            if done():
+                yield
+            else:
                 yield from future
         finally:
             waiters.pop(future, None)

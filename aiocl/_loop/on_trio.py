@@ -101,7 +101,10 @@ class TrioLoop(Loop):
         sleeper = _Sleeper()
         try:
             waiters[sleeper] = self._wake
-            if not done():
+            if done():
+                sleeper.task = None
+                yield from self.checkpoint()
+            else:
                 yield from trio.lowlevel.wait_task_rescheduled(sleeper.abort).__await__()
         finally:
             sleeper.task = None

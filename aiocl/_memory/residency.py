@@ -18,7 +18,7 @@ from operator import itemgetter
 from typing import Any
 
 from aiocl._core.coherence import Place
-from aiocl._core.node import Node
+from aiocl._core.node import GIVEN, Node
 from aiocl._core.storage import HostSource, OnHost, Storage
 from aiocl._core.sweeper import Sweeper
 from aiocl._driver import api, blocks
@@ -86,7 +86,7 @@ class DeviceMemory:
 
     # What commands ask for.
 
-    def block_of(self, storage: Storage, node: Node, lo: int) -> Block:
+    def block_of(self, storage: Storage, node: Node = GIVEN, lo: int = 0) -> Block:
         """The memory in which `node` uses the bytes from `lo` on. The block starts at its `lo`."""
         block = storage.blocks.get(self)
         if block is not None:
@@ -96,12 +96,32 @@ class DeviceMemory:
                 if granted is storage and start <= lo < end and isinstance(where, Block):
                     return where
             raise AssertionError(f"{node.describe()} uses memory that it was not granted.")
-        if self.dropped:
-            self.collect()
         if self._claims:
             self.cancel_claim(storage)
-        block = self.take(storage.nbytes, storage.image)
+        if self.dropped:
+            block = self._take_over(storage)
+        if block is None:
+            block = self.take(storage.nbytes, storage.image)
         self.assign(storage, block)
+        return block
+
+    def _take_over(self, storage: Storage) -> Block | None:
+        """A block that has just been dropped, if it is of the very size. It skips the pool."""
+        owner = self.dropped.pop()
+        block = owner.block
+        if (
+            block.nbytes != storage.nbytes
+            or owner.image is not storage.image
+            or block.lent
+            or block.adopted
+            or block.borrowed
+            or self._owners.get(block) is not owner
+        ):
+            self._vacate(owner)
+            self.collect()
+            return None
+        self.used -= block.nbytes
+        block.image_is_current = False
         return block
 
     def block_to_write(self, storage: Storage, node: Node, lo: int) -> Block:
@@ -231,6 +251,8 @@ class DeviceMemory:
         """Drivers allocate lazily or overcommit, and report a shortage too late. So this counts."""
         if self._escaped:
             self.recheck_escaped(2)
+        if self.dropped:
+            self.collect()
         if not self._has_room(nbytes):
             raise MemoryError
         # Rounded sizes share pooled blocks. The limit counts exact ones, so rounding is rationed.

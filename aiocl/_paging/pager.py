@@ -62,17 +62,16 @@ class Pager:
             self._ration()
         self._page(plain)
 
-    def keeps(self, uses: Sequence[Use]) -> bool:
+    def review(self, uses: Sequence[Use]) -> None:
         """Rule 3."""
         paged = {storage for storage, _, _, _ in uses if storage.paged}
         if self._graph.is_rationed or not all(map(self._can_be_plain, paged)):
             self.take(uses)
-            return True
+            return
         for storage in paged:
             storage.paged = False
             for line in self._lines.values():
                 line.room.hand_back(storage)
-        return False
 
     def _can_be_plain(self, storage: Storage) -> bool:
         holdings = (line.room.find(storage) for line in self._lines.values())

@@ -13,7 +13,7 @@ from aiocl._core.graph import Graph
 from aiocl._core.node import READ, WRITE, Command, Node
 from aiocl._core.priorities import HIGHEST
 from aiocl._paging.line import Line
-from aiocl._paging.request import Request
+from aiocl._paging.request import NO_WORK, Request
 
 _EVICTIONS_AT_ONCE = 8
 
@@ -115,7 +115,7 @@ class Register:
 
     # Leaving.
 
-    def remove(self, node: Node) -> Request:
+    def remove(self, node: Node) -> None:
         request = self.requests.pop(node)
         if node.failure is None and not isinstance(node.command, Composite):  # Its members have.
             self._commit(request)
@@ -140,7 +140,7 @@ class Register:
             request.on_end(node)
             request.on_end = None
         self.revoke(request)
-        return request
+        request.work = NO_WORK  # A line may keep the request for a while, but not its buffers.
 
     def _commit(self, request: Request) -> None:
         """What it wrote has a new home, and is out of date on the other devices."""

@@ -11,7 +11,7 @@ from aiocl._paging.holding import Extent, Holding
 Need = tuple[Holding, int, int, int]  # A range, and READ or WRITE.
 
 
-_NO_WORK = Work("nothing")
+NO_WORK = Work("nothing")
 
 
 class Request:
@@ -41,7 +41,7 @@ class Request:
 
     def __init__(self, node: Node, serial: int) -> None:
         self.node = node
-        self.work = node.command if isinstance(node.command, Work) else _NO_WORK
+        self.work = node.command if isinstance(node.command, Work) else NO_WORK
         self.serial = serial  # Its place in call order.
         self.needs: list[Need] = []  # On the node's device.
         self.origins: list[Need] = []  # What it fetches from any device, evicted or not.

@@ -101,6 +101,7 @@ class Buffers:
             mode = READ_WRITE
             if storage is None or storage.released:
                 storage = self._adopted[memory.int_ptr] = Storage(planner, memory.size)
+                storage.is_adopted = True
                 storage.scope = None  # Its data is older than any scope.
                 device.memory.assign(storage, Block(memory, memory.size, adopted=True))
                 mode = WRITE

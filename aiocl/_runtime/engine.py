@@ -11,6 +11,7 @@ from aiocl._commands.builds import Builds, Compiler
 from aiocl._commands.context import Context
 from aiocl._commands.device import DeviceState
 from aiocl._commands.migrations import Mover
+from aiocl._commands.riders import Riders
 from aiocl._commands.staging import CopyThreads
 from aiocl._commands.transfers import Host
 from aiocl._core.admission import Admission
@@ -72,6 +73,7 @@ class Engine:
         )
         self.devices: list[DeviceState] = []
         self.contexts: list[Context] = []
+        self.riders: dict[object, Riders] = {}  # By each device's compute timeline.
         self.lock = lock = Lock(home)
         self.admission = Admission(home, lock)
         self.debug = settings.debug
@@ -105,6 +107,8 @@ class Engine:
             self.admission, lock, graph, progress, events, self.mover, max_pending
         )
         self.buffers = Buffers(self.admission, self.planner, host, self.pager, self.snapshots)
+        if settings.profile:  # It is the graph that notes the times of the host's own copies.
+            self.planner.add_filter(lambda commands, wait_for: commands)
         progress.thread.start()
 
     def add_devices(self, devices: list[api.Hardware]) -> None:
@@ -140,6 +144,8 @@ class Engine:
                 self.pager.refused,
             )
             self.devices.append(device)
+            riders = self.mover.riders[device] = Riders(device, self.host, self.planner)
+            self.riders[device.compute] = riders
             if device.quirks.needs_idle and context.scratch is None:
                 context.scratch = api.make_context(members)
             if device.quirks.stages and self.pinned.queue is None:
@@ -224,17 +230,15 @@ class Engine:
 
     def observe(self, observer: Observer, on: bool) -> None:
         """While there is an observer, the queues record times."""
+        graph, is_in_mid_plan = self.graph, self.lock.is_held()
         with self.lock:
-            observers = self.graph.observers
             # A new list, since an observer may leave while the graph is telling it of a node.
-            observers = (
-                [*observers, observer] if on else [o for o in observers if o is not observer]
-            )
-            self.graph.observers = observers
-            if len(observers) == on and not self.profile and not self.admission.closing:
-                if on:
+            others = [each for each in graph.observers if each is not observer]
+            graph.observers, graph.follow_until = [*others, observer] if on else others, 0
+            if not self.profile:
+                if on or not is_in_mid_plan:
                     self._change_queues()
-                self.progress.post(self._change_queues)  # An observer may leave in mid-plan.
+                self.progress.post(self._change_queues)
 
     def _change_queues(self) -> None:
         for device in self.devices:

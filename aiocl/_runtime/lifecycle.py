@@ -96,7 +96,7 @@ class Lifecycle:
         if not engine.admission.closing:
             engine.admission.close()
             # For the calls of other threads that are past their first check.
-            engine.planner.filters.insert(0, lambda *_: engine.admission.refuse())
+            engine.planner.add_filter(lambda *_: engine.admission.refuse(), first=True)
             engine.lock.wake(engine.graph.throttled)
             self._barrier = engine.graph.barrier()
             engine.progress.chores[self] = None

@@ -13,8 +13,9 @@ from time import perf_counter
 from typing import Any
 
 from aiocl._core.graph import Graph
+from aiocl._core.node import FAILED, Node
 from aiocl._core.progress import Progress
-from aiocl._core.timeline import command_of
+from aiocl._core.timeline import Timeline, command_of
 from aiocl._driver.threads import SPIN_SECONDS, yield_core
 from aiocl._loop import Lock, Loop, Steps, Waiters, current_loop, sleep_until
 from aiocl._loop.signals import deferred
@@ -55,15 +56,48 @@ class Waiting:
         """Any thread. The loop on which tasks may be waiting."""
         return next((loop for loop in (self._home, self._guest) if loop.is_running()), None)
 
-    def until(
-        self, done: Callable[[], object], waiters: Callable[[], Waiters]
-    ) -> Generator[Any, Any, None]:
-        """Wait until `done()`, with at least one checkpoint. `waiters()` is woken by then."""
-        loop = self.loop()
-        yield from loop.checkpoint()
-        if done():
+    def for_node(self, node: Node) -> Generator[Any, Any, None]:
+        """Wait until it is done, with at least one checkpoint.
+
+        A brief command ends within that turn of the loop, and then only its timeline is polled.
+        """
+        loop = self._home if self._home.is_current() else self.loop()
+        if node.state >= FAILED or not (self._polling or self._ticking):
+            yield from loop.checkpoint()
+            if node.timeline is not None and node.state < FAILED:
+                self._glance_at(node.timeline)
+            if node.state < FAILED:
+                yield from self._until(loop, node.is_done, node.waiting_list, False)
             return
-        if not self._polling:
+        # Another task polls, so this one sleeps at once.
+        self._sleepers += 1
+        try:
+            yield from loop.park(node.waiting_list(), node.is_done)
+        finally:
+            self._sleepers -= 1
+        if node.state < FAILED:
+            yield from self._until(loop, node.is_done, node.waiting_list, False)
+
+    def _glance_at(self, timeline: Timeline) -> None:
+        lock = self._lock
+        lock.acquire()
+        try:
+            if timeline.inflight and not self._progress.is_stopped:
+                timeline.poll(False)
+        finally:
+            lock.release()
+            if lock.afterwards or deferred:
+                lock.released()
+
+    def _until(
+        self, loop: Loop, done: Callable[[], object], waiters: Callable[[], Waiters], first: bool
+    ) -> Generator[Any, Any, None]:
+        """Wait until `done()`, by which time `waiters()` is woken."""
+        if first:
+            yield from loop.checkpoint()
+            if done():
+                return
+        if not (self._polling or self._ticking):
             self._polling, self._spin_until = True, 0.0
             try:
                 while (worth_it := self._poll(done)) and not done():
@@ -83,13 +117,13 @@ class Waiting:
                 self._sleepers -= 1
 
     async def wait(self, waiters: Waiters, done: Callable[[], object]) -> None:
-        """`until`, for use in a coroutine."""
-        await Steps(self.until(done, lambda: waiters))
+        """Wait until `done()`, with at least one checkpoint. `waiters` is woken by then."""
+        await Steps(self._until(self.loop(), done, lambda: waiters, True))
 
     def block(
         self, done: Callable[[], object], waiters: Callable[[], Waiters], deadline: float
     ) -> bool:
-        """`until`, for a thread that runs no loop. Returns False at the deadline."""
+        """`wait`, for a thread that runs no loop. Returns False at the deadline."""
         self._spin_until = 0.0
         while not done():
             if not self._poll(done) or perf_counter() >= deadline:

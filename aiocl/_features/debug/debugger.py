@@ -30,7 +30,7 @@ class Debugger:
     def __init__(self, engine: Engine) -> None:
         self._lock = engine.lock
         self._progress = engine.progress
-        engine.planner.filters.append(self._filter)
+        engine.planner.add_filter(self._filter)
         engine.graph.observers.append(self)
         if not faulthandler.is_enabled():
             with contextlib.suppress(OSError, RuntimeError):  # The process has no such stream.

@@ -14,18 +14,19 @@ from aiocl._api import checks
 from aiocl._api.access import Access, In, check_usable
 from aiocl._api.buffer import Buffer, S
 from aiocl._api.device import Device
+from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.program import Kernel, Program
 from aiocl._build.preprocess import code_of
 from aiocl._build.signatures import COMPLEX
 from aiocl._commands.transfers import Read
-from aiocl._core.node import READ, WRITE, Command
+from aiocl._core.node import READ, WRITE
 from aiocl._core.storage import Storage
 from aiocl._driver import arrays, layout
 from aiocl._errors import BuildError
 from aiocl._features.expressions import text
 from aiocl._features.expressions.text import EACH, FINAL, LOOPING, SPREADING, Expression
-from aiocl._features.placing.candidates import Auto
+from aiocl._features.placing.candidates import Auto, Candidates
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -173,7 +174,7 @@ class _Generated:
                 "the order of the elements. Pass a copy for the one that is read."
             )
 
-    def _describe(
+    def _call(
         self,
         device: Device | Auto,
         groups: int,
@@ -181,8 +182,8 @@ class _Generated:
         args: tuple[Any, ...],
         spread: int,
         last: tuple[Any, ...] = (),
-    ) -> Command:
-        """`args` end with the length."""
+    ) -> tuple[Launcher | Candidates, tuple[Any, Any, None, tuple[Any, ...]]]:
+        """Who launches it, and with what. `args` end with the length."""
         kernel, items = EACH, groups * group
         if spread:
             self._check_spread(device, args, spread)
@@ -192,7 +193,7 @@ class _Generated:
         if kernel is not EACH:
             args = *args, spread
         launcher = self._kernels[kernel]._launcher_for(device)
-        return launcher.command_for(_size(items), _size(group), None, args + last)
+        return launcher, (_size(items), _size(group), None, args + last)
 
     def _check_spread(self, device: Device | Auto, args: tuple[Any, ...], spread: int) -> None:
         signature = self._kernels[EACH]._signature(device)
@@ -238,8 +239,9 @@ class ElementwiseKernel(_Generated):
         group, sizes = self._facts_for(device)
         length, spread = self._measure(args, sizes)
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
-        command = self._describe(device, -(-length // group), group, (*args, length), spread)
-        return Op(runtime, runtime._planner.submit(command, after))
+        launcher, call = self._call(device, -(-length // group), group, (*args, length), spread)
+        node = None if after else launcher.recall(*call)
+        return Op(runtime, node or launcher.launch(*call, after))
 
 
 class ReductionKernel(_Generated, Generic[S]):
@@ -300,17 +302,18 @@ class ReductionKernel(_Generated, Generic[S]):
         if length > _FOR_ONE_GROUP * group:
             groups = min(-(-length // (_FOR_EACH_ITEM * group)), _MOST_GROUPS)
         parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
-        commands = [self._describe(device, groups, group, (*args, length), spread, (parts,))]
+        launcher, call = self._call(device, groups, group, (*args, length), spread, (parts,))
+        commands = [launcher.describe(*call)]
         if parts is not result:
             final = self._kernels[FINAL]._launcher_for(runtime._devices[commands[0].device.index])
             size = _size(group)
-            commands.append(final.command_for(size, size, None, (parts, groups, result)))
+            commands.append(final.describe(size, size, None, (parts, groups, result)))
         if out is not None:
-            return Op(runtime, planner.submit_in_turn(commands, after))
+            return Op(runtime, planner.submit_all(commands, after, in_turn=True))
         array, flat = layout.empty((1,), self._dtype)
         use = result._storage, 0, flat.size, READ
         commands.append(Read("read", runtime._engine.host, use, array, flat))
-        node = planner.submit_in_turn(commands, after)
+        node = planner.submit_all(commands, after, in_turn=True)
         node.name = self._name
         return Op(runtime, node, _Scalar([array]))
 

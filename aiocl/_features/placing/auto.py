@@ -81,6 +81,12 @@ class Choice:
 _STAYS = Choice("it has the data, and the launch is brief", [])
 
 
+def is_brief(entry: Entry) -> bool:
+    """Whether a kernel has not become slow on a device, and that has little else to do."""
+    timeline = entry.device.compute
+    return entry.seconds < _SHORT_WAIT > timeline.load and not (timeline.line or entry.device.lost)
+
+
 def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | None:
     """Under the lock. Comparing the devices takes longer than a brief launch does, and is not
     needed if one of them has all the data and little else to do."""
@@ -89,7 +95,7 @@ def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | Non
         speed, device, has_some = costs.known_speed(entry, items), entry.device, False
         if speed is None or not speed.is_measured or speed.seconds * items > _NEGLIGIBLE:
             continue
-        if entry.seconds > _SHORT_WAIT and not costs.is_awake:  # It may have become slow.
+        if not (costs.is_awake or is_brief(entry)):
             continue
         for storage, lo, hi, _ in launch.uses:
             segment = storage.whole or storage.containing(lo, hi)

@@ -7,13 +7,14 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from aiocl._api import checks
-from aiocl._api.buffer import Data
+from aiocl._api.buffer import Buffer, Data
 from aiocl._api.launcher import Launcher
 from aiocl._commands.kernels import Entry
 from aiocl._commands.launch import Launch
-from aiocl._core.node import FEW, READ, Command
+from aiocl._core.node import FEW, READ, Command, Node
+from aiocl._core.planner import Prerequisites
 from aiocl._errors import DeviceLostError
-from aiocl._features.placing.auto import for_good, place, stay
+from aiocl._features.placing.auto import for_good, is_brief, place, stay
 from aiocl._features.placing.costs import Costs
 
 if TYPE_CHECKING:
@@ -56,15 +57,20 @@ def distances(costs: Costs, devices: Sequence[Device], item: object) -> dict[Any
     return None if seconds is None else dict(zip(devices, seconds, strict=True))
 
 
+def _is_same_size(work: Any, other: Any) -> bool:
+    return type(work) is type(other) is tuple and work == other
+
+
 class Candidates:
     """A kernel's launchers for some devices, of which the runtime is to choose."""
 
-    __slots__ = ("_engine", "_name", "_peers", "_runtime")
+    __slots__ = ("_engine", "_name", "_peers", "_runtime", "_stayed")
 
     def __init__(self, name: str, runtime: Runtime, launchers: Sequence[Launcher]) -> None:
         self._name = name
         self._runtime = runtime
         self._engine = runtime._engine
+        self._stayed: tuple[Launcher | None, Any, list[int]] = None, None, []
         self._take(launchers)
 
     def _take(self, launchers: Sequence[Launcher]) -> None:
@@ -85,20 +91,49 @@ class Candidates:
         peers = self._peers
         for launcher, entries in peers.items():
             try:
-                return launcher, launcher.command_for(work, group, offset, args), entries
+                return launcher, launcher.describe(work, group, offset, args), entries
             except (TypeError, ValueError):
                 if launcher is next(reversed(peers)):
                     raise
         raise DeviceLostError(f"{self._name}: every device that it may run on has been lost.")
 
-    def command_for(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
+    def recall(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Node | None:
+        """If the last launch stayed with its data, one that is just like it goes there too."""
+        launcher, last_work, positions = self._stayed
+        if launcher is None or (work is not last_work and not _is_same_size(work, last_work)):
+            return None
+        timeline = launcher.entry.device.compute
+        if not is_brief(launcher.entry) or not self._engine.graph.follow_until:
+            return None
+        try:
+            for at in positions:
+                data = args[at]
+                if (
+                    data if type(data) is Buffer else data._data
+                )._storage.read_lane is not timeline:
+                    return None
+        except (AttributeError, IndexError):
+            return None
+        return launcher.recall(work, group, offset, args)
+
+    def launch(
+        self, work: Any, group: Any, offset: Any, args: tuple[Any, ...], wait_for: Prerequisites
+    ) -> Node:
+        command = self.describe(work, group, offset, args)
+        # Only a launch that has stayed, or had no choice, comes back without a reason.
+        if type(command) is Launch and not self._runtime._recorders.tapes:
+            launcher = next(each for each in self._peers if each.entry is command.entry)
+            positions = [converter.position for converter, _, _ in launcher.accesses(args)]
+            self._stayed = launcher, command.sizes[0], positions
+            return launcher.submit(command, args, wait_for)
+        return self._engine.planner.submit(command, wait_for)
+
+    def describe(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Command:
         _, command, entries = self.describe_for_any(work, group, offset, args)
         if len(entries) > 1 and isinstance(command, Launch):
             with self._engine.lock:
                 command = self._choose(command, entries)
         return command
-
-    recall = describe = command_for  # As a Launcher has them.
 
     def note_moves(self, args: tuple[Any, ...]) -> None:
         """The runtime has chosen them."""

@@ -74,8 +74,7 @@ class SplitKernel:
         split = self._split(launcher, launch, entries, args)
         if split is None:
             self._excuse_one_launch(launch, entries)
-            whole = candidates.command_for(global_size, local_size, None, args)
-            return Op(runtime, engine.planner.submit(whole, after))
+            return Op(runtime, candidates.launch(global_size, local_size, None, args, after))
         commands: Sequence[Command] = [launch]
         # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
         if not any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
@@ -83,7 +82,7 @@ class SplitKernel:
                 commands = pieces = cut(runtime._costs, split, entries)
                 if (debugger := runtime._debugger) is not None:
                     commands = debugger.with_check(split, pieces)
-        return Op(runtime, engine.planner.submit_together(commands, after))
+        return Op(runtime, engine.planner.submit_all(commands, after, in_turn=False))
 
     def _split(
         self, launcher: Launcher, launch: Launch, entries: list[Entry], args: tuple[Any, ...]

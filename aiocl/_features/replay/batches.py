@@ -18,7 +18,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from aiocl._build import offsets
 from aiocl._commands.compute import Computed, Copy, Fill
 from aiocl._commands.device import DeviceState
 from aiocl._commands.kernels import Entry
@@ -60,9 +59,8 @@ class Step:
             return launch.uses[0][2] < fills.REACH
         if not isinstance(launch, Launch) or isinstance(launch, Band):
             return False
-        for _, use, bounded, origin in launch.views:
-            if bounded or use[0].image is not None or origin % offsets.ALIGNMENT:
-                return False
+        if launch.views and launch.offsets() is None:
+            return False
         if launch.views and launch.entry.with_offsets is None:
             launch.build.variant(launch.device, "")
             return False
@@ -77,8 +75,7 @@ class Step:
             return
         entry, values = launch.entry, launch.values
         if launch.views and entry.with_offsets is not None:
-            entry, origins = entry.with_offsets, {view[0]: view[3] for view in launch.views}
-            values = [*values, *(offsets.pack(origins.get(at, 0)) for at in entry.pointers)]
+            entry, values = entry.with_offsets, [*values, *(launch.offsets() or ())]
         if self._entry is None:
             self._key, self._entry = entry.borrow(), entry
         kernel = entry.bind_borrowed(self._key, values)
@@ -149,8 +146,7 @@ class Batch(Computed):
             self._bind(node)
         event = self._steps[0].submit(node, timeline)
         if len(self._steps) > 1:
-            node.earlier_events, node.watched = [event], True
-            node.weight = len(self._steps) - self._launches // 2 + 1
+            timeline.note_several(node, [event], len(self._steps) - self._launches // 2 + 1)
             try:
                 event = self._submit_the_rest(node, timeline)
             except api.Error as error:

@@ -13,7 +13,7 @@ from aiocl._commands.transfers import Write
 from aiocl._core.node import RETIRED, Command, Node
 from aiocl._runtime.engine import Engine
 
-_RECORDED = Command("recorded")
+RECORDED = Command("recorded")
 _entered: ContextVar[tuple[Tape, ...]] = ContextVar("aiocl.tapes", default=())  # Of any runtime.
 
 
@@ -36,7 +36,7 @@ class Tape:
         self.commands += [command for command in commands if command.kind != "join"]
         self.is_empty = False
         node = Node(commands[0])
-        node.command, node.state = _RECORDED, RETIRED
+        node.command, node.state = RECORDED, RETIRED
         return node
 
 
@@ -53,7 +53,7 @@ def _refusal(what: str, remedy: str | None) -> ValueError:
 
 
 def is_recorded(node: Node) -> bool:
-    return node.command is _RECORDED
+    return node.command is RECORDED
 
 
 def no_run(node: Node) -> ValueError:
@@ -69,12 +69,12 @@ class Recorders:
     def __init__(self, engine: Engine) -> None:
         self.tapes: set[Tape] = set()  # Those whose block has not ended. A task may outlive it.
         self._lock = engine.lock
-        self._filters = engine.planner.filters
+        self._planner = engine.planner
 
     def begin(self) -> Tape:
         with self._lock:
             if not self.tapes:
-                self._filters.append(self._filter)
+                self._planner.add_filter(self._filter)
             self.tapes.add(tape := Tape())
         _entered.set((*_entered.get(), tape))
         return tape
@@ -84,7 +84,7 @@ class Recorders:
         with self._lock:
             self.tapes.remove(tape)
             if not self.tapes:
-                self._filters.remove(self._filter)
+                self._planner.remove_filter(self._filter)
         _entered.set(tuple(each for each in _entered.get() if each is not tape))
 
     def _filter(

@@ -84,7 +84,7 @@ class Recording:
                 if engine.admission.closing:
                     engine.admission.refuse()
                 if engine.pager.is_needed and any(use[0].paged for use in script.usage.uses):
-                    engine.pager.keeps(script.usage.uses)
+                    engine.pager.review(script.usage.uses)
                 command, count = script.cut(0, steps)  # One batch is an ordinary command.
             if count < steps:
                 command = Replay(engine.graph, engine.mover, script, rounds)
