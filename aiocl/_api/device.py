@@ -196,7 +196,7 @@ class Device:
         return discovery.matches(self._state.hardware, self.index, selector)
 
     def _job_scope(self, priority: int | None = None) -> ScopeManager:
-        return ScopeManager(self._runtime._open_engine(), priority, of_job=True)
+        return ScopeManager(self._runtime._engine, priority, True)
 
     def _check(self, what: str, argument: str, data: object) -> None:
         self._runtime._engine.admission.check()

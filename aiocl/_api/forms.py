@@ -190,8 +190,8 @@ class _Form:
     def _add_view(self, at: int, view: Buffer, block: str) -> bool:
         data, device = self._data[at], self._launch.device
         in_place = device.quirks.in_place
-        alignment = device.alignment if in_place else offsets.ALIGNMENT
         self.views.append(at)
+        alignment = device.alignment if in_place else self.entry().alignment
         self._guards.append(f"{data}._dtype is {self._constant(view._dtype)}")
         self._guards.append(f"(lo{at} := {data}._lo) < (hi{at} := {data}._hi)")
         if not view._lo and (in_place or self._launch.entry.with_offsets is None):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from aiocl._api import forms
 from aiocl._api.access import Access, add_use
-from aiocl._api.buffer import Data
+from aiocl._api.buffer import Buffer, Data
 from aiocl._api.parameters import DataConverter, LocalConverter, Target, converter_for
 from aiocl._api.sizes import SizeCheck
 from aiocl._build.signatures import Parameter
@@ -32,6 +32,7 @@ class Launcher:
         "_locals",
         "_misses",
         "_name",
+        "_others",
         "_planner",
         "_sizes",
         "entry",
@@ -55,6 +56,7 @@ class Launcher:
             for position, parameter in enumerate(signature)
         ]
         self._data = [each for each in self._converters if isinstance(each, DataConverter)]
+        self._others = [each for each in self._converters if each not in self._data]
         self._locals = [c.position for c in self._converters if isinstance(c, LocalConverter)]
         self._name = name
         self._sizes = SizeCheck(name, entry.limits)
@@ -81,10 +83,9 @@ class Launcher:
         if len(args) != len(self._converters):
             self._refuse_count(args)
         sizes = self._sizes.check(work, group, offset)
-        values = [
-            None if isinstance(converter, DataConverter) else converter.convert(arg)
-            for converter, arg in zip(self._converters, args, strict=True)
-        ]
+        values: list[Any] = [None] * len(args)
+        for converter in self._others:
+            values[converter.position] = converter.convert(args[converter.position])
         if self._locals:
             self._check_local_memory(values, self._locals)
         uses: list[Use] = []
@@ -93,7 +94,9 @@ class Launcher:
             converter.check(data)
             if add_use(self._name, uses, data, mode) is not None:
                 values[converter.position] = data._storage
-                if not converter.takes_storage(data):
+                if (
+                    data._whole is None or type(data) is not Buffer
+                ) and not converter.takes_storage(data):
                     use = data._storage, data._lo, data._hi, mode
                     views.append((converter.position, use, converter.bounded, data._lo))
         if 0 in sizes[0]:

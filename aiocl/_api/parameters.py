@@ -24,6 +24,7 @@ from aiocl._driver.layout import native
 # Types of which `struct` accepts only what a parameter should, so that it can do the checking.
 NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64})
 _REFUSALS = struct.error, OverflowError, TypeError
+_DTYPES = {name: np.dtype("=" + code).name for name, code in FORMATS.items()}
 _C_DATA = ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._SimpleCData
 
 
@@ -181,7 +182,8 @@ class DataConverter(Converter):
 
     def check(self, arg: Any) -> None:
         self._check_kind(arg)
-        check_usable(self.kernel, self.label, arg, self.device, self.owner)
+        if type(arg) is not Buffer or arg._storage.owner is not self.owner:
+            check_usable(self.kernel, self.label, arg, self.device, self.owner)
 
     def takes_storage(self, data: Data) -> bool:
         """Whether the whole buffer can stand for this data."""
@@ -199,17 +201,19 @@ class PointerConverter(DataConverter):
     ) -> None:
         super().__init__(target, position, parameter, mode)
         match = BUILT_IN.fullmatch(parameter.plain or parameter.element)
-        self.element = match and np.dtype("=" + FORMATS[match[1]])
+        self.element = match and np.dtype(_DTYPES[match[1]])
         self.threes = match is not None and match[2] == "3"
 
     def _check_kind(self, arg: Any) -> None:
+        if type(arg) is Buffer and arg._dtype is self.element and not self.threes:
+            return
         if isinstance(arg, Image):
             self.refuse(arg, "Copy the image to a Buffer with device.copy().")
         if type(arg) is not Buffer:
             self.refuse(arg, "Pass a Buffer, made with rt.array() or rt.empty().")
         if self.element is None:
             self._check_records(arg._dtype)
-        elif arg._dtype != self.element or self.threes:
+        else:
             self._check_numbers(arg, self.element)
 
     def _check_records(self, dtype: np.dtype[Any]) -> None:

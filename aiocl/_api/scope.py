@@ -19,7 +19,7 @@ def leave_all_scopes() -> None:
 class ScopeManager:
     __slots__ = ("_engine", "_of_job", "_priority", "_scope")
 
-    def __init__(self, engine: Engine, priority: int | None, *, of_job: bool = False) -> None:
+    def __init__(self, engine: Engine, priority: int | None, of_job: bool = False) -> None:
         self._priority = priority
         self._of_job = of_job
         self._engine = engine
@@ -46,6 +46,8 @@ class ScopeManager:
         traceback: TracebackType | None,
     ) -> None:
         scope, early = self._leave(), True
+        if error is None and scope.ends_quietly():
+            return
         try:
             if error is None:
                 while (node := self._engine.unfinished_in(scope)) is not None:

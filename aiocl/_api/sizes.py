@@ -29,17 +29,19 @@ class SizeCheck:
         )
 
     def check(self, work: Any, group: Any, offset: Any) -> Sizes:
-        _, last_group, last_offset, last = self.last
+        last_work, last_group, last_offset, sizes = self.last
         # Most often only the global size is new, and the others still suit it.
-        suits = group is last_group and offset is last_offset
-        if suits and type(work) is tuple and len(work) == len(last[0]):
+        if group is last_group and offset is last_offset and type(work) is tuple:
             for length in work:
                 if type(length) is not int or not 0 < length < _TOO_LARGE:
                     break
             else:
-                sizes = work, last[1], offset
-                self.last = work, group, offset, sizes
-                return sizes
+                if work == last_work:
+                    return sizes
+                if len(work) == len(sizes[0]):
+                    sizes = work, sizes[1], offset
+                    self.last = work, group, offset, sizes
+                    return sizes
         checked = checks.shape_of(self._labels[0], work) or (1,)
         sides, offset = self._check_together(checked, group, offset)
         sizes = checked, sides or self._limits.default_group(len(checked)), offset

@@ -14,6 +14,8 @@ An offset is negative for a band, if its device has only that band's rows.
 
 from __future__ import annotations
 
+from aiocl._build.alignment import WIDEST
+
 import re
 import struct
 from collections.abc import Mapping
@@ -26,9 +28,7 @@ from aiocl._build.scan import Source
 from aiocl._build.text import without_comments, without_literals
 
 PREFIX = "aiocl_at_"
-# A misaligned vector load crashes, and a cast to a vector does not show in the signature. No
-# type needs more than this.
-ALIGNMENT = 128
+ALIGNMENT = WIDEST  # An offset that is a multiple of this suits any program.
 
 pack = struct.Struct("=q").pack  # An offset as an argument.
 

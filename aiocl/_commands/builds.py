@@ -12,8 +12,10 @@ from typing import Any
 
 from aiocl._build import offsets
 from aiocl._build import preludes as bands
+from aiocl._build.alignment import alignment_of
 from aiocl._build.compiler import Binary, Recipe
 from aiocl._build.limits import limits_of
+from aiocl._build.preprocess import code_of
 from aiocl._build.scan import Source
 from aiocl._build.signatures import Signatures, set_padding
 from aiocl._commands.context import Context
@@ -221,6 +223,7 @@ class Build:
     def _install_variant(self, group: Group, prelude: str, binary: Binary, _: Signatures) -> None:
         """Helper thread."""
         self.binaries.append((group[0].context, binary))
+        alignment = alignment_of(code_of(self.source))
         for device in group:
             kernels, signatures = binary.make_kernels(), self.signatures[device]
             set_padding({name: kernels[name] for name in signatures}, signatures)
@@ -232,7 +235,7 @@ class Build:
                 twin = twins[name] if was_edited else twins.get(offsets.PREFIX + name)
                 # With more registers in use, it might not take the same work-groups.
                 if twin is not None and twin.limits.group_size >= plain.limits.group_size:
-                    twin.take_offsets(pointers)
+                    twin.take_offsets(pointers, alignment)
                     plain.with_offsets = twin
                 if prelude:
                     entry.for_bands[prelude] = plain

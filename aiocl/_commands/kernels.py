@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aiocl._build import offsets
 from aiocl._build.limits import Limits
 from aiocl._build.signatures import Parameter
 from aiocl._commands.device import DeviceState
@@ -40,6 +41,7 @@ class Entry(Pace):
         "_buffers",
         "_numbers",
         "_others",
+        "alignment",
         "device",
         "for_bands",
         "kept",
@@ -69,6 +71,7 @@ class Entry(Pace):
         # An edited kernel behind a prelude is its own.
         self.with_offsets: Entry | None = None
         self.pointers: list[int] = []
+        self.alignment = offsets.ALIGNMENT  # Of those offsets.
         self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.
         self.kernels: dict[str, Any] = kernels  # Emptied when the program is released.
         self.spares: list[str] = []  # The keys there of objects that were borrowed, and are free.
@@ -82,9 +85,9 @@ class Entry(Pace):
         self._numbers = sorted({*range(len(signature))} - {*self._buffers, *self._others})
         self.kept: dict[int, object] = {}  # Those others, as they were last set.
 
-    def take_offsets(self, pointers: list[int]) -> None:
+    def take_offsets(self, pointers: list[int], alignment: int) -> None:
         first = len(self._buffers) + len(self._others) + len(self._numbers)
-        self.pointers = pointers
+        self.pointers, self.alignment = pointers, alignment
         self._numbers += range(first, first + len(pointers))
 
     def bind(self, node: Node, values: Sequence[Any], given: Memories | None) -> api.RawKernel:

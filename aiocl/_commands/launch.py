@@ -117,7 +117,7 @@ class Launch(Computed):
         entry = self.pace.with_offsets or self.pace
         shifts = dict.fromkeys(entry.pointers, _NO_OFFSET)
         for position, use, bounded, origin in self.views:
-            if bounded or origin % offsets.ALIGNMENT or use[0].image is not None:
+            if bounded or origin % entry.alignment or use[0].image is not None:
                 return None
             shifts[position] = offsets.pack(origin)
         return [*shifts.values()]
@@ -153,8 +153,10 @@ class Launch(Computed):
                     ):
                         given[position] = alias
                         continue
-                    aligned = at % offsets.ALIGNMENT == 0
-                    wanted = entry.with_offsets is None and (aligned or origin < lo)
+                    aligned = at % (entry.with_offsets or entry).alignment == 0
+                    # On a CPU, a copy is cheap beside a second build.
+                    may_pay = aligned or origin < lo or not device.quirks.in_place
+                    wanted = entry.with_offsets is None and may_pay
                     if wanted and (build := self._second_build()):
                         raise self._wait_for(build)
                     if aligned and entry.with_offsets is not None:

@@ -162,13 +162,6 @@ class Mover:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._graph = host.graph
-        self.riders: dict[DeviceState, Any] = {}
-
-    def upload(
-        self, device: DeviceState, storage: Storage, lo: int, hi: int, source: HostSource
-    ) -> Node | None:
-        node: Node | None = self.riders[device].upload(storage, lo, hi, source)
-        return node
 
     def _upload(self, use: Use, source: HostSource, device: DeviceState, cause: str) -> Command:
         data = source.bytes

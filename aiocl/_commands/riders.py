@@ -19,27 +19,31 @@ from aiocl._commands.migrations import Upload
 from aiocl._commands.routes import ON_THE_SPOT, quick_route
 from aiocl._commands.transfers import Host, Read, Write
 from aiocl._core.node import NOTHING, READ, RETIRED, WRITE, Command, Node
+from aiocl._core.pace import Pace
 from aiocl._core.planner import Planner
 from aiocl._core.storage import HostSource, Storage
 from aiocl._core.timeline import Step
 from aiocl._driver import api, gil
 from aiocl._driver.blocks import Bytes
+from aiocl._driver.layout import Unpacked
 from aiocl._memory.pinned import is_pinned
 
+_FIRST_GUESS = 10e-6
 Call = tuple[Storage, int, int, Any, Any]  # A range, its end on the host, and a bounce buffer.
 
 
 class _Ride(Step):
     """Its pace is that of all the small transfers of one kind."""
 
-    __slots__ = ("command_for",)
+    __slots__ = ("command_for", "migrates")
     may_ride = True
 
     def __init__(
         self, name: str, device: DeviceState, command_for: Callable[[Call], Command]
     ) -> None:
         super().__init__(name, device)
-        self.timeline, self.pace = device.compute, device.transfer_paces[routes.INLINE.bit_length()]
+        self.timeline, self.pace = device.compute, Pace(_FIRST_GUESS)
+        self.migrates = name == "upload"
         self.command_for = command_for  # type: ignore[assignment, method-assign]
 
 
@@ -86,7 +90,7 @@ class Riders:
                 event = calls.read(timeline.queue, block.mem, into, lo, None, False)
             except Exception as error:
                 return self._refused(self._reading, call, error)
-            node = timeline.push_rider(self._reading, call, event, now, self._end_read)
+            node = timeline.push(self._reading, call, event, now, self._end_read)
             storage.stamp(node, lo, hi, READ)
             return node
         finally:
@@ -120,7 +124,7 @@ class Riders:
             return self._planner.submit_helper(FirstZeros(self._device, (storage, lo, hi, READ)))
         if source.may_be_taken is not None and self._memory.can_share(storage, source):
             return self._share(storage, source, hi - lo)
-        if source.is_packed:
+        if type(data) is not Unpacked:
             flat: Any = data if hi - lo == storage.nbytes else data[lo:hi]
             return self._send(self._uploading, storage, lo, hi, flat, source, None)
         return None
@@ -161,7 +165,7 @@ class Riders:
             event = calls.write(timeline.queue, block.mem, flat, lo, None, False)
         except Exception as error:
             return self._refused(step, call, error)
-        return timeline.push_rider(step, call, event, now, self._end_write, ahead is None)
+        return timeline.push(step, call, event, now, self._end_write)
 
     def _done(self, step: _Ride) -> Node:
         node = self._planner.graph.new_node(step)
@@ -174,12 +178,14 @@ class Riders:
         return self._planner.refused(step.command_for(call), error)
 
     def _end_read(self, node: Node) -> None:
-        _, lo, hi, flat, piece = node.call
+        storage, lo, hi, flat, piece = node.call
         if node.failure is None:
             self._device.counters.bytes_out += hi - lo
             if piece is not None:
                 flat.data[:] = piece.view[: hi - lo]
-            else:  # pyopencl's event keeps the array until it is waited for, without the GIL.
+            elif storage.reader is node and node.scope is None:  # Its event keeps the array.
+                storage.forget_reader()
+            else:  # It lets go when it is waited for, which gives up the GIL.
                 self._host.lock.afterwards.append(functools.partial(api.status_of, node.event))
         if piece is not None and not self._device.lost:
             self._host.bounces.give(piece)

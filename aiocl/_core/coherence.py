@@ -319,6 +319,11 @@ class Coherence(RangeMap[Segment]):
                 stamps = self._part_stamps = {k: n for k, n in pending if n.state != RETIRED}
             stamps[lo, hi] = node
 
+    def forget_reader(self) -> None:
+        """The newest stamped read of all of it is over."""
+        assert self.reader is not None
+        self.last_used, self.reader = self.reader.serial, None
+
     def open_lanes(self) -> None:
         """All of it has just been written on its lane."""
         self.read_lane = self.write_lane = self.lane

@@ -42,13 +42,13 @@ Filter = Callable[[Sequence[Command], Prerequisites], Sequence[Command] | Node]
 _POLL_EVERY = 32
 
 
+class Uploader(Protocol):
+    def upload(self, storage: Storage, lo: int, hi: int, source: HostSource) -> Node | None:
+        """Submit it to its device's timeline, or do it, if that needs no wait."""
+
+
 class Mover(Protocol):
     """Brings a device the data that the coherence map has found missing there."""
-
-    def upload(
-        self, device: Any, storage: Storage, lo: int, hi: int, source: HostSource
-    ) -> Node | None:
-        """Submit it, or do it, if that needs no wait."""
 
     def migrate(self, storage: Storage, run: Run, cause: Node) -> Sequence[Node]:
         """Add them to the graph. Returns the node with which each segment of `run` arrives."""
@@ -66,6 +66,7 @@ class Planner:
         max_pending: int,
     ) -> None:
         self.graph = graph
+        self.uploaders: dict[object, Uploader] = {}  # By timeline.
         self._filters: list[Filter] = []
         self.admission = admission
         self.lock = lock
@@ -129,10 +130,11 @@ class Planner:
         """Whether this use lets the command follow. What it lacks from the host is submitted."""
         if storage.paged or storage.owner is not self or self.graph.is_rationed:
             return False
-        source = storage.look(command.timeline, command.device, lo, hi, mode)
+        timeline = command.timeline
+        source = storage.look(timeline, command.device, lo, hi, mode)
         if source is True or source is False:
             return source
-        if (upload := self._mover.upload(command.device, storage, lo, hi, source)) is None:
+        if (upload := self.uploaders[timeline].upload(storage, lo, hi, source)) is None:
             return False
         if upload.epoch is None and upload.failure is None:
             storage.note_arrival(upload, lo, hi)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from aiocl._core.failures import Failure
-from aiocl._core.node import FAILED, HELD, WRITE, Node
+from aiocl._core.node import FAILED, HELD, RETIRED, WRITE, Node
 
 current_scope: ContextVar[Scope | None] = ContextVar("aiocl.scope", default=None)
 
@@ -51,6 +51,17 @@ class Scope:
             if node.state < FAILED:
                 return node
         return next(reversed(self.nodes)) if self.nodes else None
+
+    def ends_quietly(self) -> bool:
+        """Any thread, without the lock. Close it, if it has nothing to wait for or to tell."""
+        if self.nodes or self.failures or self.priority or self._owed:
+            return False
+        for node in [*self.newest.values()]:
+            if node.state != RETIRED or node.failure is not None:
+                return False
+        self.open = False
+        self.newest.clear()
+        return True
 
     def leave(self, node: Node) -> None:
         """A watched node that was enqueued in this scope is done."""

@@ -32,10 +32,6 @@ class HostSource:
         self.may_be_taken = may_be_taken
         self.lent_to: weakref.ref[Storage] | None = None  # Set if the array is the user's.
 
-    @property
-    def is_packed(self) -> bool:
-        return type(self.bytes) is not Unpacked
-
     def is_current(self) -> bool:
         """Whether a later Op could still read a lent array."""
         storage = self.lent_to() if self.lent_to else None

@@ -167,8 +167,15 @@ class Timeline:
         self.load += command.pace.seconds
         self.count += 1
 
-    def push(self, step: Step, call: object, event: api.Event, began: float) -> Node:
-        """The driver has been given a step's call, as an Op. A burst spends its time here."""
+    def push(
+        self,
+        step: Step,
+        call: object,
+        event: api.Event,
+        began: float,
+        cleanup: Callable[[Node], None] | None = None,
+    ) -> Node:
+        """The driver has been given a step's call. With a `cleanup`, it is a rider."""
         graph = self._graph
         node = _new(Node)  # Calling the class would add a twentieth to a launch.
         node.command = step
@@ -178,36 +185,26 @@ class Timeline:
         node.event = event
         node.timeline = self
         node.state = SUBMITTED
-        node.failure = node.cleanup = None
+        node.failure = None
+        node.cleanup = cleanup
         node.watched = False
         node.serial = graph.serial = graph.serial + 1
-        graph.pending += 1
-        if current_scope.get() is not None:
-            graph.enter_scope(node)
+        if cleanup is None:
+            self.count += 1
+        else:
+            node.weight = 0
+        if cleanup is not None and step.migrates:
+            node.internal = True
+        else:
+            graph.pending += 1
+            if current_scope.get() is not None:
+                graph.enter_scope(node)
         if self.inflight:
             self.unflushed = True
         else:
             self._get_going(began)
         self.inflight.append(node)
         self.load += step.pace.seconds
-        self.count += 1
-        return node
-
-    def push_rider(
-        self,
-        step: Step,
-        call: object,
-        event: api.Event,
-        began: float,
-        cleanup: Callable[[Node], None],
-        internal: bool = False,
-    ) -> Node:
-        node = self.push(step, call, event, began)
-        node.cleanup, node.weight = cleanup, 0
-        self.count -= 1
-        if internal:
-            node.internal, node.scope = True, None
-            self._graph.pending -= 1
         return node
 
     def note_several(self, node: Node, earlier: Sequence[api.Event], weight: int) -> None:
@@ -277,14 +274,14 @@ class Timeline:
         inflight = self.inflight
         count, trouble = 0, False
         try:
-            if self.unflushed:
-                self.unflushed = False
-                api.flush(self.queue)
             # Each is asked, since a command behind a failed one may report success.
             query, what = api.query, api.STATUS
             for node in inflight:
                 if status := query(node.event, what):
                     if status > 0:
+                        if self.unflushed:
+                            self.unflushed = False
+                            api.flush(self.queue)
                         break
                     trouble = True
                 count += 1
@@ -311,7 +308,7 @@ class Timeline:
         else:
             self._graph.retire(finished)
         if not inflight:
-            self._needs_care = False
+            self._needs_care = self.unflushed = False
             if self._next_queue is not None:
                 self._change_queue()
         elif self._needs_care:
@@ -338,27 +335,15 @@ class Timeline:
 
     def _resize(self, finished: list[Node], demand: bool) -> None:
         """Learn from the time that `finished` took, and set the limit."""
-        inflight, now = self.inflight, perf_counter()
-        if self.load < _TRIFLE and now - self._since < _TRIFLE:
-            pass  # They were expected to be brief, and were.
-        elif len(finished) == 1:
-            first = _pace_of(finished[0])
-            # It ended at some time after it was last seen running.
-            least, most = self._running_at - self._since, now - self._since
-            if (demand or self.line) and not inflight and least <= first.seconds < most:
-                # Python is the slow party, so the window must not shrink.
-                first.learn(first.seconds)
-            else:
-                first.learn(most, watched=self._just_ended or 2 * least > most)
-        else:
-            self._learn_from_several(finished, now)
-        count = self.count
+        inflight, count, now = self.inflight, self.count, perf_counter()
+        if self.load > _TRIFLE or now - self._since > _TRIFLE:
+            self._learn(finished, demand, now)
+        self._since = self._running_at = now
+        self._just_ended = False
         if inflight:
             self.load, self.count = sum(map(_seconds_of, inflight)), sum(map(_weight_of, inflight))
         else:
             self.load, self.count = 0.0, 0
-        self._since = self._running_at = now
-        self._just_ended = False
         if not self.limit:
             return
         if not (inflight or demand or self.line):
@@ -367,6 +352,17 @@ class Timeline:
             self.limit = _MOST_AWAY
         elif self.limit != _MOST:
             self.limit = min(self.limit + 2 * max(count - self.count, len(finished)), _MOST)
+
+    def _learn(self, finished: list[Node], demand: bool, now: float) -> None:
+        if len(finished) > 1:
+            self._learn_from_several(finished, now)
+            return
+        # It ended at some time after it was last seen running.
+        its, least, most = _pace_of(finished[0]), self._running_at - self._since, now - self._since
+        if (demand or self.line) and not self.inflight and least <= its.seconds < most:
+            its.learn(its.seconds)  # Python is the slow party, so the window must not shrink.
+        else:
+            its.learn(most, watched=self._just_ended or 2 * least > most)
 
     def _learn_from_several(self, finished: list[Node], now: float) -> None:
         paces = list(map(_pace_of, finished))

@@ -144,8 +144,8 @@ class Engine:
                 self.pager.refused,
             )
             self.devices.append(device)
-            riders = self.mover.riders[device] = Riders(device, self.host, self.planner)
-            self.riders[device.compute] = riders
+            riders = Riders(device, self.host, self.planner)
+            self.riders[device.compute] = self.planner.uploaders[device.compute] = riders
             if device.quirks.needs_idle and context.scratch is None:
                 context.scratch = api.make_context(members)
             if device.quirks.stages and self.pinned.queue is None:
@@ -211,7 +211,7 @@ class Engine:
     def open_scope(self, of_job: bool, priority: int | None) -> Scope:
         """It becomes the caller's."""
         if priority == 0:
-            scope = self.graph.open_scope(of_job, 0)
+            scope = Scope(self.graph, of_job, 0)
         else:
             with self.lock:
                 scope = self.graph.open_scope(of_job, priority)

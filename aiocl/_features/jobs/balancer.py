@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from itertools import islice
 from time import perf_counter
@@ -42,6 +42,9 @@ from aiocl._features.jobs.signal import Signal
 from aiocl._features.speed import JobSpeed
 
 _KINDS_REMEMBERED = 256
+_BRIEF = 0.5e-3
+_MOST_RENEWALS = 15
+_FEW_LEFT = 4
 
 
 class Balancer:
@@ -52,6 +55,7 @@ class Balancer:
         self._alike: WeakValueDictionary[Hashable, Hall] = WeakValueDictionary()
         self._halls: OrderedDict[Hall, None] = OrderedDict()  # Those that may want a slot.
         self._speeds: OrderedDict[Hashable, dict[Device, JobSpeed]] = OrderedDict()
+        self._recent: deque[Line] = deque(maxlen=FEW)  # So that they outlast a pause in a service.
         self._closed = False
 
     def _speeds_of(self, kind: Hashable) -> dict[Device, JobSpeed]:
@@ -78,6 +82,7 @@ class Balancer:
         if line is None:
             line = self._shared[key] = self.new_line(kind, terms)
             line.endless = True
+            self._recent.append(line)
         return line
 
     async def acquire(
@@ -165,7 +170,9 @@ class Balancer:
             speed.learn(interval / cost, (now - slot.began) / cost, depth)
             for other in hall.seats:
                 if other is not seat:
-                    hall.speeds[other.device].missed += interval / (len(hall.seats) - 1)
+                    hall.speeds[other.device].missed += (
+                        interval * (1 + slot.renewals) / (len(hall.seats) - 1)
+                    )
         elif slot.overtaken and seat.oldest is slot:
             speed.learn(max(2 * interval / cost, speed.seconds), 0.0, 1)
         if finished or seat.oldest is slot:
@@ -180,6 +187,29 @@ class Balancer:
             if not line.running:
                 del hall.repeatable[line]
 
+    def renew(self, slot: Slot) -> Slot | None:
+        """Its job has finished. A brief one costs less than a decision, so while only its line is
+        waiting, the device goes on with the next few jobs of that. Returns the new slot."""
+        seat, line, speed = slot.seat, slot.line, slot.speed
+        hall, tickets = line.hall, line.tickets
+        if slot.renewals == _MOST_RENEWALS or not (speed.is_measured and speed.seconds < _BRIEF):
+            return None
+        # With a cost of one for each ticket, the second test leaves no other line in the hall.
+        if len(self._halls) > 1 or not _FEW_LEFT < len(tickets) == hall.cost or line.at_home:
+            return None
+        if self._closed or seat.device.lost or hall.idempotent or line.endless:
+            return None
+        ticket, _ = tickets.popitem(last=False)
+        hall.cost -= 1.0
+        seat.since = perf_counter()
+        del seat.slots[slot]
+        slot.ticket.slots.clear()
+        renewed = Slot(seat, line, ticket, seat.since, slot.renewals + 1)
+        seat.slots[renewed] = None
+        seat.granted += 1
+        ticket.slots.append(renewed)
+        return renewed
+
     def close(self) -> None:
         self._closed = True
         self.dispatch()
@@ -189,7 +219,10 @@ class Balancer:
         now = perf_counter()
         while True:
             served = None
-            for hall in sorted(self._halls, key=_urgency, reverse=True):
+            halls = list(self._halls)
+            if len(halls) > 1:
+                halls.sort(key=_urgency, reverse=True)
+            for hall in halls:
                 urgency = _urgency(hall)
                 if served is not None and urgency < served:
                     break

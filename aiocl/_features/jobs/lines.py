@@ -61,9 +61,21 @@ class Ticket:
 class Slot:
     """One attempt at a job on one device."""
 
-    __slots__ = ("began", "depth", "line", "overtaken", "seat", "serial", "speed", "ticket")
+    __slots__ = (
+        "began",
+        "depth",
+        "line",
+        "overtaken",
+        "renewals",
+        "seat",
+        "serial",
+        "speed",
+        "ticket",
+    )
 
-    def __init__(self, seat: Seat, line: Line, ticket: Ticket, now: float) -> None:
+    def __init__(
+        self, seat: Seat, line: Line, ticket: Ticket, now: float, renewals: int = 0
+    ) -> None:
         self.seat = seat
         self.line = line
         self.ticket = ticket
@@ -71,6 +83,7 @@ class Slot:
         self.began = now
         self.serial = seat.granted
         self.depth = len(seat.slots) + 1
+        self.renewals = renewals  # How many before it have had its place without a decision.
         self.overtaken = False  # Another attempt has finished the job.
 
     @property

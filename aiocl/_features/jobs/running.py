@@ -8,7 +8,7 @@ import math
 import numbers
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextvars import Context, ContextVar, copy_context
-from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -92,19 +92,20 @@ async def background() -> AsyncIterator[TaskGroup]:
             del error
 
 
-async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
-    """Run the job in its slot, and give the slot back. The caller dispatches."""
-    device = slot.device
+async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T, keep: bool = False) -> R:
+    """Run the job in its slot. That is released, unless the job finishes and the caller will `keep`
+    it. The caller dispatches."""
+    device = slot.seat.device
     finished = False
     parent = current_slot.get()
     current_slot.set(slot)
     try:
         async with device._job_scope(slot.line.priority):
             work = fn(device, item)
-            if not inspect.isawaitable(work):
+            if type(work) is not CoroutineType and not inspect.isawaitable(work):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
             result = await work
-        if device.lost and slot.line.hall.idempotent:  # Its result may be unfinished: redo it.
+        if slot.line.hall.idempotent and device.lost:  # Its result may be unfinished: redo it.
             raise DeviceLostError(f"{device.name} was lost during the job.", device)
         finished = True
         return result
@@ -112,7 +113,8 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T) -> R:
         del item  # An error keeps this frame, and these may be buffers.
         result = None  # type: ignore[assignment]
         current_slot.set(parent)
-        balancer.release(slot, finished)
+        if not (finished and keep):
+            balancer.release(slot, finished)
 
 
 class _Apart:
@@ -142,13 +144,6 @@ class _Apart:
                 step, answer = self._coroutine.throw, error
 
 
-@dataclass(slots=True)
-class _Order(Generic[T]):
-    index: int
-    item: T
-    attempts: list[anyio.CancelScope]  # Of the tasks that are at it.
-
-
 class Crew(Generic[T, R]):
     """Runs the jobs of one line as tasks. `on_result` gets one result for each job."""
 
@@ -170,7 +165,8 @@ class Crew(Generic[T, R]):
         # A task inherits the context of whoever starts it, and that may be another caller's
         # job that has just freed a slot.
         self._context = copy_context()
-        self._unfinished: dict[Ticket, _Order[T]] = {}
+        # Each job's number and item, and the cancel scopes of the tasks that are at it.
+        self._unfinished: dict[Ticket, tuple[int, T, list[anyio.CancelScope]]] = {}
         self._next: list[Slot] | None = None  # Where a task that is free takes its next slot.
         self._unstarted: set[Slot] = set()
         self._may_repeat = line.hall.idempotent and len(line.hall.seats) > 1
@@ -179,7 +175,7 @@ class Crew(Generic[T, R]):
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
         ticket = Ticket(cost, self._grant, self._fail, self._watch, self._balancer.distances(item))
-        self._unfinished[ticket] = _Order(index, item, [])
+        self._unfinished[ticket] = index, item, []
         self._balancer.join(self._line, ticket)
         return ticket
 
@@ -193,10 +189,10 @@ class Crew(Generic[T, R]):
 
     def dismiss(self) -> None:
         """Give up every job that has not finished."""
-        for ticket, order in self._unfinished.items():
+        for ticket, (_, _, attempts) in self._unfinished.items():
             self._balancer.leave(self._line, ticket)
             ticket.settled = True
-            for scope in order.attempts:
+            for scope in attempts:
                 scope.cancel()
         self._unfinished.clear()
         while self._unstarted:  # Such a task may be cancelled before its first line.
@@ -209,16 +205,23 @@ class Crew(Generic[T, R]):
     async def _work(self, first: Slot) -> None:
         """Starting a task costs as much as a small job, so this one goes on with the next job
         that is granted when it has finished one."""
-        slots = [first]
+        slots, balancer = [first], self._balancer
         with anyio.CancelScope() as scope:
             while slots and (slot := slots.pop()) in self._unstarted:
                 self._unstarted.remove(slot)
+                renewed = None
                 try:
                     paused = await _Apart(self._context.copy(), self._run(slot, scope))
-                    self._next = None if scope.cancel_called else slots
+                    if slot in slot.seat.slots and (renewed := balancer.renew(slot)):
+                        self._unstarted.add(renewed)
+                        slots.append(renewed)
+                    elif not scope.cancel_called:
+                        self._next = slots
                 finally:
-                    self._balancer.dispatch()
-                    self._next = None
+                    if renewed is None:
+                        balancer.release(slot, True)  # Unless `attempt` has.
+                        balancer.dispatch()
+                        self._next = None
                 if slots and not paused:
                     await anyio.lowlevel.checkpoint()
 
@@ -230,17 +233,19 @@ class Crew(Generic[T, R]):
             self._balancer.release(slot, False)
             return
         order = self._unfinished[ticket]
-        order.attempts.append(scope)
+        index, attempts, keep = order[0], order[2], not self._line.hall.idempotent
+        attempts.append(scope)
         try:
-            result = await attempt(self._balancer, slot, self._fn, order.item)
+            result = await attempt(self._balancer, slot, self._fn, order[1], keep)
             if not ticket.settled:
                 ticket.settled = True
                 for loser in ticket.slots:
-                    loser.overtaken = True
-                for rival in self._unfinished.pop(ticket).attempts:
+                    loser.overtaken = loser is not slot
+                del self._unfinished[ticket]
+                for rival in attempts:
                     if rival is not scope:
                         rival.cancel()
-                self._on_result(order.index, result)
+                self._on_result(index, result)
         except anyio.get_cancelled_exc_class() as stray:
             if ticket.settled or is_cancelled():
                 raise
@@ -248,7 +253,7 @@ class Crew(Generic[T, R]):
         except Exception as error:
             if ticket.settled:
                 return
-            order.attempts.remove(scope)  # The task goes on to other jobs.
+            attempts.remove(scope)  # The task goes on to other jobs.
             if not (
                 self._line.hall.idempotent
                 and isinstance(error, DeviceLostError)

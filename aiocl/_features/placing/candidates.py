@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
 
 
+_HOLDERS = Data, tuple, list, dict
+
+
 class Auto:
     """The type of `rt.auto`, which a launch takes in the place of a device."""
 
@@ -39,18 +42,18 @@ class Auto:
 
 def distances(costs: Costs, devices: Sequence[Device], item: object) -> dict[Any, float] | None:
     """For a job whose item is a buffer, or a small tuple, list or dict with some."""
-    parts: Any = item.values() if isinstance(item, dict) else item
-    if isinstance(item, Data):
-        parts = (item,)
-    elif not isinstance(item, tuple | list | dict):
+    if len(devices) == 1 or not isinstance(item, _HOLDERS):
         return None
+    parts: Any = (
+        (item,) if isinstance(item, Data) else item.values() if isinstance(item, dict) else item
+    )
     engine = costs.engine
     uses = [
         (part._storage, part._lo, part._hi, READ)
         for part in islice(parts, FEW)
         if isinstance(part, Data) and part._storage.owner is engine.planner and part.nbytes
     ]
-    if not uses or len(devices) == 1:
+    if not uses:
         return None
     with engine.lock:
         seconds = costs.distances(uses)
