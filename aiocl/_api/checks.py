@@ -58,9 +58,11 @@ def priority_of(what: str, priority: object) -> int:
 
 
 def dtype_of(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
+    if type(dtype) is str or type(dtype) is type:
+        return _named_dtype(what, dtype)
     if isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 and dtype.kind in "biufc":
         return dtype
-    return _named_dtype(what, dtype) if type(dtype) is str else _checked_dtype(what, dtype)
+    return _checked_dtype(what, dtype)
 
 
 def _checked_dtype(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:

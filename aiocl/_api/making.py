@@ -18,14 +18,16 @@ if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
 
 
+_SHAPE_OF = {what: f"{what}: shape" for what in ("empty", "zeros", "adopt")}
 _PLAIN = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
 
 def blank(
     rt: Runtime, what: str, shape: checks.Shape, dtype: DTypeLike, source: HostSource | None
 ) -> Buffer:
-    lengths, element = checks.shape_of(f"{what}: shape", shape), checks.dtype_of(what, dtype)
-    nbytes = _fitting(what, math.prod(lengths) * element.itemsize)
+    lengths, element = checks.shape_of(_SHAPE_OF[what], shape), checks.dtype_of(what, dtype)
+    if (nbytes := math.prod(lengths) * element.itemsize) > checks.MOST_BYTES:
+        _fitting(what, nbytes)
     return Buffer(rt, Storage(rt._planner, nbytes, source), lengths, element, 0, nbytes)
 
 

@@ -70,8 +70,6 @@ def quick_route(
     if device.quirks.in_place and not ahead and _is_for_the_host(device, nbytes, ahead, block):
         return ON_THE_SPOT if nbytes <= INLINE else None
     compute = device.compute
-    if nbytes > INLINE:  # It is worth running beside other kernels.
-        ahead = ahead or []
     return RIDE if compute.takes_rider(ahead, _BRIEF_AWAY if compute.away else _BRIEF) else None
 
 
