@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench soak compiled
+.PHONY: demo test lint docs bench soak
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/photo_pipeline.py $(PHOTOS) --out out
@@ -24,13 +24,6 @@ bench: $(VENV)/.has-test
 
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.soak $(ARGS)
-
-# A copy of the project with the engine compiled, in which to run the tests or the benchmarks.
-compiled: $(VENV)/.has-dev
-	rm -rf build/compiled
-	AIOCL_COMPILE=1 $(BIN)/python -m build --wheel --outdir build/compiled .
-	$(BIN)/python -m zipfile --extract build/compiled/*.whl build/compiled
-	cp -r tests benchmarks examples docs README.md pyproject.toml build/compiled
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,6 +20,7 @@ NAMES = [
     "crowded",
     "latency",
     "everyday",
+    "history",
     "streaming",
     "spilling",
     "stalls",

@@ -11,6 +11,7 @@ import sys
 import textwrap
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import anyio
@@ -22,10 +23,13 @@ import aiocl
 from aiocl._build import compiler
 from aiocl._commands import device as device_state
 from aiocl._commands import routes, staging
-from aiocl._core import progress, sweeper
+from aiocl._core import progress, sweeper, timeline
+from aiocl._core.node import Command
+from aiocl._core.planner import Planner
 from aiocl._driver import api, blocks, fills, gil, threads
 from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._features.expressions import kernels as expressions
+from aiocl._features.jobs import balancer
 from aiocl._features.placing import costs
 from aiocl._loop import Timer
 from aiocl._memory import bounce, budget
@@ -227,6 +231,46 @@ def small_buffers_take_large_routes(monkeypatch):
 
 def no_bounce_buffers(monkeypatch):
     monkeypatch.setattr(bounce, "_SMALLEST", 1 << 40)
+
+
+def hold_every_command(monkeypatch):
+    """No command goes straight onto a timeline. Each waits in the graph until the next poll."""
+    keep_up, plan = Planner._keep_up, Planner._plan
+
+    def refusing(planner):
+        keep_up(planner)
+        planner.graph.follow_until = 0
+        return False
+
+    def holding(planner, command, wait_for):
+        gate = planner.graph.stand_for(Command("the next poll"))
+        planner.progress.post(lambda: planner.graph.retire((gate,)))
+        return plan(planner, command, [*wait_for, gate])
+
+    monkeypatch.setattr(Planner, "_keep_up", refusing)
+    monkeypatch.setattr(Planner, "_follow", lambda planner, command: None)
+    monkeypatch.setattr(Planner, "_plan", holding)
+
+
+def without_time(monkeypatch):
+    """The runtime's steps then depend on no clock: each command is brief, and is over when it is
+    first asked about, and the caller never seems to have been away."""
+    query = api.query
+
+    def waiting_query(event, what):
+        event.wait()
+        return query(event, what)
+
+    monkeypatch.setattr(api, "query", waiting_query)
+    for module, names in [
+        (progress, ["_ATTENTION", "_COLLECT_EVERY", "_LATE"]),
+        (device_state, ["_KERNEL_WINDOW", "_COPY_WINDOW"]),
+        (routes, ["_BRIEF"]),
+        (balancer, ["_BRIEF"]),
+        (timeline, ["_TRIFLE"]),
+    ]:
+        for name in names:
+            monkeypatch.setattr(module, name, 600.0)
 
 
 def stay_attentive(monkeypatch):
@@ -518,5 +562,26 @@ def counting_steps():
     sys.settrace(count)
     try:
         yield steps
+    finally:
+        sys.settrace(before)
+
+
+@contextlib.contextmanager
+def counting_bytecodes():
+    """Counts those that this thread runs outside the tests' own files, by function."""
+    counts, before, tests = Counter(), sys.gettrace(), str(ROOT / "tests")
+
+    def step(frame, event, _):
+        counts[frame.f_code.co_qualname] += event == "opcode"
+        return step
+
+    def enter(frame, *_):
+        frame.f_trace_opcodes = True
+        return None if frame.f_code.co_filename.startswith(tests) else step
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for this in `settrace`.
+    sys.settrace(enter)
+    try:
+        yield counts
     finally:
         sys.settrace(before)

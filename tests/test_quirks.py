@@ -253,7 +253,7 @@ async def test_a_shortage_that_shows_only_at_the_enqueue_is_retried(rt, program,
 
 
 @pytest.mark.parametrize("call", ["flush", "query", "wait"])
-async def test_after_a_fault_any_call_may_raise(rt, program, monkeypatch, call):
+async def test_after_a_fault_any_call_may_raise(rt, program, monkeypatch, faults, call):
     a, b = rt.devices
     x, real = rt.zeros(4, "int32"), getattr(api, call)
     await a.prefetch(x)
@@ -264,9 +264,10 @@ async def test_after_a_fault_any_call_may_raise(rt, program, monkeypatch, call):
         return real(thing, *rest)
 
     monkeypatch.setattr(api, call, faulting)
-    program.add(a, (4,), None, x, 1)
-    with pytest.raises(aiocl.DeviceLostError):
-        await x.read()
+    with faults.latch(a if call == "flush" else b):  # Without its flush, a kernel may never end.
+        program.add(a, (4,), None, x, 1)
+        with pytest.raises(aiocl.DeviceLostError):
+            await x.read()
     b.fill(x, 3)
     assert (await x.read() == 3).all()
 

@@ -32,6 +32,7 @@ from tests.support import (
     Gates,
     all_kernels_are_brief,
     driver_error,
+    hold_every_command,
     ints,
     pretend_times,
     quick_switches,
@@ -605,6 +606,17 @@ def test_random_programs_with_room_for_a_few_buffers(
         request, anyio_backend, routes, shared_context=shared_context, memory_limit=limit
     )
     assert all(device.evicted_bytes for device in stats.devices)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("routes", "room"), [("own", None), ("gpu", None), ("gpu-threads", None), ("gpu", 3)]
+)
+def test_random_programs_with_every_command_held(anyio_backend, routes, room, request, monkeypatch):
+    hold_every_command(monkeypatch)
+    limits = {"memory_limit": room * 4 * ROWS} if room else {}
+    stats = run_programs(request, anyio_backend, routes, **limits)
+    assert all(device.kernels for device in stats.devices)
 
 
 def run_programs(request, anyio_backend, routes, **settings_of_runtime):

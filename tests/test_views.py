@@ -338,7 +338,7 @@ async def test_a_view_that_would_misalign_a_vector_is_copied(either_driver, rt):
 
 async def test_a_launchs_views_live_until_the_driver_has_it(rt, program, monkeypatch):
     """Each launch takes a new alias, so one of them pushes its other argument's out of the cache.
-    A kernel's argument is no reference, and compiled code drops a variable after its last use."""
+    A kernel's argument is no reference to it."""
     cpu, x, arguments = rt.devices[-1], rt.array(grid(200)), {}
     if not cpu._state.quirks.in_place:
         pytest.skip("Only a device that uses host memory in place has aliases.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
@@ -80,6 +80,7 @@ def _checked_dtype(what: str, dtype: DTypeLike | None) -> np.dtype[Any]:
     return native(checked)
 
 
+_named_dtype: Callable[[str, Any], np.dtype[Any]]
 _named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
 
 

@@ -72,14 +72,11 @@ class Segment:
             return False
         return self.replicas[self.best_place()].failure is None
 
-    def can_do_without(self, place: object) -> bool:
-        """Whether `place` has no good replica, or another place has a finished one."""
-        mine = self.replicas.get(place)
-        if mine is None or mine.failure is not None:
-            return True
-        return any(
-            other is not place and not other.lost and is_sound(node)
-            for other, node in self.replicas.items()
+    def can_do_without(self, *places: object) -> bool:
+        """Whether `places` have no good replica, or another place has a finished one."""
+        replicas = self.replicas.items()
+        return not any(p in places and node.failure is None for p, node in replicas) or any(
+            p not in places and not p.lost and is_sound(node) for p, node in replicas
         )
 
     def source_at(self, place: object) -> Node:

@@ -193,18 +193,15 @@ class Holding:
         return found
 
     def can_be_handed_back(self) -> bool:
-        """With no node pending: whether the coherence map alone can say where the data is."""
-        storage, homes = self.storage(), self.homes.pieces()
-        if self.users or storage is None:
-            return False
-        if not self.extents:
-            ranges = (storage.overlapping(lo, hi) for lo, hi, _ in homes)
-            return all(s.can_do_without(self.place) for segments in ranges for s in segments)
+        """Whether it is idle, and has one block for all of the buffer or no block at all."""
+        if self.users or not self.extents:
+            return not self.users
         extent = self.extents[0]
         if extent.nbytes < self.nbytes or extent.pins:
             return False
         # Handing back forgets which data is unchanged since it came back, and needs no write-back.
         self.calm_uses += 1
+        homes = self.homes.pieces()
         return self.calm_uses > _CALM or not any(isinstance(home, Spill) for *_, home in homes)
 
     # The held Ops.

@@ -74,10 +74,12 @@ class Pager:
                 line.room.hand_back(storage)
 
     def _can_be_plain(self, storage: Storage) -> bool:
-        holdings = (line.room.find(storage) for line in self._lines.values())
-        return not any(storage.unfinished()) and all(
-            holding is None or holding.can_be_handed_back() for holding in holdings
-        )
+        holdings = [each for line in self._lines.values() if (each := line.room.find(storage))]
+        if not all(each.can_be_handed_back() for each in holdings) or any(storage.unfinished()):
+            return False
+        # The evicted replicas are forgotten together, so none of them can stand in for another.
+        evicted = [each.place for each in holdings if not each.extents]
+        return all(segment.can_do_without(*evicted) for segment in storage.segments)
 
     def _page(self, storages: Iterable[Storage]) -> None:
         if not self.is_needed:

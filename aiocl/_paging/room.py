@@ -86,8 +86,7 @@ class Room:
             self._reloaded.pop(extent, None)
             self.memory.take_back(storage, extent.block)
         else:
-            for lo, hi, _ in holding.homes.pieces():
-                storage.drop_spare(self.device, lo, hi)
+            storage.drop_spare(self.device, 0, storage.nbytes)
         self.forget(holding)
 
     def find(self, storage: Storage) -> Holding | None:

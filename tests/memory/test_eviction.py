@@ -121,6 +121,23 @@ async def test_evict_frees_every_device_and_saves_one_copy(rt, program):
     assert_array_equal(await x.read(), ints(N, 3))
 
 
+async def test_data_that_is_evicted_from_both_devices_stays_whole(rt, program, gates):
+    """Held Ops keep both replicas from counting as spare, so each is written back."""
+    x, gate = rt.array(ints(N)), gates.new()
+    program.add(rt.devices[0], (N,), None, x, 1)
+    await rt.devices[1].prefetch(x)
+    held = [device.prefetch(x, wait_for=gate) for device in rt.devices]
+    for device in rt.devices:
+        others = [rt.empty(N, "int32") for _ in range(3)]
+        await device.call(lambda queue, *arrays: None, *others)
+        del others
+    assert all(op.withdraw() for op in held)
+    await settle()
+    assert x.locations == ()
+    await program.add(rt.devices[0], (N,), None, x, 1)
+    assert_array_equal(await x.read(), ints(N, 2))
+
+
 async def test_evicting_what_is_on_no_device_does_nothing(rt):
     await aiocl.gather(*(x.evict() for x in [rt.empty(4, "u1"), rt.zeros(0, "u1"), rt.array([1])]))
     assert not first(rt).evicted_bytes

@@ -2,7 +2,7 @@
 
 While those ask, it observes the graph, and the queues record their commands' times, which leave out
 compilation and however late the host was in looking. That costs every command, so it goes back to
-sleep when some launches in a row have not needed it. It keeps what it has learnt.
+sleep when some commands in a row have not needed it. It keeps what it has learnt.
 
 - A kernel has a `Speed` on each device for each doubling of its number of work-items. A band counts
   as of its whole launch's size, so its rate is corrected as its share changes.
@@ -64,11 +64,8 @@ class Costs:
         self._launches: dict[Node, tuple[Speed, int, int, int, float]] = {}
         self._speeds: WeakKeyDictionary[Entry, dict[int, Speed]] = WeakKeyDictionary()
         self._copies: dict[tuple[DeviceState | None, DeviceState, int], Speed] = {}
-        self._expected = (
-            0,
-            0.0,
-        )  # The id of the last launch placed, and when it should end.
-        self._patience = 0  # Launches until it sleeps.
+        self._expected = 0, 0.0  # The id of the last launch placed, and when it should end.
+        self._patience = 0  # Commands until it sleeps.
 
     def wake(self) -> None:
         graph = self.engine.graph
@@ -96,11 +93,10 @@ class Costs:
 
     def added(self, node: Node) -> None:
         launch = node.command
-        if isinstance(launch, Launch):
-            self._patience -= 1
-            if self._patience < 0:
-                self._sleep()
-                return
+        self._patience -= not launch.migrates
+        if self._patience < 0:
+            self._sleep()
+        elif isinstance(launch, Launch):
             items, backlog = prod(launch.sizes[0]), self._backlogs[node.device]
             size_class = (launch.whole_items if type(launch) is Band else items).bit_length()
             speed = self._speed_of(launch.entry, size_class, items)
