@@ -13,16 +13,16 @@ from typing import Any
 import pyopencl as cl
 from pyopencl import _cl
 
+from aiocl._build.headers import Edit, Stage
+from aiocl._build.preprocess import code_of
+from aiocl._build.scan import Source
+from aiocl._build.signatures import PADDING, Probes, Signatures, signatures_of
+from aiocl._build.text import encoded, without_comments
+from aiocl._build.writes import Fate, Pointers
 from aiocl._driver import api
 from aiocl._driver.quirks import cache_sees_headers, source_name
 from aiocl._driver.release import last_release
-from aiocl._build.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._errors import BuildError
-from aiocl._build.preprocess import code_of
-from aiocl._build.scan import Source
-from aiocl._build.headers import Edit, Stage
-from aiocl._build.text import encoded, without_comments
-from aiocl._build.writes import Fate, Pointers
 
 _log = logging.getLogger("aiocl")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from aiocl._build.signatures import required_group
 from aiocl._driver import api
 from aiocl._driver.quirks import least_local_memory
-from aiocl._build.signatures import required_group
 
 Size = tuple[int, ...]
 

@@ -14,17 +14,16 @@ An offset is negative for a band, if its device has only that band's rows.
 
 from __future__ import annotations
 
-from aiocl._build.alignment import WIDEST
-
 import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from aiocl._build.alignment import WIDEST
 from aiocl._build.limits import Limits
-from aiocl._build.signatures import Parameter, Signatures
 from aiocl._build.preprocess import code_of
 from aiocl._build.scan import Source
+from aiocl._build.signatures import Parameter, Signatures
 from aiocl._build.text import without_comments, without_literals
 
 PREFIX = "aiocl_at_"

@@ -11,8 +11,8 @@ from __future__ import annotations
 import functools
 import re
 
-from aiocl._errors import BuildError, copy_error
 from aiocl._build.scan import Source
+from aiocl._errors import BuildError, copy_error
 
 Size = tuple[int, ...]
 

@@ -16,8 +16,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aiocl._errors import BuildError
 from aiocl._build.text import check_size, clean, read, refuse, without_comments
+from aiocl._errors import BuildError
 
 MOST_DEPTH = 200  # As in Clang.
 _LEAST_SIZE = 1024  # What a file counts as, so that the limit on size caps their number too.
