@@ -51,6 +51,8 @@ kernel void spin(global int *x, int n) {
     x[0] += v < 0 ? 2 : 1;
 }
 """
+# With this in its program, a kernel gets a copy of an unaligned view on every device.
+WIDE_LOAD = "kernel void wide(global long16 *x) { *x += 1; }"
 
 
 @functools.cache

@@ -126,9 +126,10 @@ async def test_a_log_that_ignores_line_marks_in_copies_names_the_users_line(
 async def test_a_dropped_const_is_noticed_where_the_log_forgets_warnings(rt, monkeypatch):
     log = compiler.Binary.log
     monkeypatch.setattr(compiler.Binary, "log", lambda b: log(b) if "error" in log(b) else "")
-    program = await rt.build("kernel void k(global const int *x) { global int *p = x; *p = 7; }")
+    source = "kernel void k(global const int *x) { global int *p = x; *p = 7; }"
+    program = await rt.build(source, devices=rt.devices[-1])  # NVIDIA's compiler refuses it.
     x = rt.zeros(1, "int32")
-    program.k(rt.devices[0], 1, 1, x)
+    program.k(rt.devices[-1], 1, 1, x)
     assert await x.read() == [7]
 
 

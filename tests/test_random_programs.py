@@ -9,7 +9,6 @@ import contextvars
 import ctypes
 import logging
 import os
-import sys
 import time
 import warnings
 import zlib
@@ -544,14 +543,13 @@ def sabotage(faults, monkeypatch):
             values[kernel.int_ptr] = np.frombuffer(value, np.int32)[0]
         set_bytes(kernel, index, value)
 
-    def binding(kernel, arguments):
-        values[kernel.pointer] = int.from_bytes(
-            arguments[1] if type(arguments[1]) is bytes else b"", sys.byteorder
-        )
-        bind(kernel, arguments)
+    def noting_bare(kernel, index, value):
+        if len(value) == 4:
+            values[kernel.pointer] = np.frombuffer(value, np.int32)[0]
+        set_bare(kernel, index, value)
 
     def value_of(arguments):
-        return values[ctypes.cast(arguments[1], ctypes.c_void_p).value]
+        return values.get(ctypes.cast(arguments[1], ctypes.c_void_p).value)
 
     def launching(queue, arguments):
         value = value_of(arguments)
@@ -571,8 +569,8 @@ def sabotage(faults, monkeypatch):
 
     quietly = bare.launch
     monkeypatch.setattr(bare, "launch", launching_quietly)
-    bind, launch = bare.Kernel.bind, bare.launch_with_event
-    monkeypatch.setattr(bare.Kernel, "bind", binding)
+    set_bare, launch = bare.set_bytes, bare.launch_with_event
+    monkeypatch.setattr(bare, "set_bytes", noting_bare)
     monkeypatch.setattr(bare, "launch_with_event", launching)
     monkeypatch.setattr(api, "set_bytes", noting)
     faults.refuse("launch", -5, times=-1, when=lambda _, k, *__: values.get(k.int_ptr) == REFUSED)

@@ -394,8 +394,8 @@ async def test_it_keeps_its_buffers_until_it_goes_and_names_a_released_one(rt, p
 
 
 async def test_kernel_objects_are_reused_by_later_recordings(rt, program, monkeypatch):
-    made, real = [], bare.Kernel.__init__
-    monkeypatch.setattr(bare.Kernel, "__init__", lambda *args: made.append(1) or real(*args))
+    made, real = [], bare.KernelObject.__init__
+    monkeypatch.setattr(bare.KernelObject, "__init__", lambda *args: made.append(1) or real(*args))
     x = rt.zeros(1, "int32")
     for k in range(20):
         with rt.record() as step:

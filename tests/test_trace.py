@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import ROOT, SOURCE, ints, spins_for, stages, two_devices
+from tests.support import ROOT, SOURCE, WIDE_LOAD, ints, spins_for, stages, two_devices
 
 anyio_test = pytest.mark.anyio
 SLACK = 1000  # Microseconds by which two devices' clocks may be misaligned.
@@ -137,7 +137,7 @@ async def test_a_first_upload_is_not_shown_as_a_migration(rt, program, events):
 @pytest.mark.asyncio
 async def test_a_launch_with_copies_round_it_spans_its_kernel(events):
     async with aiocl.Runtime(two_devices()[:1], profile=True) as rt:
-        (device,), program = rt.devices, await rt.build(SOURCE)
+        (device,), program = rt.devices, await rt.build(SOURCE + WIDE_LOAD)
         spins, x = await spins_for(program, device, 0.05), rt.zeros(8, "int32")
         await device.prefetch(x)
         with rt.trace() as trace:

@@ -9,8 +9,19 @@ import pytest
 
 import aiocl
 from aiocl import In, Out
+from aiocl._build.alignment import alignment_of
+from aiocl._build.preprocess import code_of
+from aiocl._build.scan import Source
 from aiocl._driver import api
-from tests.support import SOURCE, ints, refuse_entry_points, settle, two_devices, wrap_driver
+from tests.support import (
+    SOURCE,
+    WIDE_LOAD,
+    ints,
+    refuse_entry_points,
+    settle,
+    two_devices,
+    wrap_driver,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -154,8 +165,8 @@ async def test_a_writer_waits_for_a_reader_of_overlapping_rows(rt, gates):
     equal(await x.read(), [0, 1, 2, 3, 4, -1, -1, -2, -2, -2])
 
 
-async def test_only_unaligned_views_are_copied_and_stats_count_them(rt, program):
-    device = rt.devices[0]
+async def test_only_unaligned_views_are_copied_and_stats_count_them(either_driver, rt):
+    device, program = rt.devices[0], await rt.build(SOURCE + WIDE_LOAD)
     x = rt.zeros(4 * ROW, "int32")
     await add(program, device, x[ROW : 2 * ROW + 1], 1)
     assert rt.stats().view_copies == 0
@@ -334,6 +345,41 @@ async def test_a_view_that_would_misalign_a_vector_is_copied(either_driver, rt):
         program.k(device, 1, 1, x[4:20])
         equal(np.flatnonzero(await x.read()), range(4, 20))
     assert rt.stats().view_copies == 2
+
+
+async def test_a_gpu_takes_any_view_of_a_program_without_wide_loads_in_place(like_a_gpu, rt):
+    program, x = await rt.build(SOURCE), rt.zeros(64, "int32")
+    for start in range(1, 20):
+        add(program, rt.devices[0], x[start : start + 3], 1)
+    equal(await x.read(), np.convolve([0] + [1] * 19 + [0] * 44, [1, 1, 1])[:64])
+    assert rt.stats().view_copies == 0
+
+
+@pytest.mark.parametrize(
+    ("top", "body", "alignment"),
+    [
+        ("", "x[0] = 1;", 4),
+        ("", "float4 v = vload4(0, x), w = (float4)(1); x[0] = v.x + w.y;", 4),
+        ("", "size_t i = get_global_id(0); x[i] = (double)i;", 4),
+        ("float4 twice(float4 v) { return 2 * v; }", "x[0] = twice(1).x;", 4),
+        ("", "*(global float4 *)x = 1;", 16),
+        ("", "*(global float3 const *)x;", 16),
+        ("", "global float8 v, *p = (global void *)x;", 32),
+        ("", "global float2 (*p)[2] = (global void *)x;", 8),
+        ("", "atom_inc((global long *)x);", 8),
+        ("", "fract((float4)(1), (global void *)x);", 16),
+        ("typedef float16 row;", "*(global row *)x = 1;", 64),
+        ("struct s { char c; double2 d; };", "((global struct s *)x)->d = 1;", 16),
+        ("#define V(n) float##n", "*(global V(8) *)x = 1;", 32),
+        ("#ifdef __NV_CL_C_VERSION\n#define P float4\n#endif", "*(global P *)x = 1;", 16),
+        ("", "float4 v = 1; *(global __typeof__(v) *)x = v;", 128),
+        ("typedef float f __attribute__((aligned(32)));", "x[0] = 1;", 128),
+        ("", "x[0] = vloada_half4(0, (global void *)x).x;", 128),
+    ],
+)
+def test_a_program_needs_the_alignment_of_its_widest_pointer(top, body, alignment):
+    text = f"{top}\nkernel void k(global float *x) {{ {body} }}"
+    assert alignment_of(code_of(Source(text, [], {}))) == alignment
 
 
 async def test_a_launchs_views_live_until_the_driver_has_it(rt, program, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,6 @@ from aiocl._build.signatures import Parameter
 from aiocl._commands.device import DeviceState
 from aiocl._core.node import Node
 from aiocl._core.pace import UNKNOWN, Pace
-from aiocl._core.storage import Storage
 from aiocl._driver import api, bare
 from aiocl._driver.images import SamplerSpec
 
@@ -39,6 +39,7 @@ class Entry(Pace):
     __slots__ = (
         "__weakref__",
         "_buffers",
+        "_calls",
         "_numbers",
         "_others",
         "alignment",
@@ -74,7 +75,8 @@ class Entry(Pace):
         self.alignment = offsets.ALIGNMENT  # Of those offsets.
         self.for_bands: dict[str, Entry] = {}  # Its twins that were built behind each prelude.
         self.kernels: dict[str, Any] = kernels  # Emptied when the program is released.
-        self.spares: list[str] = []  # The keys there of objects that were borrowed, and are free.
+        self.spares: list[Entry] = []  # Those that were borrowed, and are free.
+        self._calls: Any = api  # The module whose functions set its arguments.
         # The positions of each kind of argument.
         self._buffers = [at for at, parameter in enumerate(signature) if parameter.takes_data]
         self._others = [
@@ -90,25 +92,24 @@ class Entry(Pace):
         self.pointers, self.alignment = pointers, alignment
         self._numbers += range(first, first + len(pointers))
 
-    def bind(self, node: Node, values: Sequence[Any], given: Memories | None) -> api.RawKernel:
+    def bind(self, node: Node, values: Sequence[Any], given: Memories | None) -> Any:
         """Set the arguments. A value is a Storage, None, bytes, LocalBytes or a SamplerValue, but
         some buffers' positions may be `given` other memory.
 
         The kernel holds no reference to those, so they must live until it is enqueued.
         """
-        kernel: api.RawKernel = self.kernels[self.name]
-        memory, set_object = self.device.memory, api.set_object
+        kernel, memory, calls = self.kernels[self.name], self.device.memory, self._calls
         for at in self._buffers:
             storage = values[at]
             if given is not None and at in given:
-                set_object(kernel, at, given[at])
+                calls.set_object(kernel, at, given[at])
             elif storage is None:
-                api.set_null(kernel, at)
+                calls.set_null(kernel, at)
             else:
                 block = storage.blocks.get(memory) or memory.block_of(storage, node, 0)
-                set_object(kernel, at, block.mem)
+                calls.set_object(kernel, at, block.mem)
         for at in self._numbers:
-            api.set_bytes(kernel, at, values[at])
+            calls.set_bytes(kernel, at, values[at])
         for at in self._others:
             if values[at] is not self.kept.get(at):
                 self.keep(at, values[at])
@@ -118,26 +119,18 @@ class Entry(Pace):
         """Set an argument of a kind that pyopencl is slow to set."""
         local = isinstance(value, LocalBytes)
         made = api.LocalMemory(value.size) if local else self.device.sampler(value.spec)  # type: ignore[union-attr]
-        api.set_object(self.kernels[self.name], at, made)
+        self._calls.set_object(self.kernels[self.name], at, made)
         self.kept[at] = value
 
-    def borrow(self) -> str:
-        """The key of a kernel object for one user. Any thread may put it among the `spares`."""
+    def borrow(self) -> Entry:
+        """A copy for one user, whose kernel object keeps its arguments between launches. Any thread
+        may put it among the `spares`."""
         if self.spares:
             return self.spares.pop()
-        key = f"{self.name} {len(self.kernels)}"
-        self.kernels[key] = bare.Kernel(self.kernels[self.name])
-        return key
-
-    def bind_borrowed(self, key: str, values: Sequence[Any]) -> bare.Kernel:
-        """`bind`, for that object. Each Storage must have its block."""
-        kernel: bare.Kernel = self.kernels[key]
-        kernel.bind([self._plain(value) for value in values])
-        return kernel
-
-    def _plain(self, value: Any) -> object:
-        if type(value) is Storage:
-            return value.blocks[self.device.memory].mem
-        if type(value) is SamplerValue:
-            return self.device.sampler(value.spec)
-        return value.size if type(value) is LocalBytes else value
+        own, original = copy.copy(self), self.kernels[self.name]
+        own.name = f"{self.name} {len(self.kernels)}"
+        own._calls, own.kept, own.spares, own.with_offsets, own.for_bands = bare, {}, [], None, {}
+        kernel = self.kernels[own.name] = bare.KernelObject(original)
+        if original.num_args and not (self._buffers or self._others or self._numbers):
+            bare.set_bytes(kernel, 0, bytes(4))  # The parameter that pads an empty signature.
+        return own

@@ -1,8 +1,7 @@
 """Kernels that keep their arguments, and launches without an event, through ctypes.
 
 pyopencl has neither: each of its launches makes an event, which on NVIDIA is a fifth of the cost,
-and it takes a third of a millisecond to make a kernel object. These calls keep the GIL, as its
-own do.
+and it is slow to make a kernel object. These calls keep the GIL, as its own do.
 """
 
 from __future__ import annotations
@@ -23,7 +22,7 @@ _Size = ctypes.c_size_t
 Arguments = tuple[Any, ...]  # Of clEnqueueNDRangeKernel.
 
 
-class Kernel:
+class KernelObject:
     """Another object for a kernel of a program, which it keeps from being released."""
 
     pointer = 0
@@ -35,22 +34,30 @@ class Kernel:
         create = library().clCreateKernel
         create.restype = _Pointer
         self._release = library().clReleaseKernel
-        self._count: int = original.num_args
         self.pointer = create(program, original.function_name.encode(), ctypes.byref(code)) or 0
         check("clCreateKernel", code.value)
-
-    def bind(self, values: Sequence[Any]) -> None:
-        """Each is bytes, None, a number of bytes of local memory, or a pyopencl object, which the
-        caller keeps alive. A parameter beyond them is the one that pads an empty signature."""
-        for index, value in enumerate([*values, bytes(4)][: self._count]):
-            if not isinstance(value, int | bytes):
-                value = bytes(_Pointer(None if value is None else value.int_ptr))
-            size, data = (value, None) if isinstance(value, int) else (len(value), value)
-            call("clSetKernelArg", _Pointer(self.pointer), index, _Size(size), data)
 
     def __del__(self) -> None:
         if self.pointer:
             self._release(_Pointer(self.pointer))
+
+
+# These three are as in `api`, so that one binder serves both kinds of kernel.
+
+
+def set_bytes(kernel: KernelObject, index: int, value: bytes) -> None:
+    call("clSetKernelArg", _Pointer(kernel.pointer), index, _Size(len(value)), value)
+
+
+def set_null(kernel: KernelObject, index: int) -> None:
+    set_bytes(kernel, index, bytes(_Pointer()))
+
+
+def set_object(kernel: KernelObject, index: int, value: Any) -> None:
+    if isinstance(value, api.LocalMemory):
+        call("clSetKernelArg", _Pointer(kernel.pointer), index, _Size(value.size), None)
+    else:
+        set_bytes(kernel, index, bytes(_Pointer(value.int_ptr)))
 
 
 class Queue:
@@ -60,7 +67,7 @@ class Queue:
         self.handle = _Pointer()
 
     def prepare(
-        self, kernel: Kernel, work: Size, group: Size | None, offset: Size | None
+        self, kernel: KernelObject, work: Size, group: Size | None, offset: Size | None
     ) -> Arguments:
         """In forms that ctypes need not convert again at each call."""
         sizes = (at and ctypes.byref((_Size * len(at))(*at)) for at in (offset, work, group))

@@ -6,7 +6,7 @@ import asyncio
 import sys
 
 from aiocl._loop.alarm import Alarm
-from aiocl._loop.base import Loop, Steps, Waiters, wake_all
+from aiocl._loop.base import Loop, Outcome, Steps, Waiters, wake_all
 from aiocl._loop.blocking import sleep_until
 from aiocl._loop.lock import Lock
 from aiocl._loop.on_asyncio import AsyncioLoop
@@ -17,6 +17,7 @@ __all__ = [
     "Alarm",
     "Lock",
     "Loop",
+    "Outcome",
     "OwnLoop",
     "Steps",
     "Timer",

@@ -14,7 +14,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
@@ -32,6 +32,31 @@ def wake_all(waiters: Waiters) -> None:
     for token in list(waiters):
         if (wake := waiters.pop(token, None)) is not None:
             wake(token)
+
+
+class Outcome(Generic[T]):
+    """Of a function that a task has another thread `run`."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.waiters: Waiters = {}
+        self._work = work
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+
+    def run(self) -> None:
+        try:
+            self._results.append(self._work())
+        except BaseException as error:
+            self._errors.append(error)
+        wake_all(self.waiters)
+
+    def is_known(self) -> bool:
+        return bool(self._results or self._errors)
+
+    def take(self) -> T:
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
 
 
 class Steps:
@@ -54,6 +79,10 @@ class Loop(ABC):
     @abstractmethod
     def call_soon(self, callback: Callable[[], None]) -> None:
         """Run `callback` in the next iteration. Loop thread only."""
+
+    @abstractmethod
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        """Loop thread only. It does not keep the loop from ending."""
 
     @abstractmethod
     def call_from_any_thread(self, callback: Callable[[], None]) -> None:
@@ -107,26 +136,14 @@ class Loop(ABC):
 
     async def run_in_thread(self, work: Callable[[], T]) -> T:
         """Run `work` to its end in a thread that is gone when this returns."""
-        waiters: Waiters = {}
-        results: list[T] = []
-        errors: list[BaseException] = []
-
-        def run() -> None:
-            try:
-                results.append(work())
-            except BaseException as error:
-                errors.append(error)
-            wake_all(waiters)
-
-        thread = threading.Thread(target=run, name="aiocl-setup")
+        outcome = Outcome(work)
+        thread = threading.Thread(target=outcome.run, name="aiocl-setup")
         try:
             with signals.postponed():
                 thread.start()
-            await self.wait_shielded(waiters, lambda: results or errors)
+            await self.wait_shielded(outcome.waiters, outcome.is_known)
         finally:
             with signals.postponed():
                 if thread.is_alive():
                     thread.join()
-        if errors:
-            raise errors.pop()
-        return results[0]
+        return outcome.take()

@@ -28,6 +28,9 @@ class AsyncioLoop(Loop):
     def call_soon(self, callback: Callable[[], None]) -> None:
         self._loop.call_soon(callback, context=self._context)
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._loop.call_later(seconds, callback, context=self._context)
+
     def call_from_any_thread(self, callback: Callable[[], None]) -> None:
         self._from_any_thread(self.call_soon, callback)
 

@@ -49,6 +49,14 @@ class TrioLoop(Loop):
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(callback)
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        async def call() -> None:
+            await trio.sleep(seconds)
+            callback()
+
+        with contextlib.suppress(RuntimeError):  # The loop is ending already.
+            trio.lowlevel.spawn_system_task(call, name="aiocl")
+
     def call_from_any_thread(self, callback: Callable[[], None]) -> None:
         self.call_soon(callback)
 

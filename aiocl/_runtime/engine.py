@@ -27,7 +27,7 @@ from aiocl._driver import api
 from aiocl._driver.discovery import Selector
 from aiocl._driver.threads import Poller, Workers
 from aiocl._errors import DeviceError
-from aiocl._loop import Lock, Loop, Waiters, wake_all
+from aiocl._loop import Lock, Loop, Outcome
 from aiocl._memory.bounce import BouncePool
 from aiocl._memory.budget import Budget
 from aiocl._memory.host import HostPool
@@ -155,22 +155,10 @@ class Engine:
 
     async def offload(self, workers: Workers, work: Callable[[], T]) -> T:
         """Run `work` in a helper thread. A cancelled caller leaves it to finish alone."""
-        waiters: Waiters = {}
-        results: list[T] = []
-        errors: list[Exception] = []
-
-        def run() -> None:
-            try:
-                results.append(work())
-            except Exception as error:
-                errors.append(error)
-            wake_all(waiters)
-
-        workers.submit(run)
-        await self.waiting.wait(waiters, lambda: results or errors)
-        if errors:
-            raise errors.pop()
-        return results.pop()
+        outcome = Outcome(work)
+        workers.submit(outcome.run)
+        await self.waiting.wait(outcome.waiters, outcome.is_known)
+        return outcome.take()
 
     def poll(self) -> None:
         if not self.lock.is_held():

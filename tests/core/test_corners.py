@@ -7,7 +7,7 @@ import pytest
 
 import aiocl
 from aiocl._driver import blocks, discovery
-from tests.support import SOURCE, ints, settle, two_devices
+from tests.support import SOURCE, WIDE_LOAD, ints, settle, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -26,8 +26,8 @@ async def test_a_lent_array_is_read_before_its_owner_overwrites_it(rt, gates):
     assert not (await second).any()
 
 
-async def test_a_kernel_runs_once_if_the_copy_back_of_its_view_is_refused(rt, program, faults):
-    device = rt.devices[0]
+async def test_a_kernel_runs_once_if_the_copy_back_of_its_view_is_refused(rt, faults):
+    device, program = rt.devices[0], await rt.build(SOURCE + WIDE_LOAD)
     x, y = rt.array(ints(9)), rt.zeros(9, "int32")
     faults.refuse("copy", -4)
     op = program.assign(device, (8,), None, aiocl.In(x), aiocl.Out(y[1:]))

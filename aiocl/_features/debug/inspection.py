@@ -21,7 +21,7 @@ from aiocl._build import preludes as bands
 from aiocl._build.signatures import BUILT_IN
 from aiocl._commands.kernels import Entry
 from aiocl._commands.launch import Launch, Sizes
-from aiocl._core.node import READ, WRITE, Use
+from aiocl._core.node import GIVEN, READ, WRITE, Use
 from aiocl._core.storage import Storage
 from aiocl._driver import api, bare, guarded
 from aiocl._driver.blocks import Bytes
@@ -165,19 +165,21 @@ class Inspection:
     def _launch_on(self, entry: Entry, sizes: Sizes, copies: dict[int, api.Memory]) -> None:
         launch = self._launch
         values = [*launch.values, *[offsets.pack(0)] * len(entry.pointers)]
-        for position, index in self._indices.items():
-            values[position] = copies.get(index) or self._memories.get(launch.uses[index][:3])
+        given = {
+            position: copies.get(index) or self._memories[launch.uses[index][:3]]
+            for position, index in self._indices.items()
+        }
         with self._lock:
-            key = entry.borrow()
+            own = entry.borrow()
         try:
             with self._lock:
-                arguments = bare.Queue().prepare(entry.bind_borrowed(key, values), *sizes)
+                arguments = bare.Queue().prepare(own.bind(GIVEN, values, given), *sizes)
             label = f"kernel {launch.name} on {launch.device.name}"
             after = launch.device.quirks.wait_after
             _in_frame(label, self._site)(lambda: guarded.run(self._queue, arguments, after))
         finally:
-            values.clear()
-            entry.spares.append(key)
+            given.clear()
+            entry.spares.append(own)
 
     def _position(self, index: int) -> int:
         return next(position for position, found in self._indices.items() if found == index)

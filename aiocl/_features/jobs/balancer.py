@@ -25,7 +25,6 @@ from itertools import islice
 from time import perf_counter
 from weakref import WeakValueDictionary
 
-import anyio
 import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
@@ -40,6 +39,7 @@ from aiocl._features.jobs.lines import FEW, Hall, Line, Seat, Slot, Terms, Ticke
 from aiocl._features.jobs.protocols import Device, Distances
 from aiocl._features.jobs.signal import Signal
 from aiocl._features.speed import JobSpeed
+from aiocl._loop import Loop, current_loop
 
 _KINDS_REMEMBERED = 256
 _BRIEF = 0.5e-3
@@ -56,6 +56,7 @@ class Balancer:
         self._halls: OrderedDict[Hall, None] = OrderedDict()  # Those that may want a slot.
         self._speeds: OrderedDict[Hashable, dict[Device, JobSpeed]] = OrderedDict()
         self._recent: deque[Line] = deque(maxlen=FEW)  # So that they outlast a pause in a service.
+        self._rechecks_on: Loop | None = None  # The loop that is to call `_recheck`.
         self._closed = False
 
     def _speeds_of(self, kind: Hashable) -> dict[Device, JobSpeed]:
@@ -91,30 +92,18 @@ class Balancer:
         """Wait for a slot, which the caller must `release`."""
         refusals: list[Error] = []
         changed = Signal()
-        watching = False
 
         def refuse(error: Error) -> None:
             refusals.append(error)
             changed.notify()
 
-        def watch() -> None:
-            nonlocal watching
-            if not watching:
-                watching = True
-                changed.notify()
-
-        ticket = Ticket(cost, lambda _: changed.notify(), refuse, watch, self.distances(item))
+        ticket = Ticket(cost, lambda _: changed.notify(), refuse, self.distances(item))
         await anyio.lowlevel.checkpoint()
         self.join(line, ticket)
         try:
             self.admit(line, ticket, max_waiting)
             while ticket in line.tickets:
-                if not watching:
-                    await changed.wait()
-                    continue
-                with anyio.move_on_after(RECHECK_SECONDS):
-                    await changed.wait()
-                self.dispatch()
+                await changed.wait()
             await anyio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
             self.leave(line, ticket)
@@ -234,6 +223,17 @@ class Balancer:
             if served is None:
                 return
 
+    def _recheck_soon(self) -> None:
+        """A job has passed up a free device to wait for a better one, or could be repeated. A
+        device may stall meanwhile, and only the clock tells of that."""
+        if self._rechecks_on is None or not self._rechecks_on.is_current():
+            self._rechecks_on = current_loop()
+            self._rechecks_on.call_later(RECHECK_SECONDS, self._recheck)
+
+    def _recheck(self) -> None:
+        self._rechecks_on = None
+        self.dispatch()
+
     def _serve(self, hall: Hall, now: float) -> bool:
         seats, roomy = [], []
         for each in hall.seats:
@@ -263,9 +263,11 @@ class Balancer:
                 self.leave(line, ticket)
                 self._grant(seat, line, ticket, now)
                 return True
-            ticket.watch()
+            self._recheck_soon()
             if (passes := passes + 1) == FEW:  # The others would reason as these did.
                 break
+        if hall.repeatable and len(seats) > 1:
+            self._recheck_soon()
         for line in list(islice(hall.repeatable, FEW)):
             hall.repeatable.move_to_end(line)
             free = [seat for seat in roomy if may_have_more(line, seat, len(seats))]

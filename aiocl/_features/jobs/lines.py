@@ -26,27 +26,21 @@ class Terms(NamedTuple):
 
 
 class Ticket:
-    """One job's place in a line. Its callbacks are called in the balancer's turn.
+    """One job's place in a line. Its callbacks are called in the balancer's turn."""
 
-    `watch` says that the job passed up a free device to wait for a better one. That one may
-    stall, and the balancer has no timer, so the owner must now `dispatch` from time to time.
-    """
-
-    __slots__ = ("cost", "distances", "grant", "refuse", "settled", "slots", "watch")
+    __slots__ = ("cost", "distances", "grant", "refuse", "settled", "slots")
 
     def __init__(
         self,
         cost: float,
         grant: Callable[[Slot], None],
         refuse: Callable[[Error], None],
-        watch: Callable[[], None],
         distances: dict[Device, float] | None,
     ) -> None:
         self.cost = cost
         self.distances = distances  # Seconds to bring its buffers, if devices have any of them.
         self.grant = grant
         self.refuse = refuse
-        self.watch = watch
         self.slots: list[Slot] = []
         self.settled = False  # It has its result, or nobody wants one.
 

@@ -18,7 +18,6 @@ from anyio.abc import TaskGroup
 from aiocl._checks import count_of
 from aiocl._errors import DeviceLostError
 from aiocl._features.jobs.balancer import Balancer
-from aiocl._features.jobs.choice import RECHECK_SECONDS
 from aiocl._features.jobs.lines import Line, Slot, Terms, Ticket
 from aiocl._features.jobs.protocols import Job
 from aiocl._functions import kind_of
@@ -169,12 +168,9 @@ class Crew(Generic[T, R]):
         self._unfinished: dict[Ticket, tuple[int, T, list[anyio.CancelScope]]] = {}
         self._next: list[Slot] | None = None  # Where a task that is free takes its next slot.
         self._unstarted: set[Slot] = set()
-        self._may_repeat = line.hall.idempotent and len(line.hall.seats) > 1
-        self._watching = False
-        self._asked_to_watch = False
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
-        ticket = Ticket(cost, self._grant, self._fail, self._watch, self._balancer.distances(item))
+        ticket = Ticket(cost, self._grant, self._fail, self._balancer.distances(item))
         self._unfinished[ticket] = index, item, []
         self._balancer.join(self._line, ticket)
         return ticket
@@ -226,8 +222,6 @@ class Crew(Generic[T, R]):
                     await anyio.lowlevel.checkpoint()
 
     async def _run(self, slot: Slot, scope: anyio.CancelScope) -> None:
-        if self._may_repeat:
-            self._watch()
         ticket = slot.ticket
         if ticket.settled:
             self._balancer.release(slot, False)
@@ -262,19 +256,6 @@ class Crew(Generic[T, R]):
                 self._fail(error)
             elif not ticket.slots:
                 self._balancer.join(self._line, ticket, front=True)
-
-    def _watch(self) -> None:
-        self._asked_to_watch = True
-        if not self._watching:
-            self._watching = True
-            self._context.run(self._tasks.start_soon, quietly, self._watch_for_stragglers)
-
-    async def _watch_for_stragglers(self) -> None:
-        while self._asked_to_watch or (self._may_repeat and self._line.running):
-            self._asked_to_watch = False
-            await anyio.sleep(RECHECK_SECONDS)
-            self._balancer.dispatch()
-        self._watching = False
 
 
 async def run_job(

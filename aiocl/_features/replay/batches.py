@@ -40,20 +40,20 @@ _SPARE_BATCHES = 32
 
 
 class Step:
-    __slots__ = ("_bound_in", "_entry", "_key", "arguments", "command", "halves", "pace")
+    __slots__ = ("_borrowed", "_bound_in", "_lender", "arguments", "command", "halves", "pace")
 
     def __init__(self, command: Command, pace: Pace) -> None:
         self.pace = pace
         self.command = command
         self.halves = 1 if isinstance(command, Launch) else 2
         self.arguments: bare.Arguments = ()  # Of a launch that has been bound.
-        self._entry: Entry | None = None  # That has lent it a kernel object,
-        self._key = ""  # under this name.
+        self._borrowed: Entry | None = None
+        self._lender: Entry
         self._bound_in = -1
 
     def joins_batches(self) -> bool:
         launch = self.command
-        if self._entry is not None or type(launch) is Copy:
+        if self._borrowed is not None or type(launch) is Copy:
             return True
         if type(launch) is Fill:
             return launch.uses[0][2] < fills.REACH
@@ -76,10 +76,9 @@ class Step:
         entry, values = launch.entry, launch.values
         if launch.views and entry.with_offsets is not None:
             entry, values = entry.with_offsets, [*values, *(launch.offsets() or ())]
-        if self._entry is None:
-            self._key, self._entry = entry.borrow(), entry
-        kernel = entry.bind_borrowed(self._key, values)
-        self.arguments = queue.prepare(kernel, *launch.sizes)
+        if self._borrowed is None:
+            self._lender, self._borrowed = entry, entry.borrow()
+        self.arguments = queue.prepare(self._borrowed.bind(node, values, None), *launch.sizes)
         self._bound_in = memory.generation
 
     def submit(self, node: Node, timeline: Timeline) -> api.Event:
@@ -91,8 +90,8 @@ class Step:
 
     def __del__(self) -> None:
         """Any thread."""
-        if self._entry is not None:
-            self._entry.spares.append(self._key)
+        if self._borrowed is not None:
+            self._lender.spares.append(self._borrowed)
 
 
 class _Together(Pace):
