@@ -6,12 +6,12 @@ import typing as _typing
 from aiocl._api.access import In, InOut, Out
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.device import Device
+from aiocl._api.gathering import as_completed, gather, wrap
 from aiocl._api.op import Op, Profile
 from aiocl._api.program import Kernel, Program
 from aiocl._api.runtime import Runtime
 from aiocl._api.sampler import Sampler
 from aiocl._api.stats import DeviceStats, Stats
-from aiocl._api.waiting import as_completed, gather, wrap
 from aiocl._driver.api import LocalMemory
 from aiocl._driver.discovery import find_devices
 from aiocl._errors import (
@@ -34,7 +34,7 @@ from aiocl._features.placing.candidates import Auto
 from aiocl._features.placing.split import Rows, SplitKernel
 from aiocl._features.replay.recording import Recording
 from aiocl._features.trace.recorder import Trace
-from aiocl._features.trace.summary import TraceSummary
+from aiocl._features.trace.table import TraceSummary
 
 __version__ = "0.3.0"
 

@@ -9,7 +9,7 @@ if _find_spec("distributed") is None:
         name="distributed",
     )
 
-from aiocl._features.dask.mapping import imap, map
+from aiocl._features.dask.maps import imap, map
 from aiocl._features.dask.sharing import Shared, share
 from aiocl._features.dask.worker import RuntimePlugin
 

@@ -10,7 +10,7 @@ os.environ.setdefault("POCL_AFFINITY", "1")  # Makes PoCL's sub-devices really i
 import pytest
 
 import aiocl
-from aiocl._commands import device as device_state
+from aiocl._commands import device_state
 from tests.support import SOURCE, Faults, Gates, imitate_gpu, reuse_nvidia_contexts, two_devices
 
 if os.environ.get("AIOCL_TEST_REUSE_CONTEXTS") == "1":

@@ -21,8 +21,7 @@ import pytest
 
 import aiocl
 from aiocl._build import compiler
-from aiocl._commands import device as device_state
-from aiocl._commands import routes, staging
+from aiocl._commands import device_state, routes, staging
 from aiocl._core import progress, sweeper, timeline
 from aiocl._core.node import Command
 from aiocl._core.planner import Planner

@@ -276,8 +276,8 @@ async def test_a_random_crowd_of_callers_is_served_in_full(seed):
                     tasks.start_soon(caller, farm)
         assert served
         assert all(served)
-        assert not any(seat.slots for seat in farm.rt._balancer.seats.values())
-        assert not farm.rt._balancer._halls
+        assert not any(load.slots for load in farm.rt._balancer.loads.values())
+        assert not farm.rt._balancer._workloads
 
 
 async def many_maps(farm, n, **options):

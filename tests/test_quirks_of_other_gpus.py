@@ -7,7 +7,7 @@ import pyopencl as cl
 import pytest
 
 import aiocl
-from aiocl._commands import device as device_state
+from aiocl._commands import device_state
 from aiocl._driver import api
 from tests.support import driver_error, imitate_gpu, ints, two_devices, wrap_driver
 

@@ -15,7 +15,7 @@ from anyio.to_thread import run_sync
 from numpy.testing import assert_array_equal
 
 import aiocl
-from aiocl._api.threads import Errands
+from aiocl._api.futures import TaskFutures
 from tests.support import SOURCE, ints, quick_switches, run_python, two_devices
 
 anyio_test = pytest.mark.anyio
@@ -192,12 +192,12 @@ async def test_futures_that_a_cancelled_exit_cuts_short_are_not_logged(rt, gates
 
 
 def test_work_that_comes_too_late_for_a_normal_exit_is_logged(caplog, monkeypatch):
-    def submit_late(errands):
-        finish(errands)
+    def submit_late(futures):
+        finish(futures)
         rt.submit(anyio.sleep_forever())
 
-    finish = Errands.finish
-    monkeypatch.setattr(Errands, "finish", submit_late)
+    finish = TaskFutures.finish
+    monkeypatch.setattr(TaskFutures, "finish", submit_late)
     with aiocl.Runtime(two_devices()) as rt:
         pass
     gc.collect()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from aiocl._api.buffer import Data
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._core.node import READ, READ_WRITE, WRITE, Use
 from aiocl._core.planner import refuse_buffer
 

@@ -26,7 +26,7 @@ from aiocl._commands.transfers import Read, ReadInto
 from aiocl._core.node import READ, Command
 from aiocl._core.planner import refuse_buffer
 from aiocl._core.storage import Storage
-from aiocl._driver import layout
+from aiocl._driver import packing
 from aiocl._driver.threads import in_helper_thread
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class Data(Generic[S]):
             self._refuse("read")
         lo, hi, engine = self._lo, self._hi, runtime._engine
         if out is None:
-            out, flat = layout.empty(self._shape, self._dtype)
+            out, flat = packing.empty(self._shape, self._dtype)
             riders = engine.riders.get(storage.read_lane) if wait_for is None and lo < hi else None
             if riders is not None and (node := riders.read(storage, lo, hi, flat)) is not None:
                 return Op(runtime, node, [out])
@@ -133,7 +133,7 @@ class Data(Generic[S]):
         else:
             array = self._checked_out(out)
             use = storage, lo, hi, READ
-            command = ReadInto("read", engine.host, use, array, layout.as_bytes(array))
+            command = ReadInto("read", engine.host, use, array, packing.as_bytes(array))
         if self._lo == self._hi:
             command = Command("read")
         after = () if wait_for is None else prerequisites("read", wait_for, runtime)

@@ -14,7 +14,7 @@ from aiocl._api.program import Program
 from aiocl._build.compiler import PYOPENCL_HEADERS
 from aiocl._build.options import macros_of, parse
 from aiocl._build.scan import Source, is_quick
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._errors import copy_error
 
 if TYPE_CHECKING:

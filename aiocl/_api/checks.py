@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from aiocl._checks import count_of
 from aiocl._driver import arrays
-from aiocl._driver.layout import native
+from aiocl._driver.packing import native
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 

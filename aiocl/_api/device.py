@@ -16,11 +16,11 @@ from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.scope import ScopeManager
 from aiocl._commands.compute import Copy, Fill, Idle, Prefetch
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.foreign import ArrayArgument, Call
 from aiocl._commands.transfers import Write
 from aiocl._core.node import READ, READ_WRITE, WRITE, Command, Use
-from aiocl._driver import discovery, layout
+from aiocl._driver import discovery, packing
 
 if TYPE_CHECKING:
     import pyopencl
@@ -100,7 +100,7 @@ class Device:
             and array.dtype is buffer._whole
             and array.shape == buffer._shape
             and wait_for is None
-            and (flat := layout.as_bytes(array)) is not None
+            and (flat := packing.as_bytes(array)) is not None
             and (node := self._riders.write(buffer._storage, flat)) is not None
         ):
             return Op(self._runtime, node)
@@ -118,7 +118,7 @@ class Device:
             kind = Idle if name == "fill" else Command
             return self._enqueue(kind(name, self._state), wait_for)
         use = buffer._storage, buffer._lo, buffer._hi, WRITE
-        host, data = self._runtime._engine.host, layout.source_of(array)
+        host, data = self._runtime._engine.host, packing.source_of(array)
         return self._enqueue(Write(name, host, self._state, use, data, array), wait_for)
 
     def fill(self, buffer: Data, value: Any, *, wait_for: WaitFor = None) -> Op[None]:

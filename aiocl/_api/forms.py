@@ -30,8 +30,8 @@ from aiocl._api.parameters import (
 )
 from aiocl._build import offsets
 from aiocl._commands.binding import alias_for
-from aiocl._commands.kernels import Entry
-from aiocl._commands.launch import Launch, LaunchStep
+from aiocl._commands.entry import Entry
+from aiocl._commands.launch import Launch, PreparedLaunch
 from aiocl._core.node import READ, WRITE, Node
 from aiocl._core.planner import Planner
 from aiocl._driver import api
@@ -41,10 +41,10 @@ from aiocl._loop.signals import deferred
 Recall = Callable[[Any, Any, Any, tuple[Any, ...]], Node | None]
 
 _TEMPLATE = """
-def prepare(otherwise, size_check, planner, step, entry, {constants}):
+def prepare(otherwise, size_check, planner, prepared, entry, {constants}):
     admission, lock, graph = planner.admission, planner.lock, planner.graph
     is_held, acquire, release = lock.is_held, lock.acquire, lock.release
-    progress, timeline, device = planner.progress, step.timeline, step.device
+    progress, timeline, device = planner.progress, prepared.timeline, prepared.device
     memory, counters, kernels, name = device.memory, device.counters, entry.kernels, entry.name
 
     def launch(work, group, offset, args):
@@ -78,12 +78,12 @@ def prepare(otherwise, size_check, planner, step, entry, {constants}):
                     {bindings}
                     event = api.launch(timeline.queue, kernel, work, group, offset)
                 except Exception as error:
-                    return planner.refused(step.command_for(call), error)
+                    return planner.refused(prepared.command_for(call), error)
                 counters.kernels += 1
-                node = timeline.push(step, call, event, now)
+                node = timeline.push(prepared, call, event, now)
                 {stamps}
                 return node
-            return planner.plan(step.command_for(call))
+            return planner.plan(prepared.command_for(call))
         finally:
             release()
             if lock.afterwards or deferred:
@@ -115,9 +115,9 @@ def recall_for(
             form.add_value(converter, arg, value)
         elif not form.add_buffer(converter, arg):
             return None
-    step = LaunchStep(launch, form.modes, form.views)
+    prepared = PreparedLaunch(launch, form.modes, form.views)
     prepare = _compiled(form.source())
-    return prepare(otherwise, size_check, planner, step, form.entry(), *form.constants)
+    return prepare(otherwise, size_check, planner, prepared, form.entry(), *form.constants)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -236,9 +236,9 @@ class _Form:
         mode = self.modes[at]
         if at in self.views:
             use = f"lo{at}, hi{at}, {mode}"
-            return f" and planner.clears(step, v{at}, {use})", f"v{at}.stamp(node, {use})"
+            return f" and planner.clears(prepared, v{at}, {use})", f"v{at}.stamp(node, {use})"
         lane = "read_lane" if mode == READ else "write_lane"
-        question = f" and (v{at}.{lane} is timeline or planner.opens(step, v{at}, {mode}))"
+        question = f" and (v{at}.{lane} is timeline or planner.opens(prepared, v{at}, {mode}))"
         if mode == READ:
             return question, f"v{at}.reader = node"
         stamp = f"v{at}.whole.replicas = {{device: node}}"

@@ -12,13 +12,13 @@ from aiocl._api.sizes import SizeCheck
 from aiocl._build.signatures import Parameter
 from aiocl._commands.builds import Build
 from aiocl._commands.compute import Idle
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch, View
 from aiocl._core.node import Command, Node, Use
 from aiocl._core.planner import Planner, Prerequisites
 from aiocl._errors import warn_of_performance
 
-_BOUNCES = 8
+_MOVES_TO_WARN = 8
 _MOST_FORMS = 4  # With one more, it forgets the others.
 _PATIENCE = 32  # After its first few calls, it learns from only one in this many of other forms.
 
@@ -160,8 +160,8 @@ class Launcher:
             storage.moved = False
             guessed = isinstance(converter, DataConverter) and converter.guessed
             if guessed and arg.nbytes == storage.nbytes:
-                storage.bounces += 1
-                if storage.bounces == _BOUNCES:
+                storage.moves += 1
+                if storage.moves == _MOVES_TO_WARN:
                     warn_of_performance(
                         f"{self._name}: the buffer in {converter.label} keeps bouncing between "
                         "devices, because it counts as written: its pointer is not const, or the "

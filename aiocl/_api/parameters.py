@@ -15,11 +15,11 @@ from aiocl._api.access import check_usable
 from aiocl._api.buffer import Buffer, Data, Image
 from aiocl._api.sampler import Sampler
 from aiocl._build.signatures import BUILT_IN, COMPLEX, FORMATS, Parameter
-from aiocl._commands.device import DeviceState
-from aiocl._commands.kernels import LocalBytes, SamplerValue
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.entry import LocalBytes, SamplerValue
 from aiocl._core.node import READ, READ_WRITE
 from aiocl._driver import api, images
-from aiocl._driver.layout import native
+from aiocl._driver.packing import native
 
 # Types of which `struct` accepts only what a parameter should, so that it can do the checking.
 NUMBERS = frozenset({int, float, np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64})

@@ -15,7 +15,7 @@ from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._build.signatures import Parameter
 from aiocl._checks import Integer
 from aiocl._commands.builds import Build
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._core.node import READ, READ_WRITE, WRITE
 from aiocl._driver import api
 from aiocl._errors import BuildError, Error

@@ -18,8 +18,8 @@ import anyio.lowlevel
 from aiocl._api import checks, stats
 from aiocl._api.device import Device, Devices
 from aiocl._api.factory import Factory
+from aiocl._api.futures import TaskFutures, discard, run_on
 from aiocl._api.scope import ScopeManager
-from aiocl._api.threads import Errands, discard, run_on
 from aiocl._checks import count_of
 from aiocl._core.planner import Planner
 from aiocl._driver import discovery, process
@@ -29,7 +29,7 @@ from aiocl._features.debug.debugger import Debugger
 from aiocl._features.jobs import mapping
 from aiocl._features.jobs.balancer import Balancer
 from aiocl._features.jobs.lines import Terms
-from aiocl._features.jobs.progress import Progress
+from aiocl._features.jobs.reporting import Progress
 from aiocl._features.jobs.running import run_job
 from aiocl._features.placing.candidates import Auto, distances
 from aiocl._features.placing.costs import Costs
@@ -77,7 +77,7 @@ class Runtime(Factory):
     _recorders: Recorders
     _debugger: Debugger | None
     _balancer: Balancer
-    _errands: Errands
+    _futures: TaskFutures
     _own_loop: OwnLoop
 
     def __init__(
@@ -130,7 +130,7 @@ class Runtime(Factory):
         self._turnstile: tuple[Loop, anyio.Lock] | None = None
         devices = tuple(Device(self, state) for state in engine.devices)
         self._balancer = Balancer(devices, functools.partial(distances, self._costs, devices))
-        self._errands = Errands(engine)
+        self._futures = TaskFutures(engine)
         self._devices = devices
 
     def _keep_within(self, nbytes: int) -> None:
@@ -161,7 +161,7 @@ class Runtime(Factory):
             await self._lifecycle.close(finish=error is None)
         finally:
             self._balancer.close()
-            self._errands.close()
+            self._futures.close()
             unseen = self._engine.unseen()
         if unseen is not None and error is None:
             raise unseen
@@ -193,7 +193,7 @@ class Runtime(Factory):
     ) -> None:
         try:
             if error is None:
-                self._errands.finish()
+                self._futures.finish()
         except BaseException as interruption:
             error = interruption
             raise
@@ -213,20 +213,20 @@ class Runtime(Factory):
             TimeoutError: It has taken more than `timeout` seconds.
             WrongLoopError: This would block the runtime's own loop.
         """
-        return self._opened_errands(awaitable).wait(awaitable, timeout)
+        return self._opened_futures(awaitable).wait(awaitable, timeout)
 
     def submit(self, awaitable: Awaitable[T]) -> Future[T]:
         """Have the runtime's loop await an Op or any coroutine, in the caller's scope.
 
         Cancelling the future cancels a coroutine, and abandons the wait for an Op.
         """
-        return self._opened_errands(awaitable).submit("submit", awaitable)
+        return self._opened_futures(awaitable).submit("submit", awaitable)
 
-    def _opened_errands(self, awaitable: object) -> Errands:
+    def _opened_futures(self, awaitable: object) -> TaskFutures:
         if not self._devices:
             discard(awaitable)
             self._open_engine()
-        return self._errands
+        return self._futures
 
     def _open_engine(self) -> Engine:
         if not self._devices:

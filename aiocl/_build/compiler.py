@@ -13,7 +13,7 @@ from typing import Any
 import pyopencl as cl
 from pyopencl import _cl
 
-from aiocl._build.headers import Edit, Stage
+from aiocl._build.headers import Edit, Inputs
 from aiocl._build.preprocess import code_of
 from aiocl._build.scan import Source
 from aiocl._build.signatures import PADDING, Probes, Signatures, signatures_of
@@ -213,18 +213,18 @@ class Recipe:
 
     def _compile_as_found(self, context: api.Context, appendix: str) -> Binary:
         source, device = self._source, self._devices[0]
-        with Stage(source, self._from_copies, self._edits) as stage:
+        with Inputs(source, self._from_copies, self._edits) as inputs:
             stamp = "" if cache_sees_headers(device) else f"// {source.digest}\n"
             stamp += _LENIENT if "-Werror" in self._flags else ""
-            text = stamp + self._prelude + stage.text + appendix
-            options = os.fsencode(" ".join([*stage.flags, *self._flags, "-cl-kernel-arg-info"]))
+            text = stamp + self._prelude + inputs.text + appendix
+            options = os.fsencode(" ".join([*inputs.flags, *self._flags, "-cl-kernel-arg-info"]))
             try:
                 binary = Binary(_Program(context, encoded(text)), self._devices, options)
             except BuildError as error:
-                log = stage.relocate(error.log, text)
+                log = inputs.relocate(error.log, text)
                 raise _build_error(device, log, self._flags) from None
         if self._remarks is None:
-            self._remarks = stage.relocate(binary.log(), text)
+            self._remarks = inputs.relocate(binary.log(), text)
             if self._remarks:
                 _log.info("The compiler said:\n%s", self._remarks)
         return binary

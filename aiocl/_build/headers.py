@@ -27,7 +27,7 @@ _UNFIT_FOR_OPTION = re.compile(r"""[\s"'\\\ud800-\udfff]""")
 _MARK = re.compile(r'#line (\d+) "(.*)"')
 
 
-class Stage:
+class Inputs:
     """`text` and `flags` hold until the `with` block ends. The `edits` are made to every file."""
 
     def __init__(self, source: Source, copy: bool = False, edits: Sequence[Edit] = ()) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._core.node import READ, WRITE, Node, Use
 from aiocl._driver import api
 from aiocl._driver.blocks import Block

@@ -19,8 +19,8 @@ from aiocl._build.preprocess import code_of
 from aiocl._build.scan import Source
 from aiocl._build.signatures import Signatures, set_padding
 from aiocl._commands.context import Context
-from aiocl._commands.device import DeviceState
-from aiocl._commands.kernels import Entry
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.entry import Entry
 from aiocl._core.node import Command, Node
 from aiocl._core.progress import Progress
 from aiocl._driver import api

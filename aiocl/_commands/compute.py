@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from aiocl._commands.device import DeviceState
-from aiocl._commands.work import Work
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.work import Work, device_of
 from aiocl._core.coherence import record_eviction
 from aiocl._core.node import WRITE, Command, Node, Use, cut_use
 from aiocl._core.planner import Planner
@@ -148,6 +148,6 @@ class Evict(Command):
 
 def fail_midway(node: Node, error: api.Error, events: list[api.Event]) -> None:
     """The driver has some of the node's commands, so it can be neither retried nor failed yet."""
-    device: DeviceState = node.device
+    device = device_of(node)
     device.graph.doom_with(node, device.error(node.name, api.code_of(error)))
     events.append(events[-1])  # With earlier events, the timeline takes a closer look.

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from aiocl._commands.binding import Binding
-from aiocl._commands.device import DeviceState
-from aiocl._commands.work import Work
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.work import Work, device_of
 from aiocl._core.node import GIVEN, Node, Use
 from aiocl._core.progress import Progress
 from aiocl._core.storage import Storage
@@ -83,7 +83,9 @@ class Call(Work):
             else:
                 memories = [binding.memory_for(node, use, foreign=True) for use in self.uses]
                 device.graph.submitted(node)
-                device.caller.submit(_Run(node, binding, memories, self._lock, self._progress).run)
+                device.caller.submit(
+                    _Execution(node, binding, memories, self._lock, self._progress).run
+                )
                 return
         except (api.Error, MemoryError) as error:
             binding.release()
@@ -91,7 +93,7 @@ class Call(Work):
         device.calls.leave()
 
 
-class _Run:
+class _Execution:
     """One run of a Call. The traceback of an exception keeps the frames of `run` and their
     variables, so none of them may refer to a buffer once the run is over."""
 
@@ -104,7 +106,7 @@ class _Run:
         progress: Progress,
     ) -> None:
         self._node = node
-        self._device: DeviceState = node.device
+        self._device = device_of(node)
         self._binding = binding
         self._memories = memories
         self._lock = lock

@@ -10,10 +10,11 @@ from aiocl._build.signatures import Parameter
 from aiocl._commands.binding import Binding, alias_for
 from aiocl._commands.builds import Build
 from aiocl._commands.compute import Computed, Marker, fail_midway
-from aiocl._commands.kernels import Entry, LocalBytes, Memories
+from aiocl._commands.entry import Entry, LocalBytes, Memories
 from aiocl._core.node import READ, Node, Use
+from aiocl._core.queued import Detour, Prepared
 from aiocl._core.storage import Storage
-from aiocl._core.timeline import Detour, Step, Timeline
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api
 
 Size = tuple[int, ...]
@@ -216,7 +217,7 @@ class Launch(Computed):
         return events[-1]
 
 
-class LaunchStep(Step):
+class PreparedLaunch(Prepared):
     """The launches of one form of arguments. A call is the sizes, then the values, and then both
     ends of each view."""
 

@@ -9,15 +9,16 @@ import numpy as np
 
 from aiocl._commands import routes
 from aiocl._commands.compute import FirstZeros
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.staging import StagedCopy
 from aiocl._commands.transfers import Host, Read, Transfer, Write, moves_from, target_end
-from aiocl._core.coherence import Run
+from aiocl._commands.work import device_of
 from aiocl._core.node import READ, WRITE, Command, Node, Use, cut_use, is_sound
+from aiocl._core.segments import Run
 from aiocl._core.storage import HostSource, Storage
 from aiocl._driver import api
 from aiocl._driver.blocks import Bytes
-from aiocl._driver.layout import Unpacked
+from aiocl._driver.packing import Unpacked
 
 
 class Upload(Write):
@@ -172,7 +173,7 @@ class Mover:
         return Upload("upload", self._host, device, use, data, cause, source)
 
     def migrate(self, storage: Storage, run: Run, cause: Node) -> Sequence[Node]:
-        graph, host, device, origin = self._graph, self._host, cause.device, run.place
+        graph, host, device, origin = self._graph, self._host, device_of(cause), run.place
         use = storage, run.lo, run.hi, READ
         # A copy that is doomed may still be writing there.
         after = [segment.replicas[device] for segment in run.segments if device in segment.replicas]

@@ -14,25 +14,25 @@ from typing import Any
 
 from aiocl._commands import routes
 from aiocl._commands.compute import FirstZeros
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.migrations import Upload
 from aiocl._commands.routes import ON_THE_SPOT, quick_route
 from aiocl._commands.transfers import Host, Read, Write
 from aiocl._core.node import NOTHING, READ, RETIRED, WRITE, Command, Node
 from aiocl._core.pace import Pace
 from aiocl._core.planner import Planner
+from aiocl._core.queued import Prepared
 from aiocl._core.storage import HostSource, Storage
-from aiocl._core.timeline import Step
 from aiocl._driver import api, gil
 from aiocl._driver.blocks import Bytes
-from aiocl._driver.layout import Unpacked
+from aiocl._driver.packing import Unpacked
 from aiocl._memory.pinned import is_pinned
 
 _FIRST_GUESS = 10e-6
 Call = tuple[Storage, int, int, Any, Any]  # A range, its end on the host, and a bounce buffer.
 
 
-class _Ride(Step):
+class _Ride(Prepared):
     """Its pace is that of all the small transfers of one kind."""
 
     __slots__ = ("command_for", "migrates")
@@ -98,18 +98,18 @@ class Riders:
 
     def write(self, storage: Storage, flat: Bytes) -> Node | None:
         """All of a buffer. The array is copied during the call, and so needs no loan."""
-        planner, timeline, step = self._planner, self._timeline, self._writing
+        planner, timeline, prepared = self._planner, self._timeline, self._writing
         may_follow = planner.begin()
         try:
             if not may_follow or planner.graph.loans.writes:
                 return None
             if timeline.count and self._device.quirks.stages:
                 timeline.poll(True)  # The kernels that would keep it from riding may have ended.
-            if storage.write_lane is not timeline and not planner.opens(step, storage, WRITE):
+            if storage.write_lane is not timeline and not planner.opens(prepared, storage, WRITE):
                 return None
             if (ahead := storage.pending_uses()) is None:
                 return None
-            node = self._send(step, storage, 0, storage.nbytes, flat, flat, ahead)
+            node = self._send(prepared, storage, 0, storage.nbytes, flat, flat, ahead)
             if node is not None and not node.watched:
                 storage.whole.replicas = {self._device: node}  # type: ignore[union-attr]
                 storage.open_lanes()
@@ -138,7 +138,14 @@ class Riders:
         return self._done(self._uploading)
 
     def _send(
-        self, step: _Ride, storage: Storage, lo: int, hi: int, flat: Bytes, origin: Any, ahead: Any
+        self,
+        prepared: _Ride,
+        storage: Storage,
+        lo: int,
+        hi: int,
+        flat: Bytes,
+        origin: Any,
+        ahead: Any,
     ) -> Node | None:
         device, timeline, nbytes = self._device, self._timeline, hi - lo
         block = storage.blocks.get(self._memory)
@@ -160,22 +167,22 @@ class Riders:
             if route is ON_THE_SPOT:
                 block.host.data[lo:hi] = flat.data  # type: ignore[union-attr]
                 device.counters.bytes_in += nbytes
-                return self._done(step)
+                return self._done(prepared)
             calls = gil if timeline.away and device.quirks.prompt_copies else api
             event = calls.write(timeline.queue, block.mem, flat, lo, None, False)
         except Exception as error:
-            return self._refused(step, call, error)
-        return timeline.push(step, call, event, now, self._end_write)
+            return self._refused(prepared, call, error)
+        return timeline.push(prepared, call, event, now, self._end_write)
 
-    def _done(self, step: _Ride) -> Node:
-        node = self._planner.graph.new_node(step)
+    def _done(self, prepared: _Ride) -> Node:
+        node = self._planner.graph.new_node(prepared)
         node.state, node.command = RETIRED, NOTHING
         return node
 
-    def _refused(self, step: _Ride, call: Call, error: Exception) -> Node:
+    def _refused(self, prepared: _Ride, call: Call, error: Exception) -> Node:
         if call[4] is not None:
             self._host.bounces.give(call[4])
-        return self._planner.refused(step.command_for(call), error)
+        return self._planner.refused(prepared.command_for(call), error)
 
     def _end_read(self, node: Node) -> None:
         storage, lo, hi, flat, piece = node.call

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.work import Work
 from aiocl._core.node import Node, Use
 from aiocl._core.timeline import Timeline

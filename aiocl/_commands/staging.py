@@ -18,13 +18,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._core.limiter import Limiter
 from aiocl._core.progress import Progress
 from aiocl._core.storage import OnHost
 from aiocl._driver import api
 from aiocl._driver.blocks import Block, Bytes
-from aiocl._driver.layout import Unpacked
+from aiocl._driver.packing import Unpacked
 from aiocl._driver.threads import Workers, wait_quietly
 from aiocl._memory.pinned import SLAB, PinnedMemory, is_pinned
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 from aiocl._commands import routes
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.routes import ON_THE_SPOT, OWN_QUEUE, RIDE, WAIT, Route, Routed, route_of
 from aiocl._commands.staging import CopyThreads, DeviceEnd, End, Move, StagedCopy, Trouble
 from aiocl._core.coherence import record_read
@@ -25,11 +25,12 @@ from aiocl._core.node import (
     cut_use,
 )
 from aiocl._core.planner import Planner, refuse_buffer
+from aiocl._core.queued import Detour
 from aiocl._core.storage import HostSource
-from aiocl._core.timeline import Detour, Timeline
-from aiocl._driver import api, gil, layout
+from aiocl._core.timeline import Timeline
+from aiocl._driver import api, gil, packing
 from aiocl._driver.blocks import Block, Bytes
-from aiocl._driver.layout import Unpacked
+from aiocl._driver.packing import Unpacked
 from aiocl._loop import Lock
 from aiocl._memory.bounce import BouncePool, Piece
 from aiocl._memory.lent import LentArrays
@@ -379,7 +380,7 @@ class Read(Transfer):
         storage, start, _, mode = self.uses[0]
         flat, last = self._flat, None
         if flat is None:
-            packed, flat = layout.packed_like(self._array)
+            packed, flat = packing.packed_like(self._array)
             last = self._array, packed
         moves = []
         for place, lo, hi in self._ranges:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._core.node import Command, Node, Use
+from aiocl._core.queued import Queued
 from aiocl._core.storage import HostSource, Storage
-from aiocl._core.timeline import Queued
 
 
 class Work(Queued):
@@ -56,3 +56,8 @@ class Work(Queued):
     def parts(self, nbytes: int) -> Iterator[Command] | None:
         """Commands for ranges of at most `nbytes`, which together do the same, if there are any."""
         return None
+
+
+def device_of(work: Node | Command) -> DeviceState:
+    assert isinstance(work.device, DeviceState)
+    return work.device

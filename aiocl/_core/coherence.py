@@ -22,99 +22,17 @@ from __future__ import annotations
 import functools
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, Self
+from typing import Any
 
 from aiocl._core import node as nodes
 from aiocl._core.intervals import Intervals, Span
 from aiocl._core.node import GIVEN, READ, RETIRED, WRITE, Join, Node, Use, is_sound
 from aiocl._core.ranges import RangeMap
 from aiocl._core.readers import order_write
+from aiocl._core.segments import Place, Run, Segment, one_run, runs_of
 from aiocl._core.summary import Summary
 
-
-class Place(Protocol):
-    """A device, or a source on the host."""
-
-    @property
-    def lost(self) -> bool: ...
-
-    @property
-    def is_host(self) -> bool: ...
-
-
 _MOST_STAMPS = 512  # Of reads of parts. It is more than a timeline has in flight.
-
-
-class Segment:
-    __slots__ = ("hi", "lo", "replicas")
-
-    def __init__(self, lo: int, hi: int, replicas: dict[Any, Node]) -> None:
-        self.lo = lo
-        self.hi = hi
-        self.replicas = replicas
-
-    def clone(self) -> Self:
-        return type(self)(self.lo, self.hi, self.replicas.copy())
-
-    def matches(self, other: Self) -> bool:
-        if len(self.replicas) != len(other.replicas):
-            return False
-        for place, node in self.replicas.items():
-            theirs = other.replicas.get(place)
-            if node is not theirs and not (theirs and is_sound(node) and is_sound(theirs)):
-                return False
-        return True
-
-    def can_be_brought_to(self, place: object) -> bool:
-        """Whether `place` lacks a good replica, and another place has one."""
-        here = self.replicas.get(place)
-        if not self.replicas or (here is not None and here.failure is None):
-            return False
-        return self.replicas[self.best_place()].failure is None
-
-    def can_do_without(self, *places: object) -> bool:
-        """Whether `places` have no good replica, or another place has a finished one."""
-        replicas = self.replicas.items()
-        return not any(p in places and node.failure is None for p, node in replicas) or any(
-            p not in places and not p.lost and is_sound(node) for p, node in replicas
-        )
-
-    def source_at(self, place: object) -> Node:
-        """Rules 2 and 4, once the data has been brought there if it can be."""
-        here = self.replicas.get(place)
-        if here is not None and here.failure is None:
-            return here
-        best = self.replicas[self.best_place()]
-        return best if here is None or best.failure is not None else here
-
-    def best_place(self) -> Any:
-        """Where to fetch this from: a sound replica, a finished one if possible.
-
-        Ties go to the oldest, so a migration never waits for another migration.
-        """
-        replicas = self.replicas
-        if len(replicas) == 1:
-            (place,) = replicas
-            return place
-        return min(replicas.items(), key=_unfitness)[0]
-
-
-def _unfitness(replica: tuple[Place, Node]) -> tuple[bool, bool, bool]:
-    place, node = replica
-    return node.failure is not None, place.lost, node.state != RETIRED
-
-
-class Run:
-    """Neighbouring segments that can be fetched from one place in one copy."""
-
-    __slots__ = ("hi", "lo", "place", "segments", "sources")
-
-    def __init__(self, place: Any, first: Segment) -> None:
-        self.place = place
-        self.lo = first.lo
-        self.hi = first.hi
-        self.segments = [first]
-        self.sources = [first.replicas[place]]  # One for each segment.
 
 
 # Plans the copy of a run for the node that needs it. Returns, for each of the run's segments,
@@ -129,7 +47,7 @@ def record(
     sources: list[Node],
     migrate: Migrate,
     join: Join,
-    place: Any = None,
+    place: Place | None = None,
 ) -> None:
     """Record that `node` makes these uses on its device, or these writes at another `place`.
 
@@ -167,35 +85,6 @@ def record(
         replicas[place] = node
         if coherence.readers or coherence.part_readers is not None:
             coherence.follow_readers(lo, hi, after, join)
-
-
-def _runs(segments: list[Segment]) -> list[Run]:
-    runs: list[Run] = []
-    run = None
-    for segment in segments:
-        if not segment.replicas:
-            continue
-        place = segment.best_place()
-        if run is None or run.place is not place or run.hi != segment.lo:
-            run = Run(place, segment)
-            runs.append(run)
-        else:
-            run.hi = segment.hi
-            run.sources.append(segment.replicas[place])
-            run.segments.append(segment)
-    return runs
-
-
-def _one_run(segments: list[Segment]) -> list[Run]:
-    """From a place that has all of them, if there is one."""
-    for place in segments[0].replicas:
-        if not place.lost and all(
-            place in segment.replicas and is_sound(segment.replicas[place]) for segment in segments
-        ):
-            run = Run(place, segments[0])
-            run.hi = segments[-1].hi
-            return [run]
-    return []
 
 
 def record_eviction(node: Node, use: Use, after: list[Node], join: Join) -> None:
@@ -258,7 +147,7 @@ class Coherence(RangeMap[Segment]):
 
     # For commands that go straight onto a timeline.
 
-    def look(self, timeline: object, place: Place, lo: int, hi: int, mode: int) -> Any:
+    def look(self, timeline: object, place: Place | None, lo: int, hi: int, mode: int) -> Any:
         """Whether all that this use must wait for is over, or on `timeline`. If only an upload is
         missing, its source on the host is returned in the place of True."""
         segment = self.whole or self.segments[bisect_right(self._starts, lo) - 1]
@@ -393,7 +282,7 @@ class Coherence(RangeMap[Segment]):
             self.cut(max(missing[0].lo, lo), min(missing[-1].hi, hi))
             segments = self.overlapping(*gap)
             missing = [s for s in segments if s.can_be_brought_to(place)]
-        for run in _runs(missing):
+        for run in runs_of(missing):
             for segment, arrival in zip(run.segments, migrate(self, run, node), strict=True):
                 segment.replicas[place] = arrival
         if self.whole is None and is_sound(missing[0].replicas[place]):  # It took no time.
@@ -466,7 +355,7 @@ class Coherence(RangeMap[Segment]):
     def locate(self, lo: int, hi: int) -> list[Run]:
         """Where a read to the host should take `lo:hi` from. Follow it with `record_read`."""
         segments = self.segments if self.whole is not None else self.overlapping(lo, hi)
-        runs = (len(segments) > nodes.FEW and _one_run(segments)) or _runs(segments)
+        runs = (len(segments) > nodes.FEW and one_run(segments)) or runs_of(segments)
         if runs:
             runs[0].lo, runs[-1].hi = max(runs[0].lo, lo), min(runs[-1].hi, hi)
         return runs

@@ -11,10 +11,11 @@ of a transfer that is too large for its device.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from aiocl._core.failures import Failure
 from aiocl._core.node import HELD, RETIRED, Command, Node, Use
+from aiocl._core.segments import Processor
 
 if TYPE_CHECKING:
     from aiocl._core.graph import Graph
@@ -27,7 +28,7 @@ class Composite(Command):
         self,
         graph: Graph,
         name: str,
-        device: Any = None,
+        device: Processor | None = None,
         uses: Sequence[Use] = (),
         feed: Iterator[Sequence[Node]] | None = None,
         ahead: int = 1,

@@ -36,23 +36,21 @@ from aiocl._core import priorities
 from aiocl._core.coherence import settle, spoil
 from aiocl._core.composite import Composite
 from aiocl._core.failures import Failure, Ledger
-from aiocl._core.labels import Labels
 from aiocl._core.loans import Loans
 from aiocl._core.node import (
     FAILED,
     HELD,
     NONE,
     NOTHING,
-    READ,
     RETIRED,
     SUBMITTED,
-    WRITE,
     Command,
     Node,
     Use,
     Waiters,
 )
 from aiocl._core.scopes import Scope, current_scope
+from aiocl._core.spoils import Spoils
 from aiocl._errors import WithdrawnError
 
 if TYPE_CHECKING:
@@ -81,7 +79,7 @@ class Gate(Observer, Protocol):
     def review(self, uses: Sequence[Use]) -> None:
         """Before a command with a paged buffer is planned: make all of them paged, or none."""
 
-    def admits(self, node: Node) -> bool: ...
+    def lets_start(self, node: Node) -> bool: ...
 
 
 class _OpenGate:
@@ -274,7 +272,7 @@ class Graph:
                 node = runnable.popleft()
                 if (
                     self.may_start(node)
-                    and (not node.gated or self.gate.admits(node))
+                    and (not node.gated or self.gate.lets_start(node))
                     and node.command.start(node)
                 ):
                     self.retire((node,))
@@ -475,29 +473,6 @@ class Barrier:
         self.nodes = nodes
         self.passed = False  # These nodes are done, and so are those of every earlier barrier.
         self.waiters: Waiters = {}
-
-
-class Spoils:
-    """Which ranges the failed nodes of one timeline have spoiled, up to some point on it."""
-
-    def __init__(self) -> None:
-        self._failures: dict[object, Labels[Failure]] = {}
-
-    def read_by(self, node: Node) -> Failure | None:
-        for storage, lo, hi, mode in node.command.uses:
-            if mode & READ and storage in self._failures and not node.command.migrates:
-                for _, _, failure in self._failures[storage].within(lo, hi):
-                    if failure is not None:
-                        return failure
-        return None
-
-    def note(self, node: Node) -> None:
-        for storage, lo, hi, mode in node.command.uses:
-            if mode & WRITE or node.command.migrates:
-                if node.failure is not None and storage not in self._failures:
-                    self._failures[storage] = Labels(storage.nbytes)
-                if storage in self._failures:
-                    self._failures[storage].set(lo, hi, node.failure)
 
 
 class _Join(Command):

@@ -10,8 +10,9 @@ from aiocl._core.failures import Failure
 if TYPE_CHECKING:
     from aiocl._core.loans import Loan
     from aiocl._core.planner import Planner
-    from aiocl._core.priorities import Claims, NodeLine
+    from aiocl._core.priorities import Demands, NodeLine
     from aiocl._core.scopes import Scope
+    from aiocl._core.segments import Processor
     from aiocl._core.storage import Storage
     from aiocl._core.timeline import Timeline
     from aiocl._driver.api import Event
@@ -47,9 +48,11 @@ class Command:
     is_precondition: ClassVar[bool] = False  # The later members of its Op run only if it succeeds.
     migrates: bool = False  # It makes a replica of what it reads.
 
-    def __init__(self, name: str, device: Any = None, uses: Sequence[Use] = ()) -> None:
+    def __init__(
+        self, name: str, device: Processor | None = None, uses: Sequence[Use] = ()
+    ) -> None:
         self.name = name
-        self.device = device  # To the core, only a `Place` that has a name.
+        self.device = device
         self.uses = uses  # They also keep the buffers alive.
         # It may start once its prerequisites on this timeline are submitted, before they end.
         self.timeline: Timeline | None = None
@@ -87,7 +90,7 @@ class Command:
     # For errors and traces.
 
     def command_for(self, call: Any) -> Command:
-        """A `Step` has one for each call."""
+        """A `Prepared` has one for each call."""
         return self
 
     def label_of(self, storage: Storage) -> str:
@@ -144,7 +147,7 @@ class Node:
 
     # These are for `priorities.py`.
     priority = 0
-    claims: Claims | None = None
+    demands: Demands | None = None
     line: NodeLine | None = None
 
     # Whoever runs the command writes these.
@@ -154,7 +157,7 @@ class Node:
 
     def __init__(self, command: Command, serial: int = 0) -> None:
         self.command = command
-        self.call: Any = None  # Set if its command is a `Step`, or was one.
+        self.call: Any = None  # Set if its command is `Prepared`, or was one.
         self.name = command.name  # These two outlive the command.
         self.device = command.device
         self.serial = serial  # Its place in call order.
@@ -166,7 +169,7 @@ class Node:
         self.watched = False  # The graph, a task or a map must hear of its end.
 
     def spell_out(self) -> None:
-        """Give it a command of its own in the place of a `Step`, for those who need its uses."""
+        """Give it a command of its own in the place of `Prepared`, for those who need its uses."""
         self.command = self.command.command_for(self.call)
 
     def is_done(self) -> bool:

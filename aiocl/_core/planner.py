@@ -4,7 +4,7 @@ A command whose prerequisites are over, or ahead of it on its own timeline, *fol
 submitted during the call, and leaves a stamp on each range that it uses. Any other command is
 planned as a node of the graph, which submits it later.
 
-The commonest calls follow as a `Step`, without a command. Their callers hold the lock, and ask
+The commonest calls follow as `Prepared`, without a command. Their callers hold the lock, and ask
 `may_follow`, and `opens` or `clears`, just as `_follow` does.
 
 Features hook in at three places, and cost nothing while they are not there: a *filter* sees each
@@ -21,13 +21,13 @@ from typing import Any, NoReturn, Protocol
 
 from aiocl._core import coherence
 from aiocl._core.admission import Admission
-from aiocl._core.coherence import Run
 from aiocl._core.composite import AllOrNothing
 from aiocl._core.events import ForeignEvents
 from aiocl._core.graph import Graph
 from aiocl._core.node import GIVEN, HELD, READ, WRITE, Command, Node, Use
 from aiocl._core.progress import Progress
 from aiocl._core.scopes import current_scope
+from aiocl._core.segments import Place, Run
 from aiocl._core.storage import HostSource, Storage
 from aiocl._core.timeline import Timeline
 from aiocl._driver import api
@@ -47,7 +47,7 @@ class Uploader(Protocol):
         """Submit it to its device's timeline, or do it, if that needs no wait."""
 
 
-class Mover(Protocol):
+class Migrator(Protocol):
     """Brings a device the data that the coherence map has found missing there."""
 
     def migrate(self, storage: Storage, run: Run, cause: Node) -> Sequence[Node]:
@@ -62,7 +62,7 @@ class Planner:
         graph: Graph,
         progress: Progress,
         events: ForeignEvents,
-        mover: Mover,
+        migrator: Migrator,
         max_pending: int,
     ) -> None:
         self.graph = graph
@@ -72,7 +72,7 @@ class Planner:
         self.lock = lock
         self.progress = progress
         self._events = events
-        self._mover = mover
+        self._migrator = migrator
         self._max_pending = max_pending
         self._op: Node | None = None  # The Op whose member is being planned.
         self._poll_at = 0  # The graph's serial at the next poll, which checks `max_pending`.
@@ -152,7 +152,7 @@ class Planner:
         return True
 
     def plan(self, command: Command) -> Node:
-        """For a step's call that cannot follow."""
+        """For a prepared call that cannot follow."""
         return self._submit_all([command], (), False) if self._filters else self._plan(command, ())
 
     def submit_helper(self, command: Command) -> Node | None:
@@ -295,10 +295,10 @@ class Planner:
         uses: Sequence[Use],
         after: list[Node],
         sources: list[Node],
-        at: Any = None,
+        at: Place | None = None,
     ) -> None:
         """`coherence.record`, with the migrations that it calls for."""
-        coherence.record(node, uses, after, sources, self._mover.migrate, self.graph.join, at)
+        coherence.record(node, uses, after, sources, self._migrator.migrate, self.graph.join, at)
 
     def nodes_of(self, wait_for: Prerequisites) -> list[Node]:
         return [p if isinstance(p, Node) else self._events.node_for(p) for p in wait_for]

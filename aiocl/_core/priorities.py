@@ -82,9 +82,9 @@ def enter(node: Node) -> None:
 
 def give_up(node: Node) -> None:
     """Rule 3, for a held node that has just failed."""
-    claims, before = _claims_on(node), node.priority
-    claims.own = LOWEST
-    node.priority = max(claims.counts, default=LOWEST)
+    demands, before = _demands_on(node), node.priority
+    demands.own = LOWEST
+    node.priority = max(demands.counts, default=LOWEST)
     _pass_on(node.after, LOWEST, node.priority)
     _pass_on(node.sources + node.after, before, LOWEST)
 
@@ -94,11 +94,11 @@ def _waited_for(node: Node) -> list[Node]:
     return node.sources + node.after if node.state == HELD else node.after
 
 
-def _claims_on(node: Node) -> Claims:
-    claims = node.claims
-    if claims is None:
-        claims = node.claims = Claims(node.priority)
-    return claims
+def _demands_on(node: Node) -> Demands:
+    demands = node.demands
+    if demands is None:
+        demands = node.demands = Demands(node.priority)
+    return demands
 
 
 def _pass_on(prerequisites: list[Node], old: int, new: int) -> None:
@@ -109,15 +109,15 @@ def _pass_on(prerequisites: list[Node], old: int, new: int) -> None:
         for node in prerequisites:
             if node.state in (HELD, FAILED):
                 before = node.priority
-                node.priority = _claims_on(node).replace(old, new, before)
+                node.priority = _demands_on(node).replace(old, new, before)
                 if node.priority != before:
                     changes.append((_waited_for(node), before, node.priority))
                     if node.line is not None and node.state == HELD:
                         node.line.join(node)
 
 
-class Claims:
-    """How many of the nodes that wait for one node have each priority. `LOWEST` is no claim."""
+class Demands:
+    """How many of the nodes that wait for one node have each priority. `LOWEST` is no demand."""
 
     __slots__ = ("_changes", "counts", "own")
 

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from typing import Generic, Protocol, Self, TypeVar
 
 
-class Piece(Protocol):
+class SegmentLike(Protocol):
     lo: int
     hi: int
 
@@ -16,7 +16,7 @@ class Piece(Protocol):
         """Whether this segment can stand for both."""
 
 
-S = TypeVar("S", bound=Piece)
+S = TypeVar("S", bound=SegmentLike)
 
 
 class RangeMap(Generic[S]):

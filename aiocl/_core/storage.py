@@ -10,7 +10,7 @@ from aiocl._core.node import GIVEN, Node
 from aiocl._core.scopes import current_scope
 from aiocl._driver.blocks import Block, Bytes
 from aiocl._driver.images import ImageSpec
-from aiocl._driver.layout import Unpacked
+from aiocl._driver.packing import Unpacked
 
 OnHost: TypeAlias = Bytes | Unpacked | None  # None stands for zeros.
 
@@ -46,7 +46,7 @@ class Storage(Coherence):
 
     release: Node | None = None  # Frees the memory, after every pending use.
     moved = False  # Between devices, since a launch last looked.
-    bounces = 0
+    moves = 0  # How often a launch has found that.
     is_adopted = False  # One of its blocks is somebody else's memory.
 
     def __init__(

@@ -24,10 +24,12 @@ from typing import Any, Protocol
 
 from aiocl._core import pace
 from aiocl._core.failures import Failure
-from aiocl._core.graph import Graph, Spoils
-from aiocl._core.node import SUBMITTED, Command, Node
+from aiocl._core.graph import Graph
+from aiocl._core.node import SUBMITTED, Node
 from aiocl._core.priorities import NodeLine
+from aiocl._core.queued import Detour, Prepared, command_of
 from aiocl._core.scopes import current_scope
+from aiocl._core.spoils import Spoils
 from aiocl._driver import api, gil
 from aiocl._driver.threads import SHORTEST_NAP, nap_after
 
@@ -43,42 +45,6 @@ _EARLY = 150e-6  # How long before an expected end the progress thread wakes.
 _new = object.__new__
 _pace_of, _weight_of = attrgetter("command.pace"), attrgetter("weight")
 _seconds_of = attrgetter("command.pace.seconds")
-
-
-class Queued(Command):
-    """A command that may go onto a timeline."""
-
-    __slots__ = ("pace",)
-
-    pace: pace.Pace
-
-    def submit(self, node: Node, timeline: Timeline) -> api.Event:
-        """Enqueue the driver's commands, and return the last event. It is tried again if it raises
-        for lack of memory."""
-        raise NotImplementedError
-
-    def host_memory(self) -> object:
-        """What the driver's command reads or writes there."""
-        return None
-
-
-class Step(Queued):
-    """Stands for the commands of many calls, so that a call that is submitted at once makes none.
-    Its node keeps the `call`, from which `command_for` makes the command if that is needed."""
-
-    __slots__ = ()
-
-
-class Detour(Exception):
-    """From `Queued.submit`: it has given the driver nothing, and `take` sends its node on."""
-
-    def __init__(self, take: Callable[[Node], None]) -> None:
-        self.take = take
-
-
-def command_of(node: Node) -> Queued:
-    """The command of a node that is in a timeline."""
-    return node.command  # type: ignore[return-value]
 
 
 class Faults(Protocol):
@@ -169,19 +135,19 @@ class Timeline:
 
     def push(
         self,
-        step: Step,
+        prepared: Prepared,
         call: object,
         event: api.Event,
         began: float,
         cleanup: Callable[[Node], None] | None = None,
     ) -> Node:
-        """The driver has been given a step's call. With a `cleanup`, it is a rider."""
+        """The driver has been given a prepared call. With a `cleanup`, it is a rider."""
         graph = self._graph
         node = _new(Node)  # Calling the class would add a twentieth to a launch.
-        node.command = step
+        node.command = prepared
         node.call = call
-        node.name = step.name
-        node.device = step.device
+        node.name = prepared.name
+        node.device = prepared.device
         node.event = event
         node.timeline = self
         node.state = SUBMITTED
@@ -193,7 +159,7 @@ class Timeline:
             self.count += 1
         else:
             node.weight = 0
-        if cleanup is not None and step.migrates:
+        if cleanup is not None and prepared.migrates:
             node.internal = True
         else:
             graph.pending += 1
@@ -204,7 +170,7 @@ class Timeline:
         else:
             self._get_going(began)
         self.inflight.append(node)
-        self.load += step.pace.seconds
+        self.load += prepared.pace.seconds
         return node
 
     def note_several(self, node: Node, earlier: Sequence[api.Event], weight: int) -> None:

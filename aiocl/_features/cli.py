@@ -36,7 +36,7 @@ _HIDDEN = (
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _Problem:
     what: str
     fix: str = ""
 
@@ -137,22 +137,22 @@ def _table(rows: list[dict[str, Any]]) -> str:
 def _check(timeout: float) -> int:
     """This process loads no driver, since a broken one may abort or hang it."""
     survey = _in_child("_survey()", timeout, "Update or remove the driver that was added last.")
-    if isinstance(survey, _Failure):
+    if isinstance(survey, _Problem):
         _report("listing the devices", survey)
         return 1
     rows, problem = survey
     failed = 0
     for row in rows:
         outcome = _in_child(f"_probe({row['index']})", timeout, _UPDATE)
-        failure = _Failure(*outcome) if isinstance(outcome, list) else outcome
+        failure = _Problem(*outcome) if isinstance(outcome, list) else outcome
         _report(f"{row['index']}: {row['name']} ({row['platform']} {row['driver']})", failure)
         failed += failure is not None
     if problem and not (rows and failed == len(rows)):
-        _report("choosing devices", _Failure(problem, "" if rows else _HIDDEN))
+        _report("choosing devices", _Problem(problem, "" if rows else _HIDDEN))
     return 1 if failed or problem else 0
 
 
-def _report(subject: str, failure: _Failure | None) -> None:
+def _report(subject: str, failure: _Problem | None) -> None:
     print(f"{'FAILED' if failure else 'ok':8}{subject}", flush=True)
     if failure:
         text = failure.what + (f"\nFix: {failure.fix}" if failure.fix else "")
@@ -165,7 +165,7 @@ def _in_child(call: str, timeout: float, fix: str) -> Any:
     try:
         child = run_python(code, timeout=timeout)
     except subprocess.TimeoutExpired:
-        return _Failure(
+        return _Problem(
             f"There was no answer within {timeout:g} s.",
             f"If the machine is busy, raise --timeout. Otherwise the driver hangs. {fix}",
         )
@@ -176,7 +176,7 @@ def _in_child(call: str, timeout: float, fix: str) -> Any:
         ending = f"The driver crashed the process: {signal.strsignal(-child.returncode)}."
     else:
         ending = f"The process ended with status {child.returncode}."
-    return _Failure("\n".join([ending, *child.stderr.strip().splitlines()[-5:]]), fix)
+    return _Problem("\n".join([ending, *child.stderr.strip().splitlines()[-5:]]), fix)
 
 
 def _answer(value: object) -> None:

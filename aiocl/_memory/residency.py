@@ -17,8 +17,8 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from aiocl._core.coherence import Place
 from aiocl._core.node import GIVEN, Node
+from aiocl._core.segments import Place
 from aiocl._core.storage import HostSource, OnHost, Storage
 from aiocl._core.sweeper import Sweeper
 from aiocl._driver import api, blocks

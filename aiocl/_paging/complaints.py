@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._driver import api
 from aiocl._errors import OutOfMemoryError
 from aiocl._paging.layout import Layout

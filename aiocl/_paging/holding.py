@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, TypeAlias
 
-from aiocl._core.coherence import Place
 from aiocl._core.labels import Labels
 from aiocl._core.node import Node
+from aiocl._core.segments import Place
 from aiocl._core.storage import HostSource, OnHost, Storage
 from aiocl._driver.blocks import Block
 from aiocl._paging.spill import Spill, SpillStore

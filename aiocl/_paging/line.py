@@ -9,20 +9,20 @@ from time import perf_counter
 
 from aiocl._core.node import Node
 from aiocl._core.priorities import NodeLine
-from aiocl._paging.grace import Grace
 from aiocl._paging.holding import Holding
 from aiocl._paging.layout import Layout
 from aiocl._paging.request import Request
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
+from aiocl._paging.tasks_turn import TasksTurn
 
 _CEILING_LASTS = 5.0  # Seconds. By then other processes may have given memory back.
 
 
-class Line:
-    def __init__(self, room: Room, store: SpillStore, grace: Grace) -> None:
+class MemoryLine:
+    def __init__(self, room: Room, store: SpillStore, tasks_turn: TasksTurn) -> None:
         self.room = room
-        self.grace = grace
+        self.tasks_turn = tasks_turn
         self.graced: tuple[Request, bool] | None = None  # Whose it is, and whether it is the last.
         self.stuck = False  # The first request needs a write-back, and the store is full.
         self.admitted: dict[Request, None] = {}
@@ -61,7 +61,7 @@ class Line:
         self.step_out(request)
         self._waiting.pop(request, None)
         if self.graced is not None and self.graced[0] is request:
-            self.end_grace()
+            self.end_tasks_turn()
 
     def first(self) -> Request | None:
         """In call order."""
@@ -99,9 +99,9 @@ class Line:
     def has_more(self) -> bool:
         return len(self._waiting) > 1
 
-    def end_grace(self) -> None:
+    def end_tasks_turn(self) -> None:
         self.graced = None
-        self.grace.reset()
+        self.tasks_turn.reset()
 
     # Overtaking.
 

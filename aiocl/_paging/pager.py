@@ -15,20 +15,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from aiocl._commands.compute import Evict
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.transfers import Host
+from aiocl._commands.work import device_of
 from aiocl._core.composite import Composite
 from aiocl._core.node import SUBMITTED, WRITE, Node, Use
 from aiocl._core.progress import Progress
 from aiocl._core.storage import Storage
 from aiocl._loop import Loop
-from aiocl._paging.grace import Grace
-from aiocl._paging.line import Line
+from aiocl._paging.line import MemoryLine
 from aiocl._paging.policy import Policy
 from aiocl._paging.register import Register
 from aiocl._paging.request import Request
 from aiocl._paging.room import Room
 from aiocl._paging.spill import SpillStore
+from aiocl._paging.tasks_turn import TasksTurn
 
 
 class Pager:
@@ -97,8 +98,10 @@ class Pager:
         spawn = self._register.spawn
         for device in self._devices:
             room = Room(device, self._host, self._store, spawn, self._policy.loaded, dropped)
-            grace = Grace(self._host.lock, self._progress, self._running_loop, self._schedule)
-            self._lines[device] = Line(room, self._store, grace)
+            tasks_turn = TasksTurn(
+                self._host.lock, self._progress, self._running_loop, self._schedule
+            )
+            self._lines[device] = MemoryLine(room, self._store, tasks_turn)
 
     def _ration(self) -> None:
         """Rule 2."""
@@ -169,7 +172,7 @@ class Pager:
         self._register.remove(node)
         self._schedule()
 
-    def admits(self, node: Node) -> bool:
+    def lets_start(self, node: Node) -> bool:
         request = self._register.requests[node]
         if request.admitted or isinstance(node.command, Composite):
             return True
@@ -212,7 +215,7 @@ class Pager:
             self._ration()
             self._graph.advance()
         elif self._register.stopped:
-            node.device.fail(node, code)
+            device_of(node).fail(node, code)
         elif not node.gated:
             self._ration()
             self._graph.wait_for(node, ())
@@ -220,7 +223,7 @@ class Pager:
             request.refusal = code
             self._policy.try_again(request)
         elif node.command.kind == "read":
-            node.device.fail(node, code)
+            device_of(node).fail(node, code)
         else:
             self._graph.withdraw(node)  # Whoever waits for this load tries again.
 

@@ -27,7 +27,7 @@ from aiocl._driver import api
 from aiocl._errors import warn_of_performance
 from aiocl._paging import complaints, spill
 from aiocl._paging.layout import Layout
-from aiocl._paging.line import Line
+from aiocl._paging.line import MemoryLine
 from aiocl._paging.register import Register
 from aiocl._paging.request import Request
 from aiocl._paging.room import DONE, FULL, WAIT, WOULD_SPILL, Outcome
@@ -61,7 +61,7 @@ class Policy:
         self._ration = ration
         self._warned = False
 
-    def serve(self, line: Line) -> bool:
+    def serve(self, line: MemoryLine) -> bool:
         """Do the next thing for whoever has the turn. Returns False to wait."""
         first, urgent = line.first(), line.most_urgent()
         if first is None:
@@ -70,7 +70,7 @@ class Policy:
             return self._step(line, self._register.requests[urgent], jumps=True)
         return self._step(line, first, jumps=False)
 
-    def _step(self, line: Line, request: Request, jumps: bool) -> bool:
+    def _step(self, line: MemoryLine, request: Request, jumps: bool) -> bool:
         """A request `jumps` the line if its priority puts it before an earlier, ready one."""
         room, memory = line.room, line.room.memory
         if room.device.lost:
@@ -118,7 +118,7 @@ class Policy:
         self._admit(line, request, layout)
         return True
 
-    def _has_room_to_spare(self, line: Line, request: Request, layout: Layout) -> bool:
+    def _has_room_to_spare(self, line: MemoryLine, request: Request, layout: Layout) -> bool:
         """Whether it needs nothing evicted, and takes no room that a plain buffer has claimed."""
         memory = line.room.memory
         for storage, _, _, _ in request.work.needs():
@@ -126,7 +126,7 @@ class Policy:
         wanted = memory.taken + memory.claimed + line.room.reserved + layout.fresh
         return wanted <= line.ceiling and line.fits(layout, line.ceiling) and not layout.obstacles()
 
-    def _divide(self, line: Line, request: Request, budget: int) -> bool:
+    def _divide(self, line: MemoryLine, request: Request, budget: int) -> bool:
         """Make a composite of a command that is too large. Returns False if it has no parts."""
         graph, node, work = self._graph, request.node, request.work
         nbytes = min(budget // 4, line.room.memory.max_allocation, spill.LARGEST)
@@ -152,7 +152,7 @@ class Policy:
         self._graph.add(part.node, [], [])
         return part.node
 
-    def _is_window_full(self, line: Line, layout: Layout) -> bool:
+    def _is_window_full(self, line: MemoryLine, layout: Layout) -> bool:
         count = len(line.admitted)
         more = sum(p.hi - p.lo for p in layout.plots if p.extent is None or not p.extent.pins)
         window = line.ceiling // _WINDOW_SHARE
@@ -160,7 +160,7 @@ class Policy:
             count >= _FEWEST and more > 0 and line.room.pinned + more > window
         )
 
-    def _clear_the_way(self, line: Line, request: Request, layout: Layout) -> Outcome:
+    def _clear_the_way(self, line: MemoryLine, request: Request, layout: Layout) -> Outcome:
         room, memory, ceiling = line.room, line.room.memory, line.ceiling
         if layout.has_an_extent_going():
             return WAIT
@@ -179,7 +179,7 @@ class Policy:
             return FULL if 0 < request.refused_at <= request.tried_at else DONE
         return outcome
 
-    def _admit(self, line: Line, request: Request, layout: Layout) -> None:
+    def _admit(self, line: MemoryLine, request: Request, layout: Layout) -> None:
         room = line.room
         self._register.grant_origins(request)
         try:
@@ -204,39 +204,39 @@ class Policy:
 
     # When there is no room.
 
-    def _has_had_grace(self, line: Line, request: Request, last: bool) -> bool:
+    def _has_had_tasks_turn(self, line: MemoryLine, request: Request, last: bool) -> bool:
         if line.graced != (request, last):
-            line.end_grace()
+            line.end_tasks_turn()
             line.graced = request, last
-        return line.grace.is_over(math.inf if last else _FIRST_SPILL_PATIENCE)
+        return line.tasks_turn.is_over(math.inf if last else _FIRST_SPILL_PATIENCE)
 
-    def _before_the_first_spill(self, line: Line, request: Request) -> bool:
+    def _before_the_first_spill(self, line: MemoryLine, request: Request) -> bool:
         """A program that frees its buffers as it goes should wait for them, and not spill."""
         device = line.room.device
         if any(
             o.serial <= request.serial and o.node.device is device for o in self._register.running
         ):
-            line.end_grace()
+            line.end_tasks_turn()
             return False
-        request.may_spill = self._has_had_grace(line, request, False)
+        request.may_spill = self._has_had_tasks_turn(line, request, False)
         return request.may_spill
 
-    def _at_the_limit(self, line: Line, request: Request, layout: Layout) -> bool:
+    def _at_the_limit(self, line: MemoryLine, request: Request, layout: Layout) -> bool:
         """Rule 5."""
         room, line.stuck = line.room, True
         if request.horizon is None:
             request.horizon = self._register.serial
         if self._register.can_run(request, request.horizon):
-            line.end_grace()
+            line.end_tasks_turn()
             return False
-        if not self._has_had_grace(line, request, True):
+        if not self._has_had_tasks_turn(line, request, True):
             return False
         taken = room.memory.taken
         room.memory.recheck_escaped()
         if room.memory.taken < taken or self._free_twins():
             return True
         if self._lets_another_pass(line, request, request.horizon):
-            line.end_grace()
+            line.end_tasks_turn()
         elif not request.exact:
             request.exact = True
         elif request.refused_at:
@@ -255,7 +255,7 @@ class Policy:
             line.room.free_twins(being_read)
         return self._store.used < used
 
-    def _lets_another_pass(self, line: Line, stuck: Request, horizon: int) -> bool:
+    def _lets_another_pass(self, line: MemoryLine, stuck: Request, horizon: int) -> bool:
         """Admit later requests that fit as they are, until one runs that is worth waiting for."""
         register, room = self._register, line.room
         while not register.can_run(stuck, horizon):
@@ -266,7 +266,7 @@ class Policy:
                 self.slip_in(line, other, free)
         return True
 
-    def slip_in(self, line: Line, request: Request, free: int) -> None:
+    def slip_in(self, line: MemoryLine, request: Request, free: int) -> None:
         """Admit a request out of turn, if that takes no eviction."""
         layout = line.layout_of(request)
         if (
@@ -293,7 +293,7 @@ class Policy:
         line.expect(request, first=True)
         self._graph.wait_for(request.node, ())
 
-    def _is_drained(self, line: Line, request: Request) -> bool:
+    def _is_drained(self, line: MemoryLine, request: Request) -> bool:
         """Whether the driver has got back all that is free."""
         if request.drained is None:
             request.drained = False
@@ -313,7 +313,7 @@ class Policy:
         if request.node.state != HELD:
             return
         storage, lo, hi, _ = request.node.command.uses[0]
-        outcomes: dict[Outcome, Line] = {}
+        outcomes: dict[Outcome, MemoryLine] = {}
         for line in self._register.lines.values():
             holding = line.room.find(storage)
             for extent in holding.overlapping(lo, hi) if holding else ():

@@ -12,7 +12,7 @@ from aiocl._core.composite import Composite
 from aiocl._core.graph import Graph
 from aiocl._core.node import READ, WRITE, Command, Node
 from aiocl._core.priorities import HIGHEST
-from aiocl._paging.line import Line
+from aiocl._paging.line import MemoryLine
 from aiocl._paging.request import NO_WORK, Request
 
 _EVICTIONS_AT_ONCE = 8
@@ -20,7 +20,7 @@ _EVICTIONS_AT_ONCE = 8
 
 class Register:
     def __init__(self, graph: Graph) -> None:
-        self.lines: dict[Any, Line] = {}  # By device. Empty until a buffer is paged.
+        self.lines: dict[Any, MemoryLine] = {}  # By device. Empty until a buffer is paged.
         self.requests: dict[Node, Request] = {}
         self.running: dict[Request, None] = {}
         self.evictions: OrderedDict[Request, None] = OrderedDict()  # Of `buffer.evict()`.
@@ -37,7 +37,7 @@ class Register:
     def enter(self, request: Request) -> None:
         node, command = request.node, request.node.command
         self.requests[node], node.gated = request, True
-        wanted = [(node.device, request.needs, use) for use in request.work.needs()]
+        wanted = [(request.work.device, request.needs, use) for use in request.work.needs()]
         for device, lo, hi in request.work.origins():
             wanted.append((device, request.origins, (command.uses[0][0], lo, hi, READ)))
         for device, listed, (storage, lo, hi, mode) in wanted:

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from aiocl._commands.compute import FirstZeros
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.migrations import Upload
 from aiocl._commands.transfers import Host, Read
 from aiocl._core.node import READ, WRITE, Command, Node

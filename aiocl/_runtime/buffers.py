@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocl._commands import routes
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.transfers import Host
 from aiocl._core.admission import Admission
 from aiocl._core.node import FAILED, GIVEN, READ_WRITE, WRITE, Command, Node
 from aiocl._core.planner import Planner, Prerequisites
 from aiocl._core.priorities import LOWEST
 from aiocl._core.storage import HostSource, Storage
-from aiocl._driver import api, layout
+from aiocl._driver import api, packing
 from aiocl._driver.blocks import Block, host_memory
 from aiocl._memory.host import HostPool
 from aiocl._paging.pager import Pager
@@ -48,7 +48,7 @@ class Buffers:
         elif copy or not nbytes:
             source = self._snapshot(array)
         else:
-            source = HostSource(layout.source_of(array))
+            source = HostSource(packing.source_of(array))
             storage = Storage(self._planner, nbytes, source, node)
             source.lent_to = weakref.ref(storage)
             with self._lock:
@@ -69,8 +69,8 @@ class Buffers:
 
     def _snapshot(self, array: NDArray[Any]) -> HostSource:
         """Into pinned memory for a GPU, or else into memory that a CPU device can take over."""
-        if (flat := layout.as_bytes(array)) is None:
-            packed, flat = layout.packed_like(array)
+        if (flat := packing.as_bytes(array)) is None:
+            packed, flat = packing.packed_like(array)
             packed[...] = array
             return HostSource(flat)
         if flat.size <= routes.INLINE:

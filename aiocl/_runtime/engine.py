@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from aiocl._commands.builds import Builds, Compiler
 from aiocl._commands.context import Context
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._commands.migrations import Mover
 from aiocl._commands.riders import Riders
 from aiocl._commands.staging import CopyThreads

@@ -12,10 +12,12 @@ from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any
 
+from aiocl._commands.work import device_of
 from aiocl._core.graph import Graph
 from aiocl._core.node import FAILED, Node
 from aiocl._core.progress import Progress
-from aiocl._core.timeline import Timeline, command_of
+from aiocl._core.queued import command_of
+from aiocl._core.timeline import Timeline
 from aiocl._driver.threads import SPIN_SECONDS, yield_core
 from aiocl._loop import Lock, Loop, Steps, Waiters, current_loop, sleep_until
 from aiocl._loop.signals import deferred
@@ -182,7 +184,7 @@ class Waiting:
             # Work on a GPU waits for a copy that takes no longer than two wake-ups would.
             oldest = timeline.inflight[0]
             if (
-                oldest.device.quirks.wait_after > 0
+                device_of(oldest).quirks.wait_after > 0
                 and oldest.command.may_ride
                 and (oldest.successors or command_of(oldest).pace.seconds < 4 * SPIN_SECONDS)
                 and timeline.running_for(now) < _SHORT_COPY

@@ -19,8 +19,8 @@ from aiocl._checks import count_of
 from aiocl._features.dask.link import Link
 from aiocl._features.dask.parcels import Loss, Parcel, pack, unpack_outcome
 from aiocl._features.dask.worker import default_plugin, run_job
-from aiocl._features.jobs.progress import Progress, Report, check_progress, reporter
 from aiocl._features.jobs.protocols import Job
+from aiocl._features.jobs.reporting import Progress, Report, check_progress, reporter
 from aiocl._features.jobs.results import Results, check_items, total_of
 from aiocl._features.jobs.running import background, check_job
 
@@ -34,7 +34,7 @@ _RESTART_SECONDS = 60.0  # For a successor, if the last healthy worker has gone 
 _MOST_LOSSES = 2  # The job itself may be what ends each device that it meets.
 
 
-class Call(Generic[T, R]):
+class MapCall(Generic[T, R]):
     """The checked arguments of one `map` or `imap`."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Call(Generic[T, R]):
 
 
 @contextlib.asynccontextmanager
-async def stream(call: Call[T, R], ordered: bool, bounded: bool) -> AsyncIterator[Results[T, R]]:
+async def stream(call: MapCall[T, R], ordered: bool, bounded: bool) -> AsyncIterator[Results[T, R]]:
     with reporter(call.progress, total_of(call.items)) as report:
         await call.link.register(default_plugin())
         results = _OnCluster(call, report, ordered, bounded)
@@ -95,7 +95,7 @@ class _Order:
 class _OnCluster(Results[T, R]):
     """Its state belongs to the caller's loop."""
 
-    def __init__(self, call: Call[T, R], report: Report, ordered: bool, bounded: bool) -> None:
+    def __init__(self, call: MapCall[T, R], report: Report, ordered: bool, bounded: bool) -> None:
         super().__init__(total_of(call.items), report, ordered, bounded)
         self._call, self._link = call, call.link
         self._batch: list[_Order] = []

@@ -19,7 +19,7 @@ import numpy as np
 from aiocl._build import offsets
 from aiocl._build import preludes as bands
 from aiocl._build.signatures import BUILT_IN
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch, Sizes
 from aiocl._core.node import GIVEN, READ, WRITE, Use
 from aiocl._core.storage import Storage

@@ -20,12 +20,13 @@ from aiocl._api.program import Kernel, Program
 from aiocl._build.preprocess import code_of
 from aiocl._build.signatures import COMPLEX
 from aiocl._commands.transfers import Read
+from aiocl._commands.work import device_of
 from aiocl._core.node import READ, WRITE
 from aiocl._core.storage import Storage
-from aiocl._driver import arrays, layout
+from aiocl._driver import arrays, packing
 from aiocl._errors import BuildError
-from aiocl._features.expressions import text
-from aiocl._features.expressions.text import EACH, FINAL, LOOPING, SPREADING, Expression
+from aiocl._features.expressions import generation
+from aiocl._features.expressions.generation import EACH, FINAL, LOOPING, SPREADING, Expression
 from aiocl._features.placing.candidates import Auto, Candidates
 
 if TYPE_CHECKING:
@@ -305,12 +306,13 @@ class ReductionKernel(_Generated, Generic[S]):
         launcher, call = self._call(device, groups, group, (*args, length), spread, (parts,))
         commands = [launcher.describe(*call)]
         if parts is not result:
-            final = self._kernels[FINAL]._launcher_for(runtime._devices[commands[0].device.index])
+            chosen = runtime._devices[device_of(commands[0]).index]
+            final = self._kernels[FINAL]._launcher_for(chosen)
             size = _size(group)
             commands.append(final.describe(size, size, None, (parts, groups, result)))
         if out is not None:
             return Op(runtime, planner.submit_all(commands, after, in_turn=True))
-        array, flat = layout.empty((1,), self._dtype)
+        array, flat = packing.empty((1,), self._dtype)
         use = result._storage, 0, flat.size, READ
         commands.append(Read("read", runtime._engine.host, use, array, flat))
         node = planner.submit_all(commands, after, in_turn=True)
@@ -363,8 +365,8 @@ async def elementwise(
 ) -> ElementwiseKernel:
     words = {"arguments": arguments, "operation": operation, "preamble": preamble}
     _check_words("elementwise", words | {"name": name})
-    code = Expression(text.arguments_of("elementwise", arguments), "operation", operation)
-    program = await _built(build, text.elementwise(code, preamble), name, words)
+    code = Expression(generation.arguments_of("elementwise", arguments), "operation", operation)
+    program = await _built(build, generation.elementwise(code, preamble), name, words)
     kernels = {each: program[each] for each in (EACH, SPREADING, LOOPING)}
     return ElementwiseKernel(runtime, name, kernels, code, _GROUP)
 
@@ -390,14 +392,14 @@ async def reduction(
     if arguments is None:
         arguments = f"const {'uchar' if ctype == 'bool' else ctype} *in"
     _check_words("reduction", {"arguments": arguments, "name": name})
-    parsed = text.arguments_of("reduction", arguments)
+    parsed = generation.arguments_of("reduction", arguments)
     if map_expr is None:
         map_expr = next(argument.name for argument in parsed if argument.is_pointer) + "[i]"
     words = {"arguments": arguments, "neutral": neutral, "reduce_expr": reduce_expr}
     words |= {"map_expr": map_expr, "preamble": preamble}
     _check_words("reduction", words)
     code = Expression(parsed, "map_expr", map_expr)
-    source = text.reduction(ctype, neutral, reduce_expr, code, preamble, _group_for(element))
+    source = generation.reduction(ctype, neutral, reduce_expr, code, preamble, _group_for(element))
     program = await _built(build, source, name, words)
     return ReductionKernel(runtime, name, program, code, element, takes_dtype)
 

@@ -12,7 +12,7 @@ idempotent job that it would finish sooner. Bringing a job's buffers counts as p
 a device looks first for a job whose buffers it has.
 
 Lines of a higher priority are served first, and others of one priority take turns. Lines that are
-alike share a *hall*, and a decision looks at only a few of them.
+alike share a *workload*, and a decision looks at only a few of them.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from aiocl._features.jobs.choice import (
     next_ticket,
     straggler,
 )
-from aiocl._features.jobs.lines import FEW, Hall, Line, Seat, Slot, Terms, Ticket
+from aiocl._features.jobs.lines import FEW, DeviceLoad, JobLine, Slot, Terms, Ticket, Workload
 from aiocl._features.jobs.protocols import Device, Distances
 from aiocl._features.jobs.signal import Signal
 from aiocl._features.speed import JobSpeed
@@ -50,33 +50,35 @@ _FEW_LEFT = 4
 class Balancer:
     def __init__(self, devices: Sequence[Device], distances: Distances) -> None:
         self.distances = distances
-        self.seats = {device: Seat(device) for device in devices}
-        self._shared: WeakValueDictionary[Hashable, Line] = WeakValueDictionary()
-        self._alike: WeakValueDictionary[Hashable, Hall] = WeakValueDictionary()
-        self._halls: OrderedDict[Hall, None] = OrderedDict()  # Those that may want a slot.
+        self.loads = {device: DeviceLoad(device) for device in devices}
+        self._shared: WeakValueDictionary[Hashable, JobLine] = WeakValueDictionary()
+        self._alike: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
+        self._workloads: OrderedDict[Workload, None] = OrderedDict()  # Those that may want a slot.
         self._speeds: OrderedDict[Hashable, dict[Device, JobSpeed]] = OrderedDict()
-        self._recent: deque[Line] = deque(maxlen=FEW)  # So that they outlast a pause in a service.
+        self._recent: deque[JobLine] = deque(
+            maxlen=FEW
+        )  # So that they outlast a pause in a service.
         self._rechecks_on: Loop | None = None  # The loop that is to call `_recheck`.
         self._closed = False
 
     def _speeds_of(self, kind: Hashable) -> dict[Device, JobSpeed]:
         if kind not in self._speeds:
-            self._speeds[kind] = {device: JobSpeed() for device in self.seats}
+            self._speeds[kind] = {device: JobSpeed() for device in self.loads}
             if len(self._speeds) > _KINDS_REMEMBERED:
                 self._speeds.popitem(last=False)
         self._speeds.move_to_end(kind)
         return self._speeds[kind]
 
-    def new_line(self, kind: Hashable, terms: Terms) -> Line:
+    def new_line(self, kind: Hashable, terms: Terms) -> JobLine:
         devices, per_device, idempotent, priority = terms
         key, speeds = (kind, devices, per_device, idempotent), self._speeds_of(kind)
-        hall = self._alike.get(key)
-        if hall is None:
-            seats = [self.seats[device] for device in devices]
-            hall = self._alike[key] = Hall(seats, speeds, per_device, idempotent)
-        return Line(hall, priority)
+        workload = self._alike.get(key)
+        if workload is None:
+            loads = [self.loads[device] for device in devices]
+            workload = self._alike[key] = Workload(loads, speeds, per_device, idempotent)
+        return JobLine(workload, priority)
 
-    def shared_line(self, kind: Hashable, terms: Terms) -> Line:
+    def shared_line(self, kind: Hashable, terms: Terms) -> JobLine:
         """The line in which all single jobs of this kind wait."""
         key = kind, terms
         line = self._shared.get(key)
@@ -87,7 +89,7 @@ class Balancer:
         return line
 
     async def acquire(
-        self, line: Line, cost: float, item: object = None, max_waiting: int | None = None
+        self, line: JobLine, cost: float, item: object = None, max_waiting: int | None = None
     ) -> Slot:
         """Wait for a slot, which the caller must `release`."""
         refusals: list[Error] = []
@@ -115,87 +117,91 @@ class Balancer:
             raise refusals.pop()
         return ticket.slots[0]
 
-    def admit(self, line: Line, ticket: Ticket, max_waiting: int | None) -> None:
+    def admit(self, line: JobLine, ticket: Ticket, max_waiting: int | None) -> None:
         self.dispatch()
         if max_waiting is None or ticket not in line.tickets:
             return
-        singles = line.hall.singles
+        singles = line.workload.singles
         if len(singles) - bisect_left(singles, line.priority) > max_waiting:
             raise OverloadedError(f"{max_waiting} jobs are waiting already, which is max_waiting.")
 
-    def join(self, line: Line, ticket: Ticket, *, front: bool = False) -> None:
+    def join(self, line: JobLine, ticket: Ticket, *, front: bool = False) -> None:
         line.tickets[ticket] = None
         if front:
             line.tickets.move_to_end(ticket, last=False)
         for device in ticket.homes if ticket.distances else ():
             line.at_home.setdefault(device, OrderedDict())[ticket] = None
         if line.endless:
-            insort(line.hall.singles, line.priority)
-        line.hall.cost += ticket.cost
-        line.hall.waiting.add(line)
-        self._halls[line.hall] = None
+            insort(line.workload.singles, line.priority)
+        line.workload.cost += ticket.cost
+        line.workload.waiting.add(line)
+        self._workloads[line.workload] = None
 
-    def leave(self, line: Line, ticket: Ticket) -> None:
+    def leave(self, line: JobLine, ticket: Ticket) -> None:
         if ticket in line.tickets:
             del line.tickets[ticket]
             for device in ticket.homes if ticket.distances else ():
                 del line.at_home[device][ticket]
-            hall = line.hall
+            workload = line.workload
             if line.endless:
-                del hall.singles[bisect_right(hall.singles, line.priority) - 1]
+                del workload.singles[bisect_right(workload.singles, line.priority) - 1]
             if not line.tickets:
-                hall.waiting.remove(line)
-            hall.cost = hall.cost - ticket.cost if hall.waiting.priorities else 0.0
+                workload.waiting.remove(line)
+            workload.cost = workload.cost - ticket.cost if workload.waiting.priorities else 0.0
 
     def release(self, slot: Slot, finished: bool) -> None:
         """An attempt is over. One that was overtaken is thought to have been half done."""
-        seat, line, speed, now = slot.seat, slot.line, slot.speed, perf_counter()
-        hall = line.hall
-        if slot not in seat.slots:
+        load, line, speed, now = slot.load, slot.line, slot.speed, perf_counter()
+        workload = line.workload
+        if slot not in load.slots:
             return
-        interval, cost = now - seat.since, slot.ticket.cost
+        interval, cost = now - load.since, slot.ticket.cost
         if finished:
-            depth = max(slot.depth, len(seat.slots))
+            depth = max(slot.depth, len(load.slots))
             speed.learn(interval / cost, (now - slot.began) / cost, depth)
-            for other in hall.seats:
-                if other is not seat:
-                    hall.speeds[other.device].missed += (
-                        interval * (1 + slot.renewals) / (len(hall.seats) - 1)
+            for other in workload.loads:
+                if other is not load:
+                    workload.speeds[other.device].missed += (
+                        interval * (1 + slot.renewals) / (len(workload.loads) - 1)
                     )
-        elif slot.overtaken and seat.oldest is slot:
+        elif slot.overtaken and load.oldest is slot:
             speed.learn(max(2 * interval / cost, speed.seconds), 0.0, 1)
-        if finished or seat.oldest is slot:
-            seat.since = now
-        seat.remove(slot)
+        if finished or load.oldest is slot:
+            load.since = now
+        load.remove(slot)
         slot.ticket.slots.remove(slot)
-        line.held[seat] -= 1
+        line.held[load] -= 1
         line.running -= 1
-        if hall.idempotent:
-            line.unrepeated[seat].pop(slot, None)
+        if workload.idempotent:
+            line.unrepeated[load].pop(slot, None)
             _note_attempts(slot.ticket)
             if not line.running:
-                del hall.repeatable[line]
+                del workload.repeatable[line]
 
     def renew(self, slot: Slot) -> Slot | None:
         """Its job has finished. A brief one costs less than a decision, so while only its line is
         waiting, the device goes on with the next few jobs of that. Returns the new slot."""
-        seat, line, speed = slot.seat, slot.line, slot.speed
-        hall, tickets = line.hall, line.tickets
+        load, line, speed = slot.load, slot.line, slot.speed
+        workload, tickets = line.workload, line.tickets
         if slot.renewals == _MOST_RENEWALS or not (speed.is_measured and speed.seconds < _BRIEF):
             return None
-        # With a cost of one for each ticket, the second test leaves no other line in the hall.
-        if len(self._halls) > 1 or not _FEW_LEFT < len(tickets) == hall.cost or line.at_home:
+        # With a cost of one for each ticket, the second test leaves no other line in the workload.
+        if (
+            len(self._workloads) > 1
+            or not _FEW_LEFT < len(tickets) == workload.cost
+            or line.at_home
+        ):
             return None
-        if self._closed or seat.device.lost or hall.idempotent or line.endless:
+        if self._closed or load.device.lost or workload.idempotent or line.endless:
             return None
         ticket, _ = tickets.popitem(last=False)
-        hall.cost -= 1.0
-        seat.since = perf_counter()
-        del seat.slots[slot]
+        workload.cost -= 1.0
+        load.since = perf_counter()
+        del load.slots[slot]
         slot.ticket.slots.clear()
-        renewed = Slot(seat, line, ticket, seat.since, slot.renewals + 1)
-        seat.slots[renewed] = None
-        seat.granted += 1
+        renewed = Slot(load, line, ticket, load.since, slot.renewals + 1)
+        load.slots[renewed] = None
+        load.granted += 1
         ticket.slots.append(renewed)
         return renewed
 
@@ -204,22 +210,22 @@ class Balancer:
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Grant every slot that should be granted now. Halls take turns, and so do their lines."""
+        """Grant every slot that should be granted now. Workloads and their lines take turns."""
         now = perf_counter()
         while True:
             served = None
-            halls = list(self._halls)
-            if len(halls) > 1:
-                halls.sort(key=_urgency, reverse=True)
-            for hall in halls:
-                urgency = _urgency(hall)
+            workloads = list(self._workloads)
+            if len(workloads) > 1:
+                workloads.sort(key=_urgency, reverse=True)
+            for workload in workloads:
+                urgency = _urgency(workload)
                 if served is not None and urgency < served:
                     break
-                if self._serve(hall, now):
-                    self._halls.move_to_end(hall)
+                if self._serve(workload, now):
+                    self._workloads.move_to_end(workload)
                     served = urgency
-                elif not hall.waiting.priorities and not hall.repeatable:
-                    del self._halls[hall]
+                elif not workload.waiting.priorities and not workload.repeatable:
+                    del self._workloads[workload]
             if served is None:
                 return
 
@@ -234,51 +240,51 @@ class Balancer:
         self._rechecks_on = None
         self.dispatch()
 
-    def _serve(self, hall: Hall, now: float) -> bool:
-        seats, roomy = [], []
-        for each in hall.seats:
+    def _serve(self, workload: Workload, now: float) -> bool:
+        loads, roomy = [], []
+        for each in workload.loads:
             if not each.device.lost:
-                seats.append(each)
-                if (taken := len(each.slots)) < hall.limit or taken < each.capacity:
+                loads.append(each)
+                if (taken := len(each.slots)) < workload.limit or taken < each.capacity:
                     roomy.append(each)
-        if self._closed or not seats:
-            self._refuse(hall)
+        if self._closed or not loads:
+            self._refuse(workload)
             return False
         if not roomy:
             return False
         passes = 0
-        for line in hall.waiting:
-            if not (free := [seat for seat in roomy if may_have_more(line, seat, len(seats))]):
+        for line in workload.waiting:
+            if not (free := [load for load in roomy if may_have_more(line, load, len(loads))]):
                 continue
             first = ticket = next(iter(line.tickets))
-            seat: Seat | None = free[0]
-            if len(seats) > 1:
+            load: DeviceLoad | None = free[0]
+            if len(loads) > 1:
                 ticket = next_ticket(line, free) if line.at_home else first
-                seat = choose(line, ticket, free, seats, now)
-                if seat is not None and ticket is first and line.at_home:
-                    ticket = next_ticket(line, [seat])
-            if seat is not None:
+                load = choose(line, ticket, free, loads, now)
+                if load is not None and ticket is first and line.at_home:
+                    ticket = next_ticket(line, [load])
+            if load is not None:
                 line.passed = 0 if ticket is first else line.passed + 1
-                hall.waiting.end_turn(line)
+                workload.waiting.end_turn(line)
                 self.leave(line, ticket)
-                self._grant(seat, line, ticket, now)
+                self._grant(load, line, ticket, now)
                 return True
             self._recheck_soon()
             if (passes := passes + 1) == FEW:  # The others would reason as these did.
                 break
-        if hall.repeatable and len(seats) > 1:
+        if workload.repeatable and len(loads) > 1:
             self._recheck_soon()
-        for line in list(islice(hall.repeatable, FEW)):
-            hall.repeatable.move_to_end(line)
-            free = [seat for seat in roomy if may_have_more(line, seat, len(seats))]
+        for line in list(islice(workload.repeatable, FEW)):
+            workload.repeatable.move_to_end(line)
+            free = [load for load in roomy if may_have_more(line, load, len(loads))]
             if free and not line.tickets and (repeat := straggler(line, free, now)):
                 self._grant(repeat[0], line, repeat[1], now)
                 return True
         return False
 
-    def _refuse(self, hall: Hall) -> None:
-        for line in list(hall.waiting):
-            if hall.idempotent and line.running and not self._closed:
+    def _refuse(self, workload: Workload) -> None:
+        for line in list(workload.waiting):
+            if workload.idempotent and line.running and not self._closed:
                 # A refusal would cancel the running jobs before they have seen the loss, and
                 # `finish` would then raise it a second time.
                 continue
@@ -291,28 +297,28 @@ class Balancer:
                     else DeviceLostError("Every device that this job may use has been lost.")
                 )
 
-    def _grant(self, seat: Seat, line: Line, ticket: Ticket, now: float) -> None:
-        slot = Slot(seat, line, ticket, now)
+    def _grant(self, load: DeviceLoad, line: JobLine, ticket: Ticket, now: float) -> None:
+        slot = Slot(load, line, ticket, now)
         slot.speed.missed = 0.0
-        if not seat.slots:
-            seat.since = now
-        seat.add(slot)
+        if not load.slots:
+            load.since = now
+        load.add(slot)
         ticket.slots.append(slot)
-        line.held[seat] += 1
+        line.held[load] += 1
         line.running += 1
-        if line.hall.idempotent:
-            line.hall.repeatable[line] = None
+        if line.workload.idempotent:
+            line.workload.repeatable[line] = None
             _note_attempts(ticket)
         ticket.grant(slot)
 
 
-def _urgency(hall: Hall) -> float:
-    return hall.waiting.priorities[-1] if hall.waiting.priorities else -math.inf
+def _urgency(workload: Workload) -> float:
+    return workload.waiting.priorities[-1] if workload.waiting.priorities else -math.inf
 
 
 def _note_attempts(ticket: Ticket) -> None:
     for slot in ticket.slots:
-        unrepeated = slot.line.unrepeated.setdefault(slot.seat, OrderedDict())
+        unrepeated = slot.line.unrepeated.setdefault(slot.load, OrderedDict())
         if len(ticket.slots) == 1:
             unrepeated[slot] = None
         else:

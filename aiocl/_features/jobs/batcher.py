@@ -40,7 +40,7 @@ R = TypeVar("R")
 _PER_DEVICE = 2  # One batch computing, and one moving. More would only make them smaller.
 
 
-class _Request(Generic[T, R]):
+class _Caller(Generic[T, R]):
     __slots__ = ("arrived", "error", "item", "over", "result", "waiters")
 
     result: R
@@ -104,8 +104,8 @@ class Batcher(Generic[T, R]):
         self._max_waiting = (
             math.inf if max_waiting is None else count_of("max_waiting", max_waiting)
         )
-        self._waiting: OrderedDict[_Request[T, R], None] = OrderedDict()
-        self._running: set[_Request[T, R]] = set()
+        self._waiting: OrderedDict[_Caller[T, R], None] = OrderedDict()
+        self._running: set[_Caller[T, R]] = set()
         self._changed = Signal()
         self._accepting = False
 
@@ -152,7 +152,7 @@ class Batcher(Generic[T, R]):
         self._running.clear()
         # A task that is cancelled before its first line would keep its slot.
         for slot in [
-            s for seat in self._line.hall.seats for s in seat.slots if s.line is self._line
+            s for load in self._line.workload.loads for s in load.slots if s.line is self._line
         ]:
             self._balancer.release(slot, False)
         self._balancer.dispatch()
@@ -167,7 +167,7 @@ class Batcher(Generic[T, R]):
             raise OverloadedError(
                 f"{len(waiting)} items are waiting already, which is max_waiting."
             )
-        request: _Request[T, R] = _Request(item)
+        request: _Caller[T, R] = _Caller(item)
         waiting[request] = None
         if len(waiting) in (1, self._max_size):
             self._changed.notify()
@@ -209,14 +209,14 @@ class Batcher(Generic[T, R]):
             with anyio.move_on_after(left):
                 await self._changed.wait()
 
-    def _take(self) -> list[_Request[T, R]]:
+    def _take(self) -> list[_Caller[T, R]]:
         batch = list(itertools.islice(self._waiting, self._max_size))
         for request in batch:
             del self._waiting[request]
         self._running.update(batch)
         return batch
 
-    async def _serve(self, slot: Slot, batch: list[_Request[T, R]]) -> None:
+    async def _serve(self, slot: Slot, batch: list[_Caller[T, R]]) -> None:
         try:
             await attempt(self._balancer, slot, self._answer, batch)
         except _Empty:
@@ -235,7 +235,7 @@ class Batcher(Generic[T, R]):
             self._changed.notify()
             self._balancer.dispatch()
 
-    async def _answer(self, device: Device, batch: list[_Request[T, R]]) -> None:
+    async def _answer(self, device: Device, batch: list[_Caller[T, R]]) -> None:
         batch = [request for request in batch if not request.over]
         if not batch:
             raise _Empty
@@ -265,7 +265,7 @@ class Batcher(Generic[T, R]):
             raise disguised(stray) from stray
 
 
-def _deliver(batch: list[_Request[T, R]], results: Any) -> None:
+def _deliver(batch: list[_Caller[T, R]], results: Any) -> None:
     got = type(results).__name__
     if isinstance(results, Sized) and not isinstance(results, Mapping | Set | str):
         with contextlib.suppress(TypeError):  # A 0-d array only seems to have a length.

@@ -59,33 +59,33 @@ class Slot:
         "began",
         "depth",
         "line",
+        "load",
         "overtaken",
         "renewals",
-        "seat",
         "serial",
         "speed",
         "ticket",
     )
 
     def __init__(
-        self, seat: Seat, line: Line, ticket: Ticket, now: float, renewals: int = 0
+        self, load: DeviceLoad, line: JobLine, ticket: Ticket, now: float, renewals: int = 0
     ) -> None:
-        self.seat = seat
+        self.load = load
         self.line = line
         self.ticket = ticket
-        self.speed = line.hall.speeds[seat.device]
+        self.speed = line.workload.speeds[load.device]
         self.began = now
-        self.serial = seat.granted
-        self.depth = len(seat.slots) + 1
+        self.serial = load.granted
+        self.depth = len(load.slots) + 1
         self.renewals = renewals  # How many before it have had its place without a decision.
         self.overtaken = False  # Another attempt has finished the job.
 
     @property
     def device(self) -> Device:
-        return self.seat.device
+        return self.load.device
 
 
-class Seat:
+class DeviceLoad:
     """A device's slots, oldest first."""
 
     def __init__(self, device: Device) -> None:
@@ -95,29 +95,29 @@ class Seat:
         self.granted = 0
         # It holds as many jobs as the most generous line on it allows, so that none starves.
         self.capacity = 0
-        self._halls: dict[Hall, int] = {}  # How many slots each has,
-        self._costs: dict[Hall, float] = {}  # and what they cost together.
+        self._workloads: dict[Workload, int] = {}  # How many slots each has,
+        self._costs: dict[Workload, float] = {}  # and what they cost together.
 
     @property
     def oldest(self) -> Slot:
         return next(iter(self.slots))
 
     def add(self, slot: Slot) -> None:
-        hall = slot.line.hall
+        workload = slot.line.workload
         self.slots[slot] = None
         self.granted += 1
-        self.capacity = max(self.capacity, hall.limit)
-        self._halls[hall] = self._halls.get(hall, 0) + 1
-        self._costs[hall] = self._costs.get(hall, 0.0) + slot.ticket.cost
+        self.capacity = max(self.capacity, workload.limit)
+        self._workloads[workload] = self._workloads.get(workload, 0) + 1
+        self._costs[workload] = self._costs.get(workload, 0.0) + slot.ticket.cost
 
     def remove(self, slot: Slot) -> None:
-        hall = slot.line.hall
+        workload = slot.line.workload
         del self.slots[slot]
-        self._halls[hall] -= 1
-        self._costs[hall] -= slot.ticket.cost
-        if not self._halls[hall]:
-            del self._halls[hall], self._costs[hall]
-            self.capacity = max((other.limit for other in self._halls), default=0)
+        self._workloads[workload] -= 1
+        self._costs[workload] -= slot.ticket.cost
+        if not self._workloads[workload]:
+            del self._workloads[workload], self._costs[workload]
+            self.capacity = max((other.limit for other in self._workloads), default=0)
 
     def backlog(self, now: float, until: Slot | None = None) -> float:
         """Seconds until its jobs are through. An overdue one will take as long again."""
@@ -129,25 +129,25 @@ class Seat:
             ahead = front[1 : front.index(until) + 1]
             rest = sum(slot.speed.seconds * slot.ticket.cost for slot in ahead)
         else:
-            for hall, cost in self._costs.items():
-                rest += hall.speeds[self.device].seconds * cost
+            for workload, cost in self._costs.items():
+                rest += workload.speeds[self.device].seconds * cost
             rest = max(rest - first, 0.0)
             if until is not None:  # Its place is estimated from the order of the grants.
                 rest *= (until.serial - oldest.serial) / (self.granted - 1 - oldest.serial)
         return abs(first - (now - self.since)) + rest
 
 
-class Hall:
+class Workload:
     """The lines that are alike: one kind of job, on the same terms but for priority."""
 
     def __init__(
         self,
-        seats: list[Seat],
+        loads: list[DeviceLoad],
         speeds: dict[Device, JobSpeed],
         per_device: int | None,
         idempotent: bool,
     ) -> None:
-        self.seats = seats
+        self.loads = loads
         self.speeds = speeds
         self.per_device = per_device
         self.limit = per_device or PER_DEVICE
@@ -156,7 +156,7 @@ class Hall:
         self.waiting = Turns()  # The lines that have tickets.
         self.singles: list[int] = []  # The priority of each ticket of an endless line, rising.
         # Those that run idempotent jobs, in the order of their turns.
-        self.repeatable: OrderedDict[Line, None] = OrderedDict()
+        self.repeatable: OrderedDict[JobLine, None] = OrderedDict()
 
 
 class Turns:
@@ -164,31 +164,31 @@ class Turns:
 
     def __init__(self) -> None:
         self.priorities: list[int] = []  # Rising.
-        self._lines: dict[int, OrderedDict[Line, None]] = {}
+        self._lines: dict[int, OrderedDict[JobLine, None]] = {}
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[JobLine]:
         for priority in reversed(self.priorities):
             yield from self._lines[priority]
 
-    def add(self, line: Line) -> None:
+    def add(self, line: JobLine) -> None:
         if line.priority not in self._lines:
             self._lines[line.priority] = OrderedDict()
             insort(self.priorities, line.priority)
         self._lines[line.priority][line] = None
 
-    def remove(self, line: Line) -> None:
+    def remove(self, line: JobLine) -> None:
         del self._lines[line.priority][line]
         if not self._lines[line.priority]:
             del self._lines[line.priority]
             del self.priorities[bisect_left(self.priorities, line.priority)]
 
-    def end_turn(self, line: Line) -> None:
+    def end_turn(self, line: JobLine) -> None:
         self._lines[line.priority].move_to_end(line)
 
 
-class Line:
-    def __init__(self, hall: Hall, priority: int) -> None:
-        self.hall = hall
+class JobLine:
+    def __init__(self, workload: Workload, priority: int) -> None:
+        self.workload = workload
         self.priority = priority
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
         # Its tickets whose buffers one device has more of than the others do.
@@ -196,7 +196,7 @@ class Line:
         self.passed = 0  # How many of those have gone before its first ticket.
         self.to_come: Callable[[], float] = lambda: 0.0  # Jobs that have no ticket yet.
         self.running = 0
-        self.held = dict.fromkeys(hall.seats, 0)  # Its slots on each device.
+        self.held = dict.fromkeys(workload.loads, 0)  # Its slots on each device.
         # Its idempotent jobs that have not been repeated, oldest first.
-        self.unrepeated: dict[Seat, OrderedDict[Slot, None]] = {}
+        self.unrepeated: dict[DeviceLoad, OrderedDict[Slot, None]] = {}
         self.endless = False  # Jobs keep arriving, as in a service.

@@ -13,10 +13,10 @@ from anyio.abc import TaskGroup
 from aiocl._checks import count_of
 from aiocl._features.jobs.balancer import Balancer
 from aiocl._features.jobs.lines import Terms
-from aiocl._features.jobs.progress import Progress, Report, check_progress, reporter
 from aiocl._features.jobs.protocols import Job
+from aiocl._features.jobs.reporting import Progress, Report, check_progress, reporter
 from aiocl._features.jobs.results import Results, check_items, total_of
-from aiocl._features.jobs.running import Crew, background, check_job, for_nesting, quietly
+from aiocl._features.jobs.running import JobRunner, background, check_job, for_nesting, quietly
 from aiocl._functions import kind_of
 
 T = TypeVar("T")
@@ -52,8 +52,8 @@ class _OnDevices(Results[T, R]):
         self._balancer = balancer
         self._line = balancer.new_line(kind_of(plan.fn), terms)
         self._line.to_come = self._to_come
-        self._crew = Crew(balancer, self._line, tasks, plan.fn, self._keep, self._fail)
-        self._ahead = _AHEAD * len(terms.devices) * self._line.hall.limit
+        self._runner = JobRunner(balancer, self._line, tasks, plan.fn, self._keep, self._fail)
+        self._ahead = _AHEAD * len(terms.devices) * self._line.workload.limit
         self._refill_at = self._ahead if bounded else self._ahead // 2
         tasks.start_soon(quietly, self._run, plan.items)
 
@@ -62,14 +62,14 @@ class _OnDevices(Results[T, R]):
         self._balancer.dispatch()  # If the items failed, slots have been given back.
 
     def _add(self, index: int, item: T) -> bool:
-        self._crew.add(index, item)
+        self._runner.add(index, item)
         return False
 
     async def _send(self) -> None:
         self._balancer.dispatch()
 
     def _give_up(self) -> None:
-        self._crew.dismiss()
+        self._runner.dismiss()
 
     def _close(self) -> None:
         super()._close()

@@ -12,7 +12,7 @@ import anyio
 import anyio.lowlevel
 
 from aiocl._errors import ClosedError
-from aiocl._features.jobs.progress import Report
+from aiocl._features.jobs.reporting import Report
 from aiocl._features.jobs.running import disguised, is_cancelled
 from aiocl._features.jobs.signal import Signal
 

@@ -18,7 +18,7 @@ from anyio.abc import TaskGroup
 from aiocl._checks import count_of
 from aiocl._errors import DeviceLostError
 from aiocl._features.jobs.balancer import Balancer
-from aiocl._features.jobs.lines import Line, Slot, Terms, Ticket
+from aiocl._features.jobs.lines import JobLine, Slot, Terms, Ticket
 from aiocl._features.jobs.protocols import Job
 from aiocl._functions import kind_of
 
@@ -63,7 +63,7 @@ def for_nesting(balancer: Balancer, terms: Terms) -> tuple[Balancer, Terms]:
     parent = current_slot.get()
     if (
         parent is None
-        or parent not in parent.seat.slots
+        or parent not in parent.load.slots
         or parent.device.runtime is not terms.devices[0].runtime
     ):
         return balancer, terms
@@ -94,7 +94,7 @@ async def background() -> AsyncIterator[TaskGroup]:
 async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T, keep: bool = False) -> R:
     """Run the job in its slot. That is released, unless the job finishes and the caller will `keep`
     it. The caller dispatches."""
-    device = slot.seat.device
+    device = slot.load.device
     finished = False
     parent = current_slot.get()
     current_slot.set(slot)
@@ -104,7 +104,7 @@ async def attempt(balancer: Balancer, slot: Slot, fn: Job[T, R], item: T, keep: 
             if type(work) is not CoroutineType and not inspect.isawaitable(work):
                 raise TypeError(f"The job {fn!r} must be an `async def fn(device, item)`.")
             result = await work
-        if slot.line.hall.idempotent and device.lost:  # Its result may be unfinished: redo it.
+        if slot.line.workload.idempotent and device.lost:  # Its result may be unfinished: redo it.
             raise DeviceLostError(f"{device.name} was lost during the job.", device)
         finished = True
         return result
@@ -143,13 +143,13 @@ class _Apart:
                 step, answer = self._coroutine.throw, error
 
 
-class Crew(Generic[T, R]):
+class JobRunner(Generic[T, R]):
     """Runs the jobs of one line as tasks. `on_result` gets one result for each job."""
 
     def __init__(
         self,
         balancer: Balancer,
-        line: Line,
+        line: JobLine,
         tasks: TaskGroup,
         fn: Job[T, R],
         on_result: Callable[[int, R], None],
@@ -208,7 +208,7 @@ class Crew(Generic[T, R]):
                 renewed = None
                 try:
                     paused = await _Apart(self._context.copy(), self._run(slot, scope))
-                    if slot in slot.seat.slots and (renewed := balancer.renew(slot)):
+                    if slot in slot.load.slots and (renewed := balancer.renew(slot)):
                         self._unstarted.add(renewed)
                         slots.append(renewed)
                     elif not scope.cancel_called:
@@ -227,7 +227,7 @@ class Crew(Generic[T, R]):
             self._balancer.release(slot, False)
             return
         order = self._unfinished[ticket]
-        index, attempts, keep = order[0], order[2], not self._line.hall.idempotent
+        index, attempts, keep = order[0], order[2], not self._line.workload.idempotent
         attempts.append(scope)
         try:
             result = await attempt(self._balancer, slot, self._fn, order[1], keep)
@@ -249,7 +249,7 @@ class Crew(Generic[T, R]):
                 return
             attempts.remove(scope)  # The task goes on to other jobs.
             if not (
-                self._line.hall.idempotent
+                self._line.workload.idempotent
                 and isinstance(error, DeviceLostError)
                 and slot.device.lost
             ):
@@ -286,7 +286,7 @@ async def run_job(
 
 
 async def _run_repeatably(
-    balancer: Balancer, line: Line, fn: Job[T, R], item: T, cost: float, max_waiting: int | None
+    balancer: Balancer, line: JobLine, fn: Job[T, R], item: T, cost: float, max_waiting: int | None
 ) -> R:
     """Attempts may overlap, so they need tasks of their own."""
     results: list[R] = []
@@ -298,14 +298,14 @@ async def _run_repeatably(
         over.set()
 
     async with background() as tasks:
-        crew = Crew(
+        runner = JobRunner(
             balancer, line, tasks, fn, lambda _, r: end(results, r), lambda e: end(errors, e)
         )
         try:
-            balancer.admit(line, crew.add(0, item, cost), max_waiting)
+            balancer.admit(line, runner.add(0, item, cost), max_waiting)
             await over.wait()
         finally:
-            crew.dismiss()
+            runner.dismiss()
             balancer.dispatch()
     if errors:
         raise errors.pop()

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from math import prod
 from time import perf_counter
 
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
 from aiocl._core.node import WRITE, Command
 from aiocl._features.placing import trials

@@ -7,7 +7,7 @@ from math import prod
 
 from aiocl._build import offsets
 from aiocl._build import preludes as bands
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch, Size, View
 from aiocl._core.node import Node, Use
 from aiocl._core.storage import Storage

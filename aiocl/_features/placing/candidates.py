@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from aiocl._api import checks
 from aiocl._api.buffer import Buffer, Data
 from aiocl._api.launcher import Launcher
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
 from aiocl._core.node import FEW, READ, Command, Node
 from aiocl._core.planner import Prerequisites

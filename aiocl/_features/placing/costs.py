@@ -21,10 +21,11 @@ from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from aiocl._commands.device import DeviceState
-from aiocl._commands.kernels import Entry
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
 from aiocl._commands.transfers import Transfer
+from aiocl._commands.work import device_of
 from aiocl._core.node import FEW, WRITE, Node, Use
 from aiocl._core.pace import UNKNOWN, times_of
 from aiocl._core.storage import Storage
@@ -97,7 +98,7 @@ class Costs:
         if self._patience < 0:
             self._sleep()
         elif isinstance(launch, Launch):
-            items, backlog = prod(launch.sizes[0]), self._backlogs[node.device]
+            items, backlog = prod(launch.sizes[0]), self._backlogs[launch.device]
             size_class = (launch.whole_items if type(launch) is Band else items).bit_length()
             speed = self._speed_of(launch.entry, size_class, items)
             speed.pending += items
@@ -112,12 +113,12 @@ class Costs:
         if (found := self._launches.pop(node, None)) is None:
             command = node.command
             if isinstance(command, Transfer) and command.kind != "read":
-                speed = self._copy_speed(command.origin, node.device, command.nbytes)
+                speed = self._copy_speed(command.origin, command.device, command.nbytes)
                 if (seconds := _time_of(node, speed, command.nbytes)) is not None:
                     speed.measure(seconds / command.nbytes)
             return
         speed, items, _, priority, _ = found
-        backlog = self._backlogs[node.device]
+        backlog = self._backlogs[device_of(node)]
         speed.pending -= items
         backlog.ended += 1
         if priority and (count := backlog.priorities.pop(priority)) > 1:
@@ -188,9 +189,10 @@ class Costs:
         for replicas, _, _ in holders:
             for writer in replicas.values():
                 if (found := self._launches.get(writer)) is not None:
-                    backlog = self._backlogs[writer.device]
+                    device = device_of(writer)
+                    backlog = self._backlogs[device]
                     share = (found[2] - backlog.ended) / (backlog.entered - backlog.ended)
-                    longest = max(longest, share * self.backlog(writer.device, now), found[4] - now)
+                    longest = max(longest, share * self.backlog(device, now), found[4] - now)
                 break
         return longest
 

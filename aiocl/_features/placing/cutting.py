@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from aiocl._build import offsets
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch, Size
 from aiocl._features.placing.band import Band, RowsUsed, Split
 from aiocl._features.placing.costs import Costs

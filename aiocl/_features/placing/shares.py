@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from weakref import WeakKeyDictionary
 
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._core.node import WRITE
 from aiocl._core.storage import Storage
 from aiocl._features.placing import trials

@@ -13,7 +13,7 @@ from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import DataConverter
 from aiocl._build import preludes as bands
 from aiocl._checks import Integer, count_of
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch, Size
 from aiocl._core.node import WRITE, Command, Use
 from aiocl._errors import warn_of_performance

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from aiocl._commands.kernels import Entry
+from aiocl._commands.entry import Entry
 from aiocl._features.speed import Speed
 
 CHEAP = 4  # Times the best device's time.

@@ -19,9 +19,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from aiocl._commands.compute import Computed, Copy, Fill
-from aiocl._commands.device import DeviceState
-from aiocl._commands.kernels import Entry
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
+from aiocl._commands.work import device_of
 from aiocl._core.node import Command, Node
 from aiocl._core.pace import UNKNOWN, Pace, share
 from aiocl._core.timeline import Timeline
@@ -68,7 +69,7 @@ class Step:
 
     def bind(self, node: Node, queue: bare.Queue) -> None:
         """Give its buffers memory, and set a launch's arguments unless that is where it was."""
-        launch, memory = self.command, self.command.device.memory
+        launch, memory = self.command, device_of(self.command).memory
         for storage, lo, _, _ in launch.uses:
             memory.block_of(storage, node, lo)
         if not isinstance(launch, Launch) or self._bound_in == memory.generation:
@@ -118,7 +119,7 @@ class Batch(Computed):
     is_series: ClassVar[bool] = True
 
     def __init__(self, steps: list[Step], queue: bare.Queue) -> None:
-        device: DeviceState = steps[0].command.device
+        device = device_of(steps[0].command)
         usage = Usage((device, step.command.uses) for step in dict.fromkeys(steps))
         name = steps[0].command.name if len(steps) == 1 else NAME
         super().__init__(name, device, usage.uses)
@@ -214,7 +215,7 @@ class Script:
         round are numbered on from those of the one before."""
         steps = self.steps
         start = first % len(steps)
-        device: DeviceState = steps[start].command.device
+        device = device_of(steps[start].command)
         count, halves, seconds = 0, 0, 0.0
         for step in steps[start : start + _HEAVIEST] if self._is_plain(device) else ():
             fits = halves + step.halves <= _HEAVIEST and seconds + step.pace.seconds <= _LONGEST

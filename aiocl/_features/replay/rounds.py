@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aiocl._commands.migrations import Mover
-from aiocl._core.coherence import Coherence, Run, record, record_read, settle
+from aiocl._core.coherence import Coherence, record, record_read, settle
 from aiocl._core.composite import Composite
 from aiocl._core.graph import Graph
 from aiocl._core.node import GIVEN, READ, RETIRED, Command, Node
 from aiocl._core.planner import Planner
+from aiocl._core.segments import Run
 from aiocl._core.storage import Storage
 from aiocl._features.replay.batches import NAME, Script
 

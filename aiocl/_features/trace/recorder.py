@@ -16,7 +16,7 @@ from aiocl._core.node import Node
 from aiocl._driver import api
 from aiocl._features.trace import perfetto, svg
 from aiocl._features.trace.span import Span
-from aiocl._features.trace.summary import TraceSummary
+from aiocl._features.trace.table import TraceSummary
 from aiocl._runtime.engine import Engine
 
 _QUEUE_OF = {"write": "upload", "migration": "upload", "read": "download", "call": "call"}

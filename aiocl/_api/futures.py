@@ -26,13 +26,13 @@ T = TypeVar("T")
 
 _log = logging.getLogger("aiocl")
 
-# One object for an errand, and for all that it submits in turn.
+# One object for a future, and for all that it submits in turn.
 _family: contextvars.ContextVar[object] = contextvars.ContextVar("aiocl.family", default=None)
 
 _TIME_TO_CANCEL = 0.25  # How long a wait that is given up lets its coroutine clean up.
 
 
-class Errand(Future[T], Generic[T]):
+class TaskFuture(Future[T], Generic[T]):
     """An awaitable that a loop runs for another thread. Cancelling this cancels its task.
 
     Users get it as a Future, so all that it adds is private. The frames in an error's traceback
@@ -131,9 +131,9 @@ class Errand(Future[T], Generic[T]):
 
 def run_on(loop: Loop, awaitable: Awaitable[T]) -> T:
     """Block for it, on a loop that no runtime has yet, or has any more."""
-    errand = Errand(awaitable, None)
-    errand._start(loop)
-    return errand._outcome(math.inf)
+    future = TaskFuture(awaitable, None)
+    future._start(loop)
+    return future._outcome(math.inf)
 
 
 def _cut_short() -> ClosedError:
@@ -150,12 +150,12 @@ def discard(awaitable: object) -> None:
         awaitable.close()  # Or Python would add a warning to the error.
 
 
-class Errands:
+class TaskFutures:
     """Those of one runtime that are not over."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._open: dict[Errand[Any], None] = {}
+        self._open: dict[TaskFuture[Any], None] = {}
 
     def wait(self, awaitable: Awaitable[T], timeout: float | None) -> T:
         engine = self._engine
@@ -173,7 +173,7 @@ class Errands:
         result: T = awaitable._outcome()
         return result
 
-    def submit(self, what: str, awaitable: Awaitable[T]) -> Errand[T]:
+    def submit(self, what: str, awaitable: Awaitable[T]) -> TaskFuture[T]:
         engine = self._engine
         if not inspect.isawaitable(awaitable):
             if isinstance(awaitable, Future):
@@ -192,26 +192,26 @@ class Errands:
         except BaseException:
             discard(awaitable)
             raise
-        errand = Errand(awaitable, engine.admission)
-        self._open[errand] = None
-        errand._sleepers[errand] = self._open.pop
-        errand._start(loop)
+        future = TaskFuture(awaitable, engine.admission)
+        self._open[future] = None
+        future._sleepers[future] = self._open.pop
+        future._start(loop)
         if engine.admission.closing:  # `close` may have missed it.
-            errand._give_up()
-        return errand
+            future._give_up()
+        return future
 
     def finish(self) -> None:
         """Block until those that have been submitted so far are over, and those that they submit
         in turn. Other threads might never stop adding theirs."""
-        families = {errand._family for errand in list(self._open)}
-        while errands := [errand for errand in list(self._open) if errand._family in families]:
-            for errand in errands:
-                sleep_until(errand._sleepers, functools.partial(getattr, errand, "_over"), math.inf)
+        families = {future._family for future in list(self._open)}
+        while futures := [future for future in list(self._open) if future._family in families]:
+            for future in futures:
+                sleep_until(future._sleepers, functools.partial(getattr, future, "_over"), math.inf)
 
     def close(self) -> None:
         """The loop may end without another turn."""
-        for errand in list(self._open):
-            errand._give_up()
+        for future in list(self._open):
+            future._give_up()
 
 
 def _seconds(timeout: object) -> float:

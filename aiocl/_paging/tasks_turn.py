@@ -13,7 +13,7 @@ from aiocl._loop import Lock, Loop
 _TURNS = 8  # From the wake-up to the end of a job, through its scope and its task group.
 
 
-class Grace:
+class TasksTurn:
     def __init__(
         self,
         lock: Lock,

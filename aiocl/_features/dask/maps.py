@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from distributed import Client
 
-from aiocl._features.dask.sending import Call, stream
-from aiocl._features.jobs.progress import Progress
+from aiocl._features.dask.sending import MapCall, stream
 from aiocl._features.jobs.protocols import Job
+from aiocl._features.jobs.reporting import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ async def map(
         NoDeviceError: A worker that was given a job has no device. The message names it.
         DeviceLostError: Every worker has lost its devices, or one job was on two as they did.
     """
-    call = Call("map", client, fn, items, devices, workers, progress, None)
+    call = MapCall("map", client, fn, items, devices, workers, progress, None)
     async with stream(call, ordered=True, bounded=False) as results:
         return await results._everything()
 
@@ -65,5 +65,5 @@ def imap(
     they finish. At most `in_flight` items are drawn ahead of the reader; by default, 16 for
     each of the cluster's threads.
     """
-    call = Call("imap", client, fn, items, devices, workers, progress, in_flight)
+    call = MapCall("imap", client, fn, items, devices, workers, progress, in_flight)
     return stream(call, ordered, bounded=True)

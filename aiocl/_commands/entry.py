@@ -10,7 +10,7 @@ from typing import Any
 from aiocl._build import offsets
 from aiocl._build.limits import Limits
 from aiocl._build.signatures import Parameter
-from aiocl._commands.device import DeviceState
+from aiocl._commands.device_state import DeviceState
 from aiocl._core.node import Node
 from aiocl._core.pace import UNKNOWN, Pace
 from aiocl._driver import api, bare
