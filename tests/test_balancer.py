@@ -213,6 +213,20 @@ async def test_cost_scales_the_expected_time():
             assert await farm.rt.run(farm.job, 50, cost=50) == 0
 
 
+async def test_a_brief_job_behind_long_ones_of_another_kind_is_not_taken_for_long():
+    async with farm_of(1, 4) as farm:
+
+        async def long(device, item):
+            await farm.job(device, 30)
+
+        await farm.runs(6)
+        async with anyio.create_task_group() as tasks:
+            fast = farm.rt.devices[0]
+            tasks.start_soon(lambda: farm.rt.map(long, range(30), devices=fast, per_device=1))
+            await farm.runs(10, devices=fast)
+        assert await farm.runs(5) == [0] * 5
+
+
 async def test_results_that_come_in_bursts_give_a_true_speed():
     async def job(device, item):
         await anyio.sleep(T * (1, 10)[device.index])  # Jobs on one device end together.

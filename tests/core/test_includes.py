@@ -11,7 +11,7 @@ import pytest
 
 import aiocl
 from aiocl._build import options
-from aiocl._build.headers import Stage
+from aiocl._build.headers import Inputs
 from aiocl._build.scan import Source
 from tests.core.building import ANSWER, answer, save
 from tests.support import ints, two_devices
@@ -139,7 +139,7 @@ async def test_a_macro_may_give_the_full_path_of_a_header_that_needs_cleaning(rt
 def test_an_awkward_folder_gives_the_same_options_each_time_for_the_drivers_cache(tmp_path):
     folder = save(tmp_path / "my caf\udce9" / "v.h", "").parent
     source = Source('#include "v.h"', [folder], {})
-    with Stage(source) as first, Stage(source) as second:
+    with Inputs(source) as first, Inputs(source) as second:
         assert first.flags == second.flags
         assert re.fullmatch(r"[!-~]+", first.flags[1])
 

@@ -38,7 +38,7 @@ from aiocl._features.jobs.choice import (
 from aiocl._features.jobs.lines import FEW, DeviceLoad, JobLine, Slot, Terms, Ticket, Workload
 from aiocl._features.jobs.protocols import Device, Distances
 from aiocl._features.jobs.signal import Signal
-from aiocl._features.speed import JobSpeed
+from aiocl._features.speed import Speed
 from aiocl._loop import Loop, current_loop
 
 _KINDS_REMEMBERED = 256
@@ -54,16 +54,16 @@ class Balancer:
         self._shared: WeakValueDictionary[Hashable, JobLine] = WeakValueDictionary()
         self._alike: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
         self._workloads: OrderedDict[Workload, None] = OrderedDict()  # Those that may want a slot.
-        self._speeds: OrderedDict[Hashable, dict[Device, JobSpeed]] = OrderedDict()
+        self._speeds: OrderedDict[Hashable, dict[Device, Speed]] = OrderedDict()
         self._recent: deque[JobLine] = deque(
             maxlen=FEW
         )  # So that they outlast a pause in a service.
         self._rechecks_on: Loop | None = None  # The loop that is to call `_recheck`.
         self._closed = False
 
-    def _speeds_of(self, kind: Hashable) -> dict[Device, JobSpeed]:
+    def _speeds_of(self, kind: Hashable) -> dict[Device, Speed]:
         if kind not in self._speeds:
-            self._speeds[kind] = {device: JobSpeed() for device in self.loads}
+            self._speeds[kind] = {device: Speed() for device in self.loads}
             if len(self._speeds) > _KINDS_REMEMBERED:
                 self._speeds.popitem(last=False)
         self._speeds.move_to_end(kind)
@@ -157,15 +157,16 @@ class Balancer:
             return
         interval, cost = now - load.since, slot.ticket.cost
         if finished:
-            depth = max(slot.depth, len(load.slots))
-            speed.learn(interval / cost, (now - slot.began) / cost, depth)
+            # Overlapping jobs may end in a burst, so the time since the last result tells little
+            # of one. But among other kinds of job, it is the only way to tell them apart.
+            speed.measure((now - slot.began) / slot.depth if slot.depth else interval / cost)
             for other in workload.loads:
                 if other is not load:
                     workload.speeds[other.device].missed += (
                         interval * (1 + slot.renewals) / (len(workload.loads) - 1)
                     )
         elif slot.overtaken and load.oldest is slot:
-            speed.learn(max(2 * interval / cost, speed.seconds), 0.0, 1)
+            speed.measure(max(2 * interval / cost, speed.seconds))
         if finished or load.oldest is slot:
             load.since = now
         load.remove(slot)
@@ -199,7 +200,7 @@ class Balancer:
         load.since = perf_counter()
         del load.slots[slot]
         slot.ticket.slots.clear()
-        renewed = Slot(load, line, ticket, load.since, slot.renewals + 1)
+        renewed = Slot(load, line, ticket, load.since, slot.depth, slot.renewals + 1)
         load.slots[renewed] = None
         load.granted += 1
         ticket.slots.append(renewed)
@@ -298,7 +299,7 @@ class Balancer:
                 )
 
     def _grant(self, load: DeviceLoad, line: JobLine, ticket: Ticket, now: float) -> None:
-        slot = Slot(load, line, ticket, now)
+        slot = Slot(load, line, ticket, now, load.depth_with(line.workload, ticket.cost))
         slot.speed.missed = 0.0
         if not load.slots:
             load.since = now

@@ -45,7 +45,7 @@ def _needs_timing(line: JobLine, load: DeviceLoad, cost: float, needs_a_move: bo
         return False
     # The end of a map is no time for a second trial, but a service's line is always short.
     second = speed.samples == 1 and (line.endless or line.workload.idempotent)
-    return second or speed.can_afford(speed.seconds * cost)
+    return second or speed.deserves_another_trial(speed.seconds * cost)
 
 
 def _seconds_each(line: JobLine, load: DeviceLoad, now: float) -> float:

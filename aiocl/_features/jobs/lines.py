@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from aiocl._errors import Error
 from aiocl._features.jobs.protocols import Device
-from aiocl._features.speed import JobSpeed
+from aiocl._features.speed import Speed
 
 PER_DEVICE = 3  # One job uploading, one computing and one downloading.
 FEW = 8  # The most slots or lines that one decision looks at.
@@ -68,7 +68,13 @@ class Slot:
     )
 
     def __init__(
-        self, load: DeviceLoad, line: JobLine, ticket: Ticket, now: float, renewals: int = 0
+        self,
+        load: DeviceLoad,
+        line: JobLine,
+        ticket: Ticket,
+        now: float,
+        depth: float,
+        renewals: int = 0,
     ) -> None:
         self.load = load
         self.line = line
@@ -76,7 +82,7 @@ class Slot:
         self.speed = line.workload.speeds[load.device]
         self.began = now
         self.serial = load.granted
-        self.depth = len(load.slots) + 1
+        self.depth = depth  # See `DeviceLoad.depth_with`.
         self.renewals = renewals  # How many before it have had its place without a decision.
         self.overtaken = False  # Another attempt has finished the job.
 
@@ -101,6 +107,11 @@ class DeviceLoad:
     @property
     def oldest(self) -> Slot:
         return next(iter(self.slots))
+
+    def depth_with(self, workload: Workload, cost: float) -> float:
+        """The cost of its jobs and one more, or zero if some are of another workload."""
+        mine = self._costs.get(workload, 0.0)
+        return 0.0 if len(self._costs) > bool(mine) else mine + cost
 
     def add(self, slot: Slot) -> None:
         workload = slot.line.workload
@@ -143,7 +154,7 @@ class Workload:
     def __init__(
         self,
         loads: list[DeviceLoad],
-        speeds: dict[Device, JobSpeed],
+        speeds: dict[Device, Speed],
         per_device: int | None,
         idempotent: bool,
     ) -> None:

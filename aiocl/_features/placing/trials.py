@@ -33,5 +33,5 @@ def is_due(speed: Speed, best: Speed, seconds: float, cheap: bool) -> bool:
         return False
     if speed.is_measured:
         seems_slow = speed.seconds > SLOWER * best.seconds
-        return seems_slow and (speed.may_be_faster or speed.can_afford(seconds))
+        return seems_slow and speed.deserves_another_trial(seconds)
     return cheap or speed.can_afford(seconds + COMPILING)
