@@ -30,6 +30,7 @@ async def test_finish_raises_the_first_and_logs_each(rt, program, faults, caplog
         await rt.finish()
     await rt.finish()
     assert caught.value.code == -5
+    await until(lambda: len(logged(caplog)) >= 2)  # The thread that drops a failure logs it.
     assert sorted(message.split()[0] for message in logged(caplog)) == ["add", "set"]
 
 
