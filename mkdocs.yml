@@ -45,3 +45,4 @@ nav:
   - api.md
   - benchmarks.md
   - architecture.md
+  - drivers.md

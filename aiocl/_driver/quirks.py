@@ -1,4 +1,4 @@
-"""How drivers differ. docs/architecture.md lists what each driver does.
+"""How drivers differ. docs/drivers.md lists what each driver does.
 
 A GPU that nobody has measured gets the cautious answers, which are the defaults, but does not stage
 if it shares the host's memory. An unknown CPU driver is trusted with no shortcut.
