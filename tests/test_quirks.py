@@ -1,4 +1,4 @@
-"""What real drivers do (see docs/architecture.md), imitated round whichever one is here."""
+"""What real drivers do (see docs/drivers.md), imitated round whichever one is here."""
 
 import threading
 import weakref

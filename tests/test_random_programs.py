@@ -7,6 +7,7 @@ only later, so each step is logged, and the log is replayed whenever the runtime
 import contextlib
 import contextvars
 import ctypes
+import gc
 import logging
 import os
 import time
@@ -37,6 +38,7 @@ from tests.support import (
     quick_switches,
     small_buffers_take_large_routes,
     two_devices,
+    until,
 )
 
 ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (32).
@@ -654,7 +656,12 @@ def run_programs(request, anyio_backend, routes, **settings_of_runtime):
                 suppress_health_check=list(HealthCheck),
             ),
         )
+        portal.call(until, lambda: gc.collect() >= 0 and not memory_used(rt))
         return portal.call(rt.stats)
+
+
+def memory_used(rt):
+    return sum(device.memory_used for device in rt.stats().devices)
 
 
 class FixedGroups:

@@ -1,6 +1,11 @@
 """Request scopes and the throttle."""
 
 import asyncio
+import contextlib
+import gc
+import sys
+import time
+import weakref
 
 import anyio
 import numpy as np
@@ -332,3 +337,70 @@ async def test_a_build_and_a_release_complete_under_constant_load(either_driver)
             assert rt.stats().pending
             tasks.cancel_scope.cancel()
         assert await x.read() == launches
+
+
+@anyio_test
+@pytest.mark.parametrize("failing", [False, True])
+async def test_a_scope_waits_for_what_an_inner_one_has_left_on_the_device(
+    rt, program, faults, failing
+):
+    device, total = rt.devices[0], await rt.reduction("int32", "0", "a + b")
+    x, y = rt.zeros(1 << 20, "int32"), rt.zeros(4, "int32")
+    for _ in range(4):
+        await program.add(device, 4, None, y, 1)
+        await total(device, x)
+    if failing:
+        faults.fail("launch", -30)
+    with pytest.raises(aiocl.DeviceError) if failing else contextlib.nullcontext():
+        async with rt.scope():
+            with faults.latch(), pytest.raises(LookupError):
+                async with rt.scope():
+                    first = program.add(device, 4, None, y, 1)
+                    total(device, x)  # Its newest launch is no Op of its own.
+                    raise LookupError
+    assert "submitted" not in repr(first)
+
+
+@anyio_test
+async def test_a_buffer_does_not_keep_the_errors_that_its_scope_saw(rt):
+    locals_ = []
+
+    def broken(queue):
+        locals_.append(weakref.ref(array := ints(4)))
+        raise LookupError(array.size)
+
+    async def job(device, item):
+        with contextlib.suppress(LookupError):
+            await device.call(broken)
+        return rt.zeros(1, "int32")
+
+    kept = await rt.map(job, range(3))
+    await until(lambda: gc.collect() >= 0 and not any(array() is not None for array in locals_))
+    assert len(kept) == len(locals_) == 3
+
+
+@anyio_test
+async def test_a_scope_sees_a_failure_that_another_thread_finds_while_it_ends(rt, program, faults):
+    device, x, y = rt.devices[0], rt.zeros(4, "int32"), rt.zeros(4, "int32")
+    for _ in range(10):
+        await aiocl.gather(*(program.add(device, 4, None, each, 1) for each in (x, y)))
+
+    def stall(frame, event, _):
+        lines[0] -= event == "line"
+        if event == "line" and not lines[0]:
+            time.sleep(0.02)
+        return stall if frame.f_code.co_name == "ends_quietly" else None
+
+    before = sys.gettrace()
+    for line in range(1, 5):
+        await device.fill(x, 0)
+        lines = [line]
+        faults.fail("launch", -30)
+        with pytest.raises(aiocl.DeviceError):
+            try:
+                async with rt.scope():
+                    program.add(device, 4, None, x, 1)
+                    program.add(device, 4, None, y, 1)
+                    sys.settrace(stall)
+            finally:
+                sys.settrace(before)

@@ -355,6 +355,9 @@ async def test_a_gpu_takes_any_view_of_a_program_without_wide_loads_in_place(lik
     assert rt.stats().view_copies == 0
 
 
+PASTING = "#define PASTE(a, b) a##b\n#define CAT(a, b) PASTE(a, b)\n"
+
+
 @pytest.mark.parametrize(
     ("top", "body", "alignment"),
     [
@@ -372,6 +375,15 @@ async def test_a_gpu_takes_any_view_of_a_program_without_wide_loads_in_place(lik
         ("struct s { char c; double2 d; };", "((global struct s *)x)->d = 1;", 16),
         ("#define V(n) float##n", "*(global V(8) *)x = 1;", 32),
         ("#ifdef __NV_CL_C_VERSION\n#define P float4\n#endif", "*(global P *)x = 1;", 16),
+        ("typedef struct { global float *next; } link;", "*(global link *)x;", 8),
+        ("", "*(global float *global *)x = x;", 8),
+        ("", "*(global int64_t *)x = 1;", 8),
+        ("", "*(global long long *)x = 1;", 128),
+        ("", "*(global __int128 *)x = 1;", 128),
+        (PASTING + "#ifdef cl_khr_fp64\n#define T double\n#endif", "*(global CAT(T, 4) *)x;", 128),
+        (PASTING + "#ifdef __AMD__\n#define N 8\n#endif", "*(global CAT(float, N) *)x;", 128),
+        ("#ifdef __AMD__\n#define V(t) t##4\n#endif", "*(global V(float) *)x;", 128),
+        ("#ifdef __AMD__\n#include <theirs.h>\n#endif", "*(global theirs *)x;", 128),
         ("", "float4 v = 1; *(global __typeof__(v) *)x = v;", 128),
         ("typedef float f __attribute__((aligned(32)));", "x[0] = 1;", 128),
         ("", "x[0] = vloada_half4(0, (global void *)x).x;", 128),

@@ -6,7 +6,8 @@ arguments again and again: the same classes, element types and sizes of local me
 form a function is generated, which is those loops written out.
 
 It decides nothing. It recognises its form, asks the core whether each buffer lets the launch go
-straight onto the timeline, and binds the arguments. Otherwise it leaves the call to the other two.
+straight onto the timeline, and binds the arguments. A call of another form goes to `otherwise`, and
+one that cannot follow to `Planner.plan`.
 """
 
 from __future__ import annotations
@@ -66,7 +67,7 @@ def prepare(otherwise, size_check, planner, prepared, entry, {constants}):
         acquire()
         try:
             now = perf_counter()
-            if (
+            if (  # The first three lines are the usual case of `may_follow`.
                 graph.serial < graph.follow_until and now < progress.poll_by
                 and timeline.count < timeline.limit and timeline.load < timeline.window
                 and not timeline.line
@@ -213,7 +214,8 @@ class _Form:
             bindings.append(
                 f"api.set_bytes(kernel, {index}, pack({f'lo{at}' if at in self.views else 0}))"
             )
-        # Whole buffers may be passed twice. Any other overlap is for `Launcher.describe`.
+        # A whole buffer may be passed twice, unless as an `Out`. Any other overlap is for
+        # `Launcher.describe`.
         for (i, a), (j, b) in itertools.combinations(self._data.items(), 2):
             if i in self.views or j in self.views or WRITE in (self.modes[i], self.modes[j]):
                 apart = f"{a}._hi <= {b}._lo or {b}._hi <= {a}._lo"

@@ -9,17 +9,19 @@ from __future__ import annotations
 
 import re
 import struct
+from itertools import pairwise
 
 from aiocl._build.code import TYPE_WORD, Code, is_name
 from aiocl._build.signatures import BUILT_IN, FORMATS
 
 WIDEST = 128  # No type needs more.
+_POINTER = 8
 
 # With these, a program can name a type unseen, or promise an alignment.
 _INSCRUTABLE = re.compile(
     r"_*(?:typeof|decltype|auto|template|asm|builtin_|aligned|align_value|[Aa]lignas|vector_size"
     r"|ext_vector_type|may_alias|mode|vloada_|vstorea_|atomic_(?:u?long|double|.*_t)$)"
-    r"|.*block_(?:read|write).*"
+    r"|_*(?:u?int128(?:_t)?|float128|Float128|Complex|BitInt)|__\w+_TYPE__|.*block_(?:read|write).*"
 )
 # These write through a pointer of the type of another argument.
 _WITH_POINTERS = frozenset({"fract", "frexp", "lgamma_r", "modf", "remquo", "sincos"})
@@ -29,14 +31,18 @@ _DEFINITIONS = frozenset({"typedef", "struct", "union", "class", "using"})
 def alignment_of(code: Code) -> int:
     hidden = {token for brought in code.opaque.values() for token in brought}
     words = hidden | set(code.tokens)
-    if not code.functions or any(_is_inscrutable(word) for word in words):
+    if not code.functions or code.hides_names or any(_is_inscrutable(word) for word in words):
+        return WIDEST
+    if ("long", "long") in pairwise(code.tokens):  # To clang, that has 16 bytes.
         return WIDEST
     if not _WITH_POINTERS.isdisjoint(words) or not _DEFINITIONS.isdisjoint(hidden):
-        return max(map(_size_of, words))
+        return max(_POINTER, *map(_size_of, words))
     needed, definition_ends = max(map(_size_of, hidden), default=1), 0
     for at, token in enumerate(code.tokens):
         if token in _DEFINITIONS:
             definition_ends = max(definition_ends, _end_of_statement(code, at, (";",)))
+        elif token == "*" and (at < definition_ends or _points_to_a_pointer(code, at)):
+            needed = max(needed, _POINTER)
         elif _size_of(token) > needed and (at < definition_ends or not _is_of_a_value(code, at)):
             needed = _size_of(token)
     return needed
@@ -54,7 +60,13 @@ def _size_of(word: str) -> int:
         return struct.calcsize("=" + FORMATS[match[1]]) * (4 if lanes == 3 else lanes)
     if word.startswith("atomic_") or word in ("signed", "unsigned", "enum"):
         return 4
-    return 8 if word in ("size_t", "ptrdiff_t", "intptr_t", "uintptr_t") else 1
+    return _POINTER if re.fullmatch(r"(?:size|ptrdiff|u?int\w+)_t", word) else 1
+
+
+def _points_to_a_pointer(code: Code, star: int) -> bool:
+    while TYPE_WORD.fullmatch(code.tokens[star + 1]):
+        star += 1
+    return code.tokens[star + 1] == "*"
 
 
 def _is_of_a_value(code: Code, at: int) -> bool:

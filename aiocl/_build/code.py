@@ -37,13 +37,17 @@ def is_name(token: str) -> bool:
 
 
 class Code:
-    def __init__(self, tokens: Sequence[str], opaque: dict[str, set[str]]) -> None:
-        """`opaque` has the tokens that each such macro may bring in, its arguments aside.
+    def __init__(
+        self, tokens: Sequence[str], opaque: dict[str, set[str]], hides_names: bool = False
+    ) -> None:
+        """`opaque` has the tokens that each such macro may bring in, its arguments aside. It
+        `hides_names` if one is pasted from such a macro, or may come from a header that is unknown.
 
         Raises ValueError if the brackets do not pair.
         """
         self.tokens = [";", *tokens, ";", ";"]
         self.opaque = opaque
+        self.hides_names = hides_names or any("##" in brought for brought in opaque.values())
         self.partner: dict[int, int] = {}  # Of each bracket.
         self.parent: list[int] = []  # The bracket round each token, or -1.
         self.functions: dict[str, list[Function]] = {}

@@ -65,6 +65,7 @@ class _Preprocessor:
         self._unexpanded: list[str] = []
         self._tokens: list[str] = []
         self._budget = _MOST_TOKENS
+        self._hides_names = False
 
     def run(self, source: Source) -> Code:
         if source.open_ended:
@@ -73,7 +74,7 @@ class _Preprocessor:
             self._define(f"{name} {value}")
         self._read(source.main)
         self._flush()
-        return Code(self._tokens, self._opaque)
+        return Code(self._tokens, self._opaque, self._hides_names)
 
     def _read(self, file: File) -> None:
         parts = _DIRECTIVE.split(file.spliced) + [""] * 4
@@ -114,6 +115,7 @@ class _Preprocessor:
             if (header := file.headers.get((operand, word == "include_next"))) is None:
                 if self._holds():
                     raise ValueError("The compiler has a header of its own.")
+                self._hides_names = True
             elif header not in self._once:
                 self._read(header)
 
@@ -220,6 +222,8 @@ class _Preprocessor:
             value = values.get(token, [token])
             if token in ("#", "##"):
                 continue
+            if token in values and "##" in (before, after):
+                self._hides_names |= any(map(self._is_unknown, value))
             if before == "#":
                 result.append('""')
             elif before == "##" and result:

@@ -63,7 +63,7 @@ class Entry(Pace):
         signature: tuple[Parameter, ...],
     ) -> None:
         # A first launch may wait inside the driver for the running kernel (NVIDIA resizes
-        # its stacks), so it goes into an empty queue.
+        # its stacks), so it never goes behind a long one.
         super().__init__(UNKNOWN, depth=1)
         self.device = device
         self.limits = limits

@@ -2,7 +2,7 @@
 
 A job is an upload, a launch and a read, and the driver takes a few microseconds for each. So where
 `routes.quick_route` has a transfer ride behind its kernel, or done on the spot, it needs no command
-and no graph. Each method returns None if it leaves the transfer to those.
+and no graph. Each method returns None if the transfer needs a command after all.
 """
 
 from __future__ import annotations
@@ -29,11 +29,12 @@ from aiocl._driver.packing import Unpacked
 from aiocl._memory.pinned import is_pinned
 
 _FIRST_GUESS = 10e-6
-Call = tuple[Storage, int, int, Any, Any]  # A range, its end on the host, and a bounce buffer.
+# A range of a buffer, the array or source on the host, and the bounce buffer if there is one.
+Call = tuple[Storage, int, int, Any, Any]
 
 
 class _Ride(Prepared):
-    """Its pace is that of all the small transfers of one kind."""
+    """For all of one device's small reads, writes or uploads, which share one pace."""
 
     __slots__ = ("command_for", "migrates")
     may_ride = True
@@ -190,9 +191,9 @@ class Riders:
             self._device.counters.bytes_out += hi - lo
             if piece is not None:
                 flat.data[:] = piece.view[: hi - lo]
-            elif storage.reader is node and node.scope is None:  # Its event keeps the array.
-                storage.forget_reader()
-            else:  # It lets go when it is waited for, which gives up the GIL.
+            elif storage.reader is node and node.scope is None:
+                storage.forget_reader()  # pyopencl's event keeps the array alive, so drop the node.
+            else:  # The event lets go of the array at a wait, which gives up the GIL.
                 self._host.lock.afterwards.append(functools.partial(api.status_of, node.event))
         if piece is not None and not self._device.lost:
             self._host.bounces.give(piece)

@@ -1,1 +1,1 @@
-"""What must wait for what, and where the current data is. No I/O: no driver, loop or thread."""
+"""Order, failure and progress: what waits for what, where data is, and what moves work on."""

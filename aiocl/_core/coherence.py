@@ -140,16 +140,16 @@ class Coherence(RangeMap[Segment]):
         self.readers: dict[Node, None] = {}
         self.lane: object = None  # The timeline whose commands have stamped it,
         self.reader: Node | None = None  # and the newest of those that read all of it.
-        # That timeline again, while `look` would let any read of all of it, or any write, go
-        # straight onto it. The buffer is then one segment.
+        # Answers of `look` that still hold: the timeline on which a read of all of it, or any
+        # write, may follow without asking. The buffer is then one segment.
         self.read_lane: object = None
         self.write_lane: object = None
 
     # For commands that go straight onto a timeline.
 
     def look(self, timeline: object, place: Place | None, lo: int, hi: int, mode: int) -> Any:
-        """Whether all that this use must wait for is over, or on `timeline`. If only an upload is
-        missing, its source on the host is returned in the place of True."""
+        """True if all that this use must wait for is over or on `timeline`, and otherwise False.
+        But if only an upload is missing, the `HostSource` for it is returned."""
         segment = self.whole or self.segments[bisect_right(self._starts, lo) - 1]
         if hi > segment.hi:
             self._tidy_now_and_then()
@@ -226,7 +226,7 @@ class Coherence(RangeMap[Segment]):
         return found
 
     def leave_lane(self) -> None:
-        """Before any other use: list the stamped reads as readers, which their nodes then undo."""
+        """Before any other use: list the stamped reads as readers, for `settle` to remove later."""
         self.lane = self.read_lane = self.write_lane = None
         if self.reader is not None:
             self._list_stamp(self.reader, 0, self.nbytes)
@@ -238,7 +238,7 @@ class Coherence(RangeMap[Segment]):
 
     def _list_stamp(self, node: Node, lo: int, hi: int) -> None:
         self.last_used = max(self.last_used, node.serial)
-        # One that also writes the range is found as its writer, and would not undo this.
+        # One that also writes the range is found as its writer, and `settle` would not remove it.
         node.spell_out()
         if (self, lo, hi, READ) in node.command.uses:
             node.watched = True
@@ -312,7 +312,7 @@ class Coherence(RangeMap[Segment]):
         return segment
 
     def tidy(self, node: Node, lo: int, hi: int) -> None:
-        """Where there are many segments, the narrower nodes that made them see to it."""
+        """Join the segments round a retired node. Many are left to the nodes that cut them."""
         if len(self.segments) <= nodes.FEW or self.count(lo, hi) <= nodes.FEW:
             for segment in self.overlapping(lo, hi):
                 if node in segment.replicas.values():

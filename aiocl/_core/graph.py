@@ -19,8 +19,8 @@
    passes on its ordering, and "retired" covers every earlier use of those ranges.
 5. A node that uses a paged buffer must pass the `gate`. That may keep it, and then hands it back
    through `wait_for`.
-6. A node that went straight onto a timeline has no edges, and is entered only if somebody needs
-   to follow it.
+6. A node that went straight onto a timeline has no edges. `track` enters it only if a barrier, the
+   gate or an observer must hear of its end.
 
 Work that these rules set off is queued and done in slices by `advance`, never by recursion.
 """
@@ -143,7 +143,7 @@ class Graph:
     # Entering them.
 
     def add(self, node: Node, after: list[Node], sources: list[Node], start: bool = False) -> None:
-        """`enter`, and have it started. With `start` the plan is whole, so that may be at once."""
+        """`enter` it and queue it. With `start`, planning is over, so it may start now."""
         if not self.enter(node, after, sources):
             return
         if not start or self.runnable or node.gated:
@@ -305,6 +305,7 @@ class Graph:
 
     def retire(self, nodes: Sequence[Node]) -> None:
         """The nodes' work is over, and so is all that was ordered before it."""
+        # Most are unwatched Ops. Those that are internal, or that `_conclude` counts, are put back.
         self.pending -= len(nodes)
         for node in nodes:
             if node.cleanup is not None:  # First: a task may take the result once it is done.

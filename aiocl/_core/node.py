@@ -136,7 +136,7 @@ class Node:
     has_moved_data = False  # It has needed a migration between devices.
     site: str | None = None  # The file and line of its enqueue, if anybody has noted them.
 
-    # Only the graph writes these.
+    # The graph writes these, and its gate writes `gated`.
     after = NONE  # Earlier users of what it writes.
     sources = NONE  # Prerequisites whose failure it shares.
     blockers = 0
@@ -169,7 +169,7 @@ class Node:
         self.watched = False  # The graph, a task or a map must hear of its end.
 
     def spell_out(self) -> None:
-        """Give it a command of its own in the place of `Prepared`, for those who need its uses."""
+        """Replace a `Prepared` with a command of its own, for those who need its uses."""
         self.command = self.command.command_for(self.call)
 
     def is_done(self) -> bool:

@@ -4,8 +4,8 @@ A command whose prerequisites are over, or ahead of it on its own timeline, *fol
 submitted during the call, and leaves a stamp on each range that it uses. Any other command is
 planned as a node of the graph, which submits it later.
 
-The commonest calls follow as `Prepared`, without a command. Their callers hold the lock, and ask
-`may_follow`, and `opens` or `clears`, just as `_follow` does.
+The commonest calls make no command, but share a `Prepared`. Their callers hold the lock, and ask
+`may_follow`, and then `opens` for a whole buffer or `clears` for a view.
 
 Features hook in at three places, and cost nothing while they are not there: a *filter* sees each
 command first, an observer of the graph sees each node, and a `Composite` is an Op of many nodes.
@@ -127,7 +127,7 @@ class Planner:
         return self._keep_up() and timeline.makes_room()
 
     def clears(self, command: Command, storage: Storage, lo: int, hi: int, mode: int) -> bool:
-        """Whether this use lets the command follow. What it lacks from the host is submitted."""
+        """Whether this use lets the command follow. Data that only the host has is uploaded."""
         if storage.paged or storage.owner is not self or self.graph.is_rationed:
             return False
         timeline = command.timeline
@@ -145,7 +145,7 @@ class Planner:
         """`clears`, for all of a buffer, whose lane then stays open for the next such use."""
         if not self.clears(command, storage, 0, storage.nbytes, mode):
             return False
-        if mode != WRITE:  # Or the old data may be elsewhere, until the command has been submitted.
+        if mode != WRITE:  # A write fetches no data, so its lanes open only with its stamp.
             storage.read_lane = command.timeline
             if mode != READ:
                 storage.write_lane = command.timeline
@@ -261,7 +261,8 @@ class Planner:
         if graph.runnable or graph.cascades:
             graph.advance()
         if node.state == HELD:
-            # A burst begins with a short queue, which would run dry before the usual poll.
+            # A burst begins with a short queue, which would run dry before the usual poll. So
+            # each held command brings that poll three commands nearer.
             self._poll_at = min(self._poll_at, graph.serial + graph.pending) - 3
             graph.follow_until = min(graph.follow_until, self._poll_at)
             command.hold(node)

@@ -2,7 +2,7 @@
 
 `advance` polls the timelines and starts whatever has become ready. Three parties call it:
 
-- The loop's thread, now and then during enqueues and while a task awaits. It then *attends* to
+- A user's thread, now and then during enqueues and while it waits. It then *attends* to
   the engine for the next millisecond, and the others keep out of its way.
 - Helper threads, when they deliver a result. Where a driver's `wait()` sleeps, each timeline has a
   thread that waits for its oldest event. Where only `wait()` tells of a hang, it does so after a
@@ -121,7 +121,7 @@ class Progress:
         return any(map(_inflight, self._on_cpus))
 
     def attend(self, demand: bool = False) -> bool:
-        """`advance`, in the loop's thread. The progress thread takes over if it is not back."""
+        """`advance`, in a user's thread. The progress thread takes over if it is not back."""
         finished = self.advance(demand)
         now = perf_counter()
         self._attended_until, self.poll_by = now + _ATTENTION, now + _ATTENTION / 2

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from aiocl._core.failures import Failure
-from aiocl._core.node import FAILED, HELD, RETIRED, WRITE, Node
+from aiocl._core.node import FAILED, GIVEN, HELD, RETIRED, WRITE, Node
 
 current_scope: ContextVar[Scope | None] = ContextVar("aiocl.scope", default=None)
 
@@ -54,11 +54,13 @@ class Scope:
 
     def ends_quietly(self) -> bool:
         """Any thread, without the lock. Close it, if it has nothing to wait for or to tell."""
-        if self.nodes or self.failures or self.priority or self._owed:
-            return False
         for node in [*self.newest.values()]:
             if node.state != RETIRED or node.failure is not None:
                 return False
+        # In this order, since another thread notes a failure before it lets go of the node, and
+        # before it retires any later one on that timeline.
+        if self.nodes or self.failures or self._owed or self._seen or self.priority:
+            return False
         self.open = False
         self.newest.clear()
         return True
@@ -82,20 +84,20 @@ class Scope:
                 scope.failures = tuple(f for f in scope.failures if f is not failure)
 
     def close(self, early: bool, withdraw: Callable[[Node, str], object]) -> bool:
-        """Returns whether it had nodes that were not done."""
+        """Returns whether it had nodes in the graph that were not done."""
         if early and self._job:
             self._given_up = True
             for failure in self._owed or ():
                 failure.log()
-        for node in self.newest.values():
-            if node.state < FAILED:
-                self.nodes[node], node.watched = None, True
         had_nodes = bool(self.nodes)
         if had_nodes:
             self._withdraw_unwanted(withdraw)
         self.open = False
-        if self.nodes and (heir := self.nearest_open(self.owner)) is not None:
+        if (heir := self.nearest_open(self.owner)) is not None:
             heir.nodes.update(self.nodes)
+            for timeline, node in self.newest.items():
+                if node.serial > heir.newest.get(timeline, GIVEN).serial:
+                    heir.newest[timeline] = node
         self.nodes.clear()
         self.newest.clear()
         self._owed, self.failures, self._seen = None, (), ()

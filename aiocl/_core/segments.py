@@ -59,7 +59,7 @@ class Segment:
         )
 
     def source_at(self, place: object) -> Node:
-        """Rules 2 and 4, once the data has been brought there if it can be."""
+        """Rules 2 and 4 of `coherence.py`, once the data has been brought there if it can be."""
         here = self.replicas.get(place)
         if here is not None and here.failure is None:
             return here

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from aiocl._core.failures import Failure
 from aiocl._core.labels import Labels
 from aiocl._core.node import (
@@ -11,9 +9,6 @@ from aiocl._core.node import (
     WRITE,
     Node,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 class Spoils:

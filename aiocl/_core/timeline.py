@@ -11,7 +11,7 @@ only a few milliseconds of it are submitted:
   then `away`, and both bounds are wider.
 
 A small transfer may *ride* in the compute timeline, behind the kernels that it waits for anyway.
-Riders do not count towards the limit.
+One that is submitted during its call does not count towards the limit.
 """
 
 from __future__ import annotations
@@ -102,8 +102,9 @@ class Timeline:
         return bool(self.limit) and self.poll(True) and self.count < self.limit and not self.line
 
     def takes_rider(self, prerequisites: list[Node] | None, load: float) -> bool:
-        """Whether a transfer could join without waiting for any unrelated kernel. With None, only a
-        kernel needs the transfer, and that must wait for the others anyway."""
+        """Whether a transfer could join without waiting for any unrelated kernel, or for more
+        than `load` seconds of work. An upload has None for `prerequisites`: only a kernel needs it,
+        and that must wait for the others anyway."""
         inflight = self.inflight
         if self.load > load or not self.limit or len(inflight) - self.count >= _MOST_RIDERS:
             return False
@@ -141,7 +142,7 @@ class Timeline:
         began: float,
         cleanup: Callable[[Node], None] | None = None,
     ) -> Node:
-        """The driver has been given a prepared call. With a `cleanup`, it is a rider."""
+        """Make the node for a call that the driver has just been given. Riders have a `cleanup`."""
         graph = self._graph
         node = _new(Node)  # Calling the class would add a twentieth to a launch.
         node.command = prepared

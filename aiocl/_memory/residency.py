@@ -170,7 +170,7 @@ class DeviceMemory:
 
     def claim(self, storage: Storage, node: Node) -> bool:
         """The held `node` will be the storage's first use here. Returns whether all still fits."""
-        if storage in self._claims or self.is_rationed:
+        if storage in self._claims or storage.paged or self.is_rationed:
             return True
         self.collect()
         if not self._has_room(storage.nbytes):

@@ -2,8 +2,8 @@
 
 Being woken by a thread takes longer than a small kernel does. So one task at a time polls, once
 in each turn of the loop, for as long as commands keep finishing. If it is done while others still
-wait, a callback polls for them. These methods run without the lock, and all but `block` in the
-loop's thread.
+wait, a callback polls for them. These methods are called without the lock, and take it to
+poll. They run in the loop's thread, except `block` and those that name another.
 """
 
 from __future__ import annotations
@@ -181,7 +181,8 @@ class Waiting:
             left = timeline.time_left(now)
             if now < self._spin_until and (left is None or left < _HOPELESS):
                 return True
-            # Work on a GPU waits for a copy that takes no longer than two wake-ups would.
+            # Sleeping costs two wake-ups, which is too much for a GPU's copy that is brief, or
+            # that other work is waiting for.
             oldest = timeline.inflight[0]
             if (
                 device_of(oldest).quirks.wait_after > 0

@@ -316,3 +316,13 @@ async def test_a_gpu_comes_to_write_back_straight_into_pinned_memory(rt, program
         sweeps += 1
     for k, x in enumerate(buffers):
         assert_array_equal(await x.read(), ints(n, k + sweeps))
+
+
+async def test_a_buffer_that_has_come_back_is_freed_when_it_is_dropped(rt, program):
+    device, x = rt.devices[0], rt.zeros(N, "int32")
+    await program.add(device, N, None, x, 1)
+    await x.evict()
+    await program.add(device, N, None, x, 1)
+    assert rt.stats().devices[0].memory_used == SIZE
+    del x
+    await until(lambda: not rt.stats().devices[0].memory_used)

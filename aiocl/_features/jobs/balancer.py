@@ -150,7 +150,7 @@ class Balancer:
             workload.cost = workload.cost - ticket.cost if workload.waiting.priorities else 0.0
 
     def release(self, slot: Slot, finished: bool) -> None:
-        """An attempt is over. One that was overtaken is thought to have been half done."""
+        """Free the slot, and time its job. If another attempt has won, this counts as half done."""
         load, line, speed, now = slot.load, slot.line, slot.speed, perf_counter()
         workload = line.workload
         if slot not in load.slots:
@@ -180,13 +180,13 @@ class Balancer:
                 del workload.repeatable[line]
 
     def renew(self, slot: Slot) -> Slot | None:
-        """Its job has finished. A brief one costs less than a decision, so while only its line is
-        waiting, the device goes on with the next few jobs of that. Returns the new slot."""
+        """Give a finished job's place straight to the next job of its line, and return that slot.
+        Choosing a device costs more than a brief job does. None if a choice is needed."""
         load, line, speed = slot.load, slot.line, slot.speed
         workload, tickets = line.workload, line.tickets
         if slot.renewals == _MOST_RENEWALS or not (speed.is_measured and speed.seconds < _BRIEF):
             return None
-        # With a cost of one for each ticket, the second test leaves no other line in the workload.
+        # Each ticket of a map costs one, so the equality means that no other line is waiting.
         if (
             len(self._workloads) > 1
             or not _FEW_LEFT < len(tickets) == workload.cost

@@ -109,7 +109,8 @@ class DeviceLoad:
         return next(iter(self.slots))
 
     def depth_with(self, workload: Workload, cost: float) -> float:
-        """The cost of its jobs and one more, or zero if some are of another workload."""
+        """The cost of its jobs with a new one, by which that job's time is to be divided. Zero if
+        some are of another workload."""
         mine = self._costs.get(workload, 0.0)
         return 0.0 if len(self._costs) > bool(mine) else mine + cost
 

@@ -41,9 +41,8 @@ def disguised(signal: BaseException) -> RuntimeError:
 
 
 def is_cancelled() -> bool:
-    """If not, a cancellation that a job raises is only that of an asyncio task it awaited.
-
-    Passed on, that would end the job's whole task group without a word.
+    """Whether this task is really cancelled. If not, its job has only awaited an asyncio task that
+    was. Passed on, that cancellation would end the job's whole task group without a word.
     """
     return anyio.current_effective_deadline() == -math.inf
 
@@ -166,7 +165,8 @@ class JobRunner(Generic[T, R]):
         self._context = copy_context()
         # Each job's number and item, and the cancel scopes of the tasks that are at it.
         self._unfinished: dict[Ticket, tuple[int, T, list[anyio.CancelScope]]] = {}
-        self._next: list[Slot] | None = None  # Where a task that is free takes its next slot.
+        # The list of a task that has just finished a job. The next slot goes there, to save a task.
+        self._next: list[Slot] | None = None
         self._unstarted: set[Slot] = set()
 
     def add(self, index: int, item: T, cost: float = 1.0) -> Ticket:
