@@ -572,3 +572,27 @@ async def test_jobs_that_never_await_still_let_the_loop_run(rt):
     with anyio.move_on_after(0.01) as scope:
         await rt.map(job, itertools.count())
     assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("how", ["map", "run"])
+def test_an_idempotent_job_that_stalls_is_repeated_by_the_clock_alone(how):
+    """On plain asyncio, where anyio does not know the loop outside a task."""
+    stalled = []
+
+    async def job(device, stalls):
+        if stalls and not stalled:
+            stalled.append(device)
+            await anyio.sleep_forever()
+        await anyio.sleep(0.005)
+        return device
+
+    async def main():
+        async with aiocl.Runtime(two_devices()) as rt, asyncio.timeout(10):
+            await rt.map(job, [False] * 20, idempotent=True)
+            if how == "map":
+                (winner,) = await rt.map(job, [True], idempotent=True)
+            else:
+                winner = await rt.run(job, True, idempotent=True)
+            assert {winner, *stalled} == set(rt.devices)
+
+    asyncio.run(main())

@@ -82,7 +82,8 @@ class Loop(ABC):
 
     @abstractmethod
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
-        """Loop thread only. It does not keep the loop from ending."""
+        """Loop thread only. The callback runs in a task, since anyio works only in one. It does not
+        keep the loop from ending."""
 
     @abstractmethod
     def call_from_any_thread(self, callback: Callable[[], None]) -> None:

@@ -29,7 +29,12 @@ class AsyncioLoop(Loop):
         self._loop.call_soon(callback, context=self._context)
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._loop.call_later(seconds, callback, context=self._context)
+        async def call() -> None:
+            callback()
+
+        self._loop.call_later(
+            seconds, lambda: self._loop.create_task(call()), context=self._context
+        )
 
     def call_from_any_thread(self, callback: Callable[[], None]) -> None:
         self._from_any_thread(self.call_soon, callback)
