@@ -143,7 +143,7 @@ async def stencil(report: Report, pair: list[cl.Device]) -> None:
 
 
 async def overhead(report: Report, pair: list[cl.Device], where: str) -> None:
-    """Each has a runtime of its own, since `rt.auto` makes a runtime time all its launches."""
+    """Each has a runtime of its own, since `rt.auto` may make a runtime time all its launches."""
     count = 2000
     async with aiocl.Runtime(pair) as plain, aiocl.Runtime(pair) as choosing:
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 COUNT = 256
 SIZE = (64,)
 # On Python 3.11; later versions need fewer. A change that adds a tenth has to win it back.
-BYTECODES = {"launch": 423, "job": 2500, "map item": 3500}
+BYTECODES = {"launch": 405, "job": 2690, "map item": 3640}
 
 
 @pytest.fixture

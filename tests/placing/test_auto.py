@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import SOURCE, counting_steps, ints, limit_allocations, pretend_widths, spans_of
+from aiocl._features.placing import auto
+from tests.support import (
+    SOURCE,
+    counting_steps,
+    ints,
+    limit_allocations,
+    pretend_widths,
+    spans_of,
+    without_time,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -217,3 +226,27 @@ async def test_jobs_go_to_the_device_that_has_their_buffers(twins, add, wrap):
     places = await twins.map(job, map(wrap, buffers))
     assert sum(np.equal(places, homes)) >= 20
     assert set(await twins.map(job, [wrap(buffers[0])] * 24)) == {0, 1}
+
+
+@pytest.mark.parametrize("size", [8, (8,)])
+async def test_brief_launches_that_stay_cost_little_more_than_named_ones(
+    twins, seconds, monkeypatch, size
+):
+    without_time(monkeypatch)
+    monkeypatch.setattr(auto, "_SHORT_WAIT", 600.0)
+    seconds[:] = 1e-9, 1e-9
+    program, table = await twins.build(SOURCE), twins.array(ints(8))
+    outs = [twins.zeros(8, "int32") for _ in twins.devices]
+    await program.mix_in(twins.auto, size, None, table, outs[0])
+    for device, out in list(zip(twins.devices, outs, strict=True)) * 5:
+        await program.mix_in(device, size, None, table, out)
+
+    async def steps_on(device):
+        with counting_steps() as steps:
+            ops = [program.mix_in(device, size, None, table, outs[1]) for _ in range(500)]
+        await twins.finish()
+        assert {op.device.index for op in ops} == {1}
+        return steps[0]
+
+    chosen = min([await steps_on(twins.auto) for _ in range(3)])
+    assert chosen < 1.6 * await steps_on(twins.devices[1])

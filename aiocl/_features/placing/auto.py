@@ -18,7 +18,7 @@ from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
 from aiocl._core.node import WRITE, Command
 from aiocl._features.placing import trials
-from aiocl._features.placing.costs import HAND_OVER, Costs, Holders, holders_of
+from aiocl._features.placing.costs import HAND_OVER, Costs, Holders, holders_of, rough_backlog
 from aiocl._features.speed import LEAST_HELP, Speed
 
 _TIE = 1.15
@@ -83,8 +83,8 @@ _STAYS = Choice("it has the data, and the launch is brief", [])
 
 def is_brief(entry: Entry) -> bool:
     """Whether a kernel has not become slow on a device, and that has little else to do."""
-    timeline = entry.device.compute
-    return entry.seconds < _SHORT_WAIT > timeline.load and not (timeline.line or entry.device.lost)
+    device = entry.device
+    return entry.seconds < _SHORT_WAIT > rough_backlog(device.compute) and not device.lost
 
 
 def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | None:

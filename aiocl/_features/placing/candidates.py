@@ -60,10 +60,6 @@ def distances(costs: Costs, devices: Sequence[Device], item: object) -> dict[Any
     return None if seconds is None else dict(zip(devices, seconds, strict=True))
 
 
-def _is_same_size(work: Any, other: Any) -> bool:
-    return type(work) is type(other) is tuple and work == other
-
-
 class Candidates:
     """A kernel's launchers for some devices, of which the runtime is to choose."""
 
@@ -73,7 +69,8 @@ class Candidates:
         self._name = name
         self._runtime = runtime
         self._engine = runtime._engine
-        self._stayed: tuple[Launcher | None, Any, list[int]] = None, None, []
+        # Of the last launch that stayed on each device: its size, and its buffers' positions.
+        self._stayed: dict[Launcher, tuple[Any, list[int]]] = {}
         self._take(launchers)
 
     def _take(self, launchers: Sequence[Launcher]) -> None:
@@ -101,21 +98,22 @@ class Candidates:
         raise DeviceLostError(f"{self._name}: every device that it may run on has been lost.")
 
     def recall(self, work: Any, group: Any, offset: Any, args: tuple[Any, ...]) -> Node | None:
-        """If the last launch stayed with its data, one that is just like it goes there too."""
-        launcher, last_work, positions = self._stayed
-        if launcher is None or (work is not last_work and not _is_same_size(work, last_work)):
-            return None
-        timeline = launcher.entry.device.compute
-        if not is_brief(launcher.entry) or not self._engine.graph.follow_until:
-            return None
-        try:
-            for at in positions:
-                data = args[at]
-                if (
-                    data if type(data) is Buffer else data._data
-                )._storage.read_lane is not timeline:
-                    return None
-        except (AttributeError, IndexError):
+        """Where a launch has stayed with its data, one that is just like it does too."""
+        for launcher, (last_work, positions) in self._stayed.items():
+            if type(work) is not type(last_work) or work != last_work:
+                continue
+            device = launcher.entry.device
+            try:
+                for at in positions:
+                    data = args[at] if type(args[at]) is Buffer else args[at]._data
+                    if device not in data._storage.whole.replicas:
+                        break
+                else:
+                    if self._engine.graph.follow_until and is_brief(launcher.entry):
+                        break
+            except (AttributeError, IndexError):  # It has other arguments, or several segments.
+                return None
+        else:
             return None
         return launcher.recall(work, group, offset, args)
 
@@ -127,7 +125,9 @@ class Candidates:
         if type(command) is Launch and not self._runtime._recorders.tapes:
             launcher = next(each for each in self._peers if each.entry is command.entry)
             positions = [converter.position for converter, _, _ in launcher.accesses(args)]
-            self._stayed = launcher, command.sizes[0], positions
+            size = work if type(work) is int else command.sizes[0]
+            # A new dict, since another thread may be going through the old one.
+            self._stayed = self._stayed | {launcher: (size, positions)}
             return launcher.submit(command, args, wait_for)
         return self._engine.planner.submit(command, wait_for)
 

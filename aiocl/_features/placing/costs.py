@@ -15,7 +15,6 @@ Everything here runs under the engine's lock.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -28,7 +27,9 @@ from aiocl._commands.transfers import Transfer
 from aiocl._commands.work import device_of
 from aiocl._core.node import FEW, WRITE, Node, Use
 from aiocl._core.pace import UNKNOWN, times_of
+from aiocl._core.queued import Queued
 from aiocl._core.storage import Storage
+from aiocl._core.timeline import Timeline
 from aiocl._features.placing.band import Band
 from aiocl._features.speed import Speed
 from aiocl._runtime.engine import Engine
@@ -53,6 +54,16 @@ class Backlog:
         self.seconds = 0.0
         self.entered = self.ended = 0
         self.priorities: dict[int, int] = {}  # How many have each, apart from zero.
+
+
+def rough_backlog(timeline: Timeline) -> float:
+    """In seconds, taking the nodes in line to be like the first and the last of them. A line alone
+    says little: going to sleep changes the queues, and that makes one."""
+    if not (line := timeline.line):
+        return timeline.load
+    ends = line[0][2].command, line[-1][2].command
+    each = max(command.pace.seconds if isinstance(command, Queued) else 0.0 for command in ends)
+    return timeline.load + len(line) * each
 
 
 class Costs:
@@ -172,7 +183,7 @@ class Costs:
         timeline = device.compute
         if not self.is_awake:  # All that is known is whether it has much to do.
             running = timeline.running_for(now) if timeline.inflight else 0.0
-            return math.inf if timeline.line else max(timeline.load, running)
+            return max(rough_backlog(timeline), running)
         backlog = self._backlogs[device]
         seconds = backlog.seconds
         if priority is not None and seconds and len(backlog.priorities) <= FEW:
