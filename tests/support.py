@@ -546,9 +546,12 @@ async def spins_for(program, device, seconds):
     """The argument that makes the `spin` kernel take about this long."""
     x = device.runtime.zeros(1, "int32")
     await program.spin(device, (1,), None, x, 1)
-    start = time.perf_counter()
-    await program.spin(device, (1,), None, x, 2_000_000)
-    return int(2_000_000 * seconds / (time.perf_counter() - start))
+    times = []
+    for _ in range(3):  # Other processes may be using the device.
+        start = time.perf_counter()
+        await program.spin(device, (1,), None, x, 2_000_000)
+        times.append(time.perf_counter() - start)
+    return int(2_000_000 * seconds / min(times))
 
 
 @contextlib.contextmanager
