@@ -1,4 +1,4 @@
-"""The rules at the top of `_plan/coherence.py` and `_plan/loans.py`."""
+"""The rules at the top of `_core/coherence.py` and `_core/loans.py`."""
 
 import itertools
 import random

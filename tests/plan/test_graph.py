@@ -1,4 +1,4 @@
-"""The rules at the top of `_plan/graph.py` and `_plan/scopes.py`."""
+"""The rules at the top of `_core/graph.py` and `_core/scopes.py`."""
 
 import contextvars
 
