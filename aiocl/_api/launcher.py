@@ -60,9 +60,8 @@ class Launcher:
         self._locals = [c.position for c in self._converters if isinstance(c, LocalConverter)]
         self._name = name
         self._sizes = SizeCheck(name, entry.limits)
-        self.recall: forms.Recall = (
-            forms.no_form
-        )  # Launches the forms of arguments that it has seen.
+        # Launches the forms of arguments that it has seen.
+        self.recall: forms.Recall = forms.no_form
         self._planner = planner
         self._forms = self._misses = 0
         self._check_local_memory([], [])

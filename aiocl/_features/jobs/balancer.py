@@ -55,9 +55,8 @@ class Balancer:
         self._alike: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
         self._workloads: OrderedDict[Workload, None] = OrderedDict()  # Those that may want a slot.
         self._speeds: OrderedDict[Hashable, dict[Device, Speed]] = OrderedDict()
-        self._recent: deque[JobLine] = deque(
-            maxlen=FEW
-        )  # So that they outlast a pause in a service.
+        # So that they outlast a pause in a service.
+        self._recent: deque[JobLine] = deque(maxlen=FEW)
         self._rechecks_on: Loop | None = None  # The loop that is to call `_recheck`.
         self._closed = False
 
