@@ -221,8 +221,7 @@ class Graph:
         return 0 if scope is None else scope.priority
 
     def open_scope(self, of_job: bool, priority: int | None) -> Scope:
-        """With no priority of its own, it has the caller's. Only for a priority of zero may the
-        caller do without the lock."""
+        """With no priority of its own, it has the caller's."""
         if priority is None:
             priority = self.callers_priority()
         if priority:

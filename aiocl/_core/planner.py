@@ -14,7 +14,7 @@ command first, an observer of the graph sees each node, and a `Composite` is an 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from time import perf_counter
 from typing import Any, NoReturn, Protocol
@@ -63,10 +63,11 @@ class Planner:
         progress: Progress,
         events: ForeignEvents,
         migrator: Migrator,
+        uploaders: Mapping[object, Uploader],
         max_pending: int,
     ) -> None:
         self.graph = graph
-        self.uploaders: dict[object, Uploader] = {}  # By timeline.
+        self._uploaders = uploaders  # By timeline.
         self._filters: list[Filter] = []
         self.admission = admission
         self.lock = lock
@@ -134,7 +135,7 @@ class Planner:
         source = storage.look(timeline, command.device, lo, hi, mode)
         if source is True or source is False:
             return source
-        if (upload := self.uploaders[timeline].upload(storage, lo, hi, source)) is None:
+        if (upload := self._uploaders[timeline].upload(storage, lo, hi, source)) is None:
             return False
         if upload.epoch is None and upload.failure is None:
             storage.note_arrival(upload, lo, hi)

@@ -11,7 +11,7 @@ only a few milliseconds of it are submitted:
   then `away`, and both bounds are wider.
 
 A small transfer may *ride* in the compute timeline, behind the kernels that it waits for anyway.
-One that is submitted during its call does not count towards the limit.
+Riders do not count towards the limit.
 """
 
 from __future__ import annotations

@@ -4,7 +4,8 @@ While everything fits, a buffer gets one block at its first use and keeps it. Th
 late, when a command is submitted, so that a backlog reuses a few blocks. A held Op *claims* what it
 lacks. So the shortage is noticed before a later Op can take an earlier one's room.
 
-The pager has the blocks of *paged* buffers, and *grants* each node those that it needs.
+The pager has the blocks of *paged* buffers, and *grants* each node those that it needs. Those have
+no claims: a buffer with a pending use is paged only by rationing, which drops them all.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ class Policy:
             room.device.fail(request.node, api.DEVICE_NOT_AVAILABLE)
             return True
         layout, ceiling = line.layout_of(request), line.ceiling
-        if not self._graph.is_rationed and not self._has_room_to_spare(line, request, layout):
+        if not self._graph.is_rationed and not self._has_room_to_spare(line, layout):
             self._ration()
             return True
         budget = min(memory.limit, max(ceiling, _LEAST_BUDGET))
@@ -118,11 +118,9 @@ class Policy:
         self._admit(line, request, layout)
         return True
 
-    def _has_room_to_spare(self, line: MemoryLine, request: Request, layout: Layout) -> bool:
+    def _has_room_to_spare(self, line: MemoryLine, layout: Layout) -> bool:
         """Whether it needs nothing evicted, and takes no room that a plain buffer has claimed."""
         memory = line.room.memory
-        for storage, _, _, _ in request.work.needs():
-            memory.cancel_claim(storage)
         wanted = memory.taken + memory.claimed + line.room.reserved + layout.fresh
         return wanted <= line.ceiling and line.fits(layout, line.ceiling) and not layout.obstacles()
 

@@ -135,8 +135,6 @@ class Room:
 
     def grant(self, request: Request, layout: Layout) -> list[Extent]:
         """There is room. Returns the extents that are still loading. The driver may refuse."""
-        for storage, _, _, _ in request.work.needs():
-            self.memory.cancel_claim(storage)
         self.reserved += layout.copies
         request.reserved = layout.copies
         loading = []

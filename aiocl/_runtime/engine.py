@@ -104,7 +104,7 @@ class Engine:
         self.snapshots = HostPool(budget.small_pool, *upkeep)
         self.mover, events = Mover(host), ForeignEvents(graph, progress, self.poller)
         self.planner = Planner(
-            self.admission, lock, graph, progress, events, self.mover, max_pending
+            self.admission, lock, graph, progress, events, self.mover, self.riders, max_pending
         )
         self.buffers = Buffers(self.admission, self.planner, host, self.pager, self.snapshots)
         if settings.profile:  # It is the graph that notes the times of the host's own copies.
@@ -144,8 +144,7 @@ class Engine:
                 self.pager.refused,
             )
             self.devices.append(device)
-            riders = Riders(device, self.host, self.planner)
-            self.riders[device.compute] = self.planner.uploaders[device.compute] = riders
+            self.riders[device.compute] = Riders(device, self.host, self.planner)
             if device.quirks.needs_idle and context.scratch is None:
                 context.scratch = api.make_context(members)
             if device.quirks.stages and self.pinned.queue is None:
