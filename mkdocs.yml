@@ -31,6 +31,7 @@ nav:
   - tutorial.md
   - guarantees.md
   - data.md
+  - arrays.md
   - kernels.md
   - solvers.md
   - many-devices.md

@@ -36,7 +36,7 @@ from aiocl._features.replay.recording import Recording
 from aiocl._features.trace.recorder import Trace
 from aiocl._features.trace.table import TraceSummary
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AccessError",

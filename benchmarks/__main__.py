@@ -20,6 +20,7 @@ NAMES = [
     "crowded",
     "latency",
     "everyday",
+    "arrays",
     "history",
     "streaming",
     "spilling",

@@ -1,12 +1,10 @@
-"""Replays, reductions, blocking waits and `device.call`, beside pyopencl and, on NVIDIA, CuPy."""
+"""Replays, reductions and blocking waits, beside pyopencl and, on NVIDIA, CuPy."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from pyopencl import array as cl_array
 from pyopencl.elementwise import ElementwiseKernel
 
@@ -110,23 +108,6 @@ class Everyday(Bench):
                 ways["CuPy"] = repeated(cupy.over(LARGE)[name], count, cupy.finish)
             await self.against(f"{name} over 256 MiB, {count} in a row", ways, count, {"CuPy": 1.2})
 
-    async def calls(self, count: int = 300) -> None:
-        def add(queue: cl.CommandQueue, x: Any, y: Any) -> None:
-            y += x
-
-        queue, x, y = self.raw.queue, *(self.rt.zeros(1024, "float32") for _ in range(2))
-        u, v = (cl_array.zeros(queue, 1024, "float32") for _ in range(2))
-
-        async def theirs() -> None:
-            add(queue, u, v)
-            queue.finish()
-
-        ways = {
-            "aiocl": median_of(lambda: self.device.call(add, aiocl.In(x), y), count),
-            "its code and a finish()": median_of(theirs, count),
-        }
-        await self.against("an awaited device.call on 4 KiB", ways, 1, {})
-
     async def blocking(self, count: int = 1000) -> None:
         raw, raw_x = self.raw, self.raw.buffer(4)
         with aiocl.Runtime([self.device.cl]) as rt:
@@ -154,5 +135,4 @@ async def run(report: Report) -> None:
         await bench.replayed_solver()
         for count in (200, 20, 1) if bench.gpu else (3,):
             await bench.large_arrays(count)
-        await bench.calls()
         await bench.blocking()

@@ -59,6 +59,9 @@ class Cupy:
         axpy = self._cupy.ElementwiseKernel("float32 a, float32 x", "float32 y", "y += a * x")
         return {"sum": x.sum, "axpy": lambda: axpy(2.0, x, y)}
 
+    def array(self, host: np.ndarray) -> Any:
+        return self._cupy.asarray(host)
+
     def finish(self) -> None:
         self._stream.synchronize()
 

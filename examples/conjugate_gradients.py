@@ -1,4 +1,4 @@
-"""Sparse conjugate gradients, with one hand-written kernel.
+"""Sparse conjugate gradients, with one hand-written kernel and array expressions.
 
 The scalars of the method stay on the device, in buffers of one element. So a turn needs nothing
 from the host, and is recorded once. The host looks at the residual only after many turns.
@@ -31,44 +31,36 @@ kernel void multiply(global const int *starts, global const int *columns,
 """
 
 
+def ratio(a: aiocl.Buffer, b: aiocl.Buffer) -> aiocl.Buffer:
+    """A turn that comes after the exact solution would divide zero by zero."""
+    return np.where(b > 0, a / b, 0)
+
+
 async def solve(
     device: aiocl.Device, matrix: sparse.csr_array, b: Vector, tolerance: float = 1e-6
 ) -> tuple[Vector, int]:
     """For a symmetric, positive definite matrix. Returns x, and the number of turns."""
     rt = device.runtime
     multiply = (await rt.build(SOURCE)).multiply
-    dot = await rt.reduction(
-        "float32", "0", "a + b", "x[i] * y[i]", "const float *x, const float *y", name="dot"
-    )
-    # A turn that comes after the exact solution would divide zero by zero.
-    descend = await rt.elementwise(
-        "const float *rr, const float *pq, const float *p, const float *q, float *x, float *r",
-        "float step = pq[0] > 0 ? rr[0] / pq[0] : 0; x[i] += step * p[i]; r[i] -= step * q[i]",
-        name="descend",
-    )
-    turn = await rt.elementwise(
-        "const float *now, const float *before, const float *r, float *p",
-        "p[i] = r[i] + (before[0] > 0 ? now[0] / before[0] : 0) * p[i]",
-        name="turn",
-    )
     rows = [rt.array(part.astype("int32")) for part in (matrix.indptr, matrix.indices)]
     values = rt.array(matrix.data.astype("float32"))
     x, r, p, q = rt.zeros_like(b), rt.array(b), rt.array(b), rt.empty_like(b)
-    rr, pq, new_rr = (rt.empty((), "float32") for _ in range(3))
+    device.prefetch(r)  # Expressions run where their data is.
+    rr = (r * r).sum()
 
     with rt.record() as step:
         multiply(device, b.shape, None, *rows, values, p, aiocl.Out(q))
-        dot(device, p, q, out=pq)
-        descend(device, rr, pq, p, q, x, r)
-        dot(device, r, r, out=new_rr)
-        turn(device, new_rr, rr, r, p)
-        device.copy(rr, new_rr)
+        length = ratio(rr, (p * q).sum())
+        x += length * p
+        r -= length * q
+        new_rr = (r * r).sum()
+        p[...] = r + ratio(new_rr, rr) * p  # In place, so that the next turn finds it.
+        rr[...] = new_rr
 
-    dot(device, r, r, out=rr)
-    goal = tolerance**2 * await rr.read()
+    goal = tolerance**2 * await rr
     for turns in range(0, 10 * len(b) + 2 * TURNS_AT_ONCE, TURNS_AT_ONCE):
-        if await rr.read() <= goal:
-            return await x.read(), turns
+        if await rr <= goal:
+            return await x, turns
         step.replay(TURNS_AT_ONCE)
     raise ArithmeticError("It does not converge. Is the matrix symmetric and positive definite?")
 

@@ -505,7 +505,7 @@ class Faults:
     def lose(self, device):
         """From now on the device refuses every command, as NVIDIA's do after a fault."""
         queues = [timeline.queue for timeline in device._state.timelines]
-        queues += device._state.staging_queues.values()
+        queues += [*device._state.staging_queues.values(), device._state.call_queue]
         for call in ("launch", "write", "read", "copy", "fill"):
             self.refuse(call, -9999, times=-1, when=lambda q, *_: any(q is mine for mine in queues))
 

@@ -421,10 +421,10 @@ async def test_a_mistake_shows_the_expression_and_its_place(rt):
         ("", ValueError, "'' in arguments"),
         ("float, float *x", ValueError, "'float' in arguments"),
         ("local float *x", ValueError, "global memory"),
-        ("float a", ValueError, "no pointer"),
         ("int i, float *x", ValueError, "name i"),
         (", ".join(f"int *x{k}" for k in range(65)), ValueError, "the most is 64"),
-        (["float *x"], TypeError, "arguments must be a str"),
+        (["float *x", 5], TypeError, "5 in arguments"),
+        (None, TypeError, "arguments must be a str"),
     ],
     ids=range(7),
 )

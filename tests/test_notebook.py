@@ -64,7 +64,7 @@ def test_the_example_runs_and_shows_a_timeline(execute):
     outputs = [output for cell in cells for output in cell]
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
     assert shown(cells[0]).startswith("<Runtime on ")
-    assert "#####" in shown(cells[3])
+    assert "#####" in shown(cells[3]) and ", ..., " in shown(cells[3])
     assert "escape" in cells[4][0].data["image/svg+xml"]
 
 
@@ -167,6 +167,6 @@ async def test_reprs_work_before_opening_and_after_closing():
 
 @pytest.mark.anyio
 async def test_numpy_is_told_to_read_a_buffer_first(rt):
-    for convert in (np.asarray, np.sum, lambda x: ints(3) + x, rt.array):
+    for convert in (np.asarray, bool, rt.array):
         with pytest.raises(TypeError, match=r"await buffer\.read\(\)"):
             convert(rt.array(ints(3)))

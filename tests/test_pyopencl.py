@@ -310,9 +310,8 @@ async def test_what_cannot_be_adopted_is_refused_with_the_reason(rt, adopter, qu
     array = cla.to_device(queue, ints(12).reshape(3, 4))
     with pytest.raises(ValueError, match="another context"):
         rt.adopt(array)
-    for strided in (array.T, array[:, :2]):
-        with pytest.raises(ValueError, match="contiguous"):
-            adopter.adopt(strided)
+    with pytest.raises(ValueError, match="stride of zero"):
+        adopter.adopt(cla.Array(queue, (2, 4), "int32", data=array.data, strides=(0, 4)))
     with pytest.raises(TypeError, match=r"rt\.array"):
         adopter.adopt(ints(3))
     with pytest.raises(TypeError, match=r"rt\.adopt"):

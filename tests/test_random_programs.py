@@ -45,7 +45,7 @@ ROWS = 384  # Room for views that are aligned on a GPU (128 ints) and on a CPU (
 BUFFERS, HOSTS = 3, 2
 AUTO = 2  # As a device's number.
 REFUSED, FAILS = 1001, 1002  # As a kernel's argument, these make the driver misbehave.
-RECORDED = ["add", "fill", "mix", "pool", "copy"]
+RECORDED = ["add", "fill", "mix", "pool", "copy", "call", "call", "expression"]
 SMEAR = """
 kernel void smear(global const uint *x, global uint *y, int halo, int k) {
     int i = get_global_id(0), last = get_global_size(0) - 1;
@@ -209,6 +209,36 @@ class Program(RuleBasedStateMachine):
 
     @rule(
         d=devices,
+        a=buffers,
+        span=spans,
+        at=starts,
+        how=st.sampled_from(["kernel", "call", "copy", "expression"]),
+        gate=gated,
+    )
+    def every_third(self, d, a, span, at, how, gate):
+        """A strided view is ordered, and spoiled, by the range that encloses it."""
+        size = (span[1] - span[0] - 1) // 3 * 3 + 1
+        if size < 4:
+            return
+        at, device = min(at, ROWS - size), self.rt.devices[d]
+        x, source = self.view(a, (span[0], span[0] + size))
+        y, target = self.view((a + 1) % BUFFERS, (at, at + size))
+        x, y = x[::-3], y[::3]
+        start, factor = {
+            "kernel": (lambda w: self.kernels.mix_in(device, x.shape, None, x, y, wait_for=w), 3),
+            "call": (lambda w: device.call(assign, aiocl.In(x), aiocl.Out(y), wait_for=w), 0),
+            "copy": (lambda w: device.copy(y, x, wait_for=w), 0),
+            "expression": (lambda _: op_of(self.rt, lambda: np.add(x, y, out=y)), 1),
+        }[how]
+
+        def compute(u, v):
+            v[::3] = v[::3] * factor + u[::-3]
+            return v
+
+        self.enqueue(start, [source, target], target, compute, gate)
+
+    @rule(
+        d=devices,
         b=buffers,
         h=hosts,
         span=spans,
@@ -310,6 +340,12 @@ class Program(RuleBasedStateMachine):
                 elif how == "pool":
                     self.kernels.pool(device, y.shape, (4,), x, y)
                     modelled.append(([source, target], target, pooled))
+                elif how == "call":
+                    device.call(assign, aiocl.In(x), aiocl.Out(y))
+                    modelled.append(([source], target, lambda u: u))
+                elif how == "expression":
+                    y -= x[::-1]
+                    modelled.append(([source, target], target, lambda u, v: v - u[::-1]))
                 else:
                     device.copy(y, x)
                     modelled.append(([source], target, lambda u: u))
@@ -376,7 +412,7 @@ class Program(RuleBasedStateMachine):
         self.recordings.clear()
         if release:
             self.call(self.buffers[b].release)
-        self.buffers[b] = self.call(self.rt.zeros, ROWS, "int32")
+        self.buffers[b] = self.rt.zeros(ROWS, "int32")
         self.models[b] = Model(np.zeros(ROWS, np.int32))
         self.overwrite(d, b, span, k, "kernel", gate=False)
 
@@ -514,6 +550,15 @@ def check_replay(steps, repeat, by_itself, fails):
         target.values[rows] = compute(*(model.values[at].copy() for model, at in reads))
     for model, rows in written.items():
         model.spoiled[rows], model.doubtful[rows] = fails, False
+
+
+def op_of(rt, expression):
+    """An array expression gives no Op, but the model needs its outcome."""
+    nodes, submit = [], rt._planner.submit
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rt._planner, "submit", lambda command: nodes.append(submit(command)))
+        expression()
+    return aiocl.Op(rt, *nodes)
 
 
 def pooled(x, y):

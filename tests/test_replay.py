@@ -335,7 +335,7 @@ async def test_what_could_not_be_repeated_raises(rt, program, gates):
         for call in [
             lambda: device.write(x, ints(1)),
             lambda: device.prefetch(x),
-            lambda: device.call(print),
+            lambda: x.to_pyopencl(device._state.call_queue),
             lambda: device.fill(x, 1, wait_for=earlier),
             lambda: device.fill(x, 1, wait_for=gates.new()),
             lambda: rt.zeros(1, "int32"),

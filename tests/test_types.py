@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PROGRAM = """
+import asyncio
 from concurrent.futures import Future
 from typing import Any, assert_type
 
@@ -31,6 +32,19 @@ async def main(rt: aiocl.Runtime, bare: aiocl.Buffer, host: Ints, n: np.int64) -
     assert_type(await rt.pinned(n, np.float32), Floats)
     assert_type(await x.read(), Floats)
     assert_type(await bare.read(), NDArray[Any])
+
+    assert_type(await x.T[::2, None, ...], Floats)
+    assert_type((x > 0, -x.max(0)), tuple[aiocl.Buffer[np.bool_], aiocl.Buffer[np.float32]])
+    assert_type((2 * x + host).astype(np.int32).get(), Ints)
+    assert_type(rt.array([1], np.int32).argmax(), aiocl.Buffer[np.intp])
+    assert_type(x.read().result(), Floats)
+    assert_type(await aiocl.gather(x, y), tuple[Floats, Ints])
+    x += 1
+    x[:, 0] = y.sum()
+    assert_type(np.sqrt(x), aiocl.Buffer[Any])
+    np.add(x, 1, out=x)
+    np.where(x > 0, x, 0)
+    await asyncio.wait([x.read(), y.read()])
 
     a, b, nothing = await aiocl.gather(x.read(), y.read(), device.fill(x, 0))
     assert_type((a, b, nothing), tuple[Floats, Ints, None])

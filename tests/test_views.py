@@ -1,7 +1,5 @@
 """Views of rows: ordering and coherence go by range."""
 
-import itertools
-import math
 import weakref
 
 import numpy as np
@@ -216,34 +214,16 @@ async def test_a_view_keeps_its_buffer_alive_and_is_released_with_it(rt):
 
 async def test_bad_indices_raise_at_the_call(rt):
     x = rt.zeros((4, 2), "int32")
-    for rows in np.s_[::2, ::-1, ::0]:
-        with pytest.raises(ValueError, match="contiguous"):
-            x[rows]
+    with pytest.raises(ValueError, match="step cannot be zero"):
+        x[::0]
     for rows in np.s_[4, -5, :5, 5:, -5:]:
-        with pytest.raises(ValueError, match="out of range for a buffer of 4 rows"):
+        with pytest.raises(ValueError, match="out of range for axis 0, whose length is 4"):
             x[rows]
-    for rows in np.s_[1.0, :2.5, "a", None, ..., [0, 1], (0, 1.0), (0, (1,))]:
-        with pytest.raises(TypeError, match="one int or slice"):
+    for rows in np.s_[1.0, :2.5, "a", True, [0, 1], (0, 1.0), (0, (1,))]:
+        with pytest.raises(TypeError, match="ints, slices"):
             x[rows]
-    with pytest.raises(IndexError, match="0-d"):
+    with pytest.raises(IndexError, match="too many"):
         x[0][0][0]
-
-
-@pytest.mark.parametrize("shape", [(3, 4, 2), (2, 1, 3), (1, 3, 2), (2, 0, 2)], ids=str)
-async def test_several_indices_mean_what_they_do_in_numpy_if_the_block_is_contiguous(rt, shape):
-    host = ints(math.prod(shape)).reshape(shape)
-    x = rt.array(host)
-    choices = [
-        [slice(None), slice(n, n), *([0, np.int64(-1), slice(1, None), slice(0, 1)] if n else [])]
-        for n in shape
-    ]
-    for count in (0, 1, 2, 3):
-        for index in itertools.product(*choices[:count]):
-            if host[index].flags.c_contiguous:
-                equal(await x[index].read(), host[index], strict=True)
-            else:
-                with pytest.raises(ValueError, match="must be contiguous"):
-                    x[index]
 
 
 async def test_a_tile_is_a_view_and_bad_indices_of_one_are_named(rt, program):
@@ -252,7 +232,7 @@ async def test_a_tile_is_a_view_and_bad_indices_of_one_are_named(rt, program):
     assert (await tiles.read()).sum(axis=2).tolist() == [[0, 0, 0], [0, 0, 7 * 32]]
     with pytest.raises(IndexError, match="4 indices are too many"):
         tiles[0, 0, 0, 0]
-    with pytest.raises(ValueError, match=r"index 3 is out of range for axis 1 of \(2, 3, 32\)"):
+    with pytest.raises(ValueError, match="index 3 is out of range for axis 1"):
         tiles[0, 3]
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from aiocl._api.buffer import Data
+from aiocl._api.checks import way_to_a_buffer
+from aiocl._api.data import Data
 from aiocl._commands.device_state import DeviceState
 from aiocl._core.node import READ, READ_WRITE, WRITE, Use
 from aiocl._core.planner import refuse_buffer
@@ -18,7 +19,8 @@ class Access:
     def __init__(self, buffer: Data) -> None:
         if not isinstance(buffer, Data):
             raise TypeError(
-                f"{type(self).__name__}() takes a Buffer or an Image, not {type(buffer).__name__}."
+                f"{type(self).__name__}() takes a Buffer or an Image, not {type(buffer).__name__}. "
+                f"{way_to_a_buffer(buffer)}"
             )
         self._data = buffer
 
@@ -53,7 +55,7 @@ def check_usable(
     if not isinstance(data, Data):
         raise TypeError(
             f"{what}: {argument} must be a Buffer, not {type(data).__name__}. "
-            "Make one with rt.array() or rt.empty()."
+            f"{way_to_a_buffer(data)}"
         )
     storage = data._storage
     if storage.owner is not owner:

@@ -2,298 +2,137 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    NoReturn,
-    SupportsIndex,
-    TypeAlias,
-    TypeVar,
-    overload,
-)
+from collections.abc import Generator, Iterator, Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aiocl._api import checks
-from aiocl._api.op import Op, WaitFor, prerequisites
-from aiocl._commands.compute import Evict
-from aiocl._commands.transfers import Read, ReadInto
-from aiocl._core.node import READ, Command
-from aiocl._core.planner import refuse_buffer
-from aiocl._core.storage import Storage
-from aiocl._driver import packing
-from aiocl._driver.threads import in_helper_thread
+from aiocl._api import checks, indexing
+from aiocl._api.arithmetic import Arithmetic, Operand
+from aiocl._api.data import Data, Other, S
+from aiocl._api.indexing import Layout, position
+from aiocl._api.op import Op, WaitFor
 
 if TYPE_CHECKING:
-    import typing_extensions
+    import pyopencl
+    import pyopencl.array
 
-    from aiocl._api.device import Device
-    from aiocl._api.runtime import Runtime
-
-    # With a default, a bare `Buffer` stays a complete annotation.
-    S = typing_extensions.TypeVar("S", bound=np.generic, default=Any)
-else:
-    S = TypeVar("S", bound=np.generic)
-
-Other = TypeVar("Other", bound=np.generic)
-
-Index: TypeAlias = SupportsIndex | slice
+Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 
 
-class Data(Generic[S]):
-    """What buffers and images have in common."""
-
-    __slots__ = (
-        "__weakref__",
-        "_dtype",
-        "_hi",
-        "_lo",
-        "_runtime",
-        "_shape",
-        "_storage",
-        "_whole",
-    )
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        storage: Storage,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        lo: int,
-        hi: int,
-    ) -> None:
-        self._runtime = runtime
-        self._storage = storage
-        self._shape = shape
-        self._dtype = dtype
-        self._lo = lo
-        self._hi = hi
-        # The dtype again if this is all of a buffer, so that a launch checks both at once.
-        self._whole = dtype if hi - lo == storage.nbytes > 0 else None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """As in NumPy. Kernels see the elements in C order."""
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype[S]:
-        """The element type, always in native byte order."""
-        return self._dtype
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the elements together."""
-        return self._hi - self._lo
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self._shape)
-
-    @property
-    def ndim(self) -> int:
-        """The number of dimensions."""
-        return len(self._shape)
-
-    @property
-    def locations(self) -> tuple[Device, ...]:
-        """The devices that hold all its current data once enqueued work is done."""
-        if self._storage.released or self._hi == self._lo or self._runtime._lifecycle.closed:
-            return ()
-        engine, rows = self._runtime._engine, (self._storage, self._lo, self._hi)
-        with engine.lock:
-            places = [p for p in self._storage.places(*rows[1:]) if engine.pager.holds(p, *rows)]
-        return tuple(device for device in self._runtime._devices if device._state in places)
-
-    def read(self, out: NDArray[Any] | None = None, *, wait_for: WaitFor = None) -> Op[NDArray[S]]:
-        """Copy the data to the host, from wherever it is.
-
-        Args:
-            out: An array of the same shape and element type to read into, in any layout. It
-                is lent until the Op is done. By default a new one is made.
-            wait_for: Ops or pyopencl events that must succeed first.
-        """
-        storage, runtime = self._storage, self._runtime
-        if storage.owner is None:
-            self._refuse("read")
-        lo, hi, engine = self._lo, self._hi, runtime._engine
-        if out is None:
-            out, flat = packing.empty(self._shape, self._dtype)
-            riders = engine.riders.get(storage.read_lane) if wait_for is None and lo < hi else None
-            if riders is not None and (node := riders.read(storage, lo, hi, flat)) is not None:
-                return Op(runtime, node, [out])
-            command: Command = Read("read", engine.host, (storage, lo, hi, READ), out, flat)
-        else:
-            array = self._checked_out(out)
-            use = storage, lo, hi, READ
-            command = ReadInto("read", engine.host, use, array, packing.as_bytes(array))
-        if self._lo == self._hi:
-            command = Command("read")
-        after = () if wait_for is None else prerequisites("read", wait_for, runtime)
-        return Op(runtime, runtime._planner.submit(command, after), [out])
-
-    def _checked_out(self, out: NDArray[Any]) -> NDArray[Any]:
-        array = checks.matching_array("read: out", out, self._shape, self._dtype)
-        if not isinstance(out, np.ndarray) or not array.flags.writeable:
-            raise ValueError("read: out is read-only. Pass a writable array, or none.")
-        if array.size and self._runtime._engine.buffers.is_lent(array):
-            raise ValueError(
-                "read: out is lent to a buffer by rt.array(copy=False), and still holds its "
-                "data. Read into another array, or release that buffer."
-            )
-        return array
-
-    def evict(self) -> Op[None]:
-        """Move the data to the host once enqueued work on it is done, and free its device memory.
-
-        It comes back when a device needs it. Evicting a view may take other rows with it.
-        """
-        storage, runtime = self._storage, self._runtime
-        runtime._engine.admission.check()
-        if storage.released:
-            self._refuse("evict")
-        if storage.is_adopted:
-            raise ValueError(
-                "evict: the buffer was adopted, so its memory is not aiocl's to free. Copy it "
-                "to another buffer, and release it."
-            )
-        uses = [(storage, self._lo, self._hi, READ)]
-        command = Evict("evict", None, uses) if self.nbytes else Command("evict")
-        return Op(runtime, runtime._planner.submit(command))
-
-    def release(self) -> None:
-        """Give the memory back once enqueued work is done, and refuse any further use.
-
-        Dropping the last reference does the same. Views of the buffer are released with it,
-        and so are buffers adopted from the same OpenCL buffer.
-        """
-        storage, engine = self._storage, self._runtime._engine
-        if storage.released or engine.admission.closing:
-            return
-        # A finaliser runs wherever its object is dropped, even inside the engine.
-        in_finaliser = engine.lock.is_held() or in_helper_thread()
-        if not in_finaliser:
-            engine.admission.check()
-        if self.nbytes != storage.nbytes and not storage.is_adopted:
-            raise ValueError("release: this is a view of some rows. Release the whole buffer.")
-        if in_finaliser:
-            engine.progress.post(functools.partial(engine.buffers.release, storage))
-        else:
-            engine.buffers.release(storage)
-
-    def _refuse(self, what: str) -> NoReturn:
-        refuse_buffer(what, "the buffer", self._storage)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        name = type(self).__name__.lower()
-        raise TypeError(f"The data is not on the host. Use `await {name}.read()` to get an array.")
-
-    def __bool__(self) -> NoReturn:
-        name = type(self).__name__.lower()
-        raise TypeError(
-            f"The data is not on the host, so it is neither true nor false. Test `await {name}"
-            f".read()`, or else `{name} is not None` or `{name}.size`."
-        )
-
-    def __reduce__(self) -> NoReturn:
-        checks.refuse_pickling(
-            self, "Read it first, with `await buffer.read()`, and pass the array."
-        )
-
-    def __repr__(self) -> str:
-        storage = self._storage
-        if storage.released or self._runtime._lifecycle.closed:
-            where = "released"
-        elif places := self.locations:
-            where = "on " + ", ".join(device.name for device in places)
-        else:
-            with self._runtime._engine.lock:
-                written = self.nbytes and storage.is_written(self._lo, self._hi)
-            where = "on the host, or spread over devices" if written else "unwritten"
-        return f"<{type(self).__name__} {self._shape} {self._dtype}, {where}>"
-
-
-class Buffer(Data[S]):
+class Buffer(Arithmetic[S]):
     """An array that belongs to the runtime, and is moved to whichever device needs it.
 
-    Make one with `rt.empty`, `rt.zeros`, `rt.array` or `rt.adopt`. As a type, it may name its
-    elements: `Buffer[numpy.float32]`.
+    Make one with `rt.empty`, `rt.zeros`, `rt.array` or `rt.adopt`. Operators, NumPy's ufuncs and
+    reductions enqueue their work, and give a Buffer at once. `await buffer` gives its array. As a
+    type, it may name its elements: `Buffer[numpy.float32]`.
     """
 
     __slots__ = ()
+    _noun = "Buffer"
+
+    def __await__(self) -> Generator[Any, Any, NDArray[S]]:
+        return self.read().__await__()
 
     def __len__(self) -> int:
         if not self._shape:
             raise TypeError("A 0-d buffer has no length.")
         return self._shape[0]
 
-    def __getitem__(self, rows: Index | tuple[Index, ...]) -> Buffer[S]:
-        """A view of the rows `i:j`, or of the one row `i`. Negative indices count from the end.
+    def __iter__(self) -> Iterator[Buffer[S]]:
+        return map(self.__getitem__, range(len(self)))
 
-        Further indices go on inside that, as in `tiles[i, j]`, while the view stays contiguous.
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Buffer[S]:
+        """A view, by any of NumPy's basic indices: ints, slices, `...` and `None`.
+
         Unlike NumPy, a slice that reaches past the end is refused rather than clipped.
         """
         storage, shape = self._storage, self._shape
         if storage.owner is None:
             self._refuse("slicing")
-        if not shape:
-            raise _RangeError("A 0-d buffer has no rows. Use buffer.reshape(1).")
-        length = shape[0]
-        if type(rows) is int and 0 <= rows < length:
-            start, count, shape = rows, 1, shape[1:]
-        elif type(rows) is not slice:
-            if isinstance(rows, tuple):
-                return self._block(rows)
-            start = _row(rows, length, length - 1)
-            count, shape = 1, shape[1:]
-        elif rows.step is None or rows.step == 1:
-            start = 0 if rows.start is None else _row(rows.start, length, length)
-            stop = length if rows.stop is None else _row(rows.stop, length, length)
+        length = shape[0] if shape else -1
+        if type(key) is int and 0 <= key < length:
+            start, count, shape = key, 1, shape[1:]
+        elif type(key) is slice and key.step is None and shape:
+            start = 0 if key.start is None else position(key.start, length, length)
+            stop = length if key.stop is None else position(key.stop, length, length)
             count = stop - start if stop > start else 0
             shape = (count, *shape[1:])
         else:
-            raise ValueError(
-                f"A view must be contiguous, but the step is {rows.step}. Pass the stride "
-                "to the kernel instead."
-            )
+            return self._view(indexing.indexed(self._layout(), key))
         row_bytes = length and (self._hi - self._lo) // length
         lo = self._lo + start * row_bytes
         return Buffer(self._runtime, storage, shape, self._dtype, lo, lo + count * row_bytes)
 
-    def _block(self, indices: tuple[Index, ...]) -> Buffer:
-        if len(indices) > self.ndim:
-            raise _RangeError(f"{len(indices)} indices are too many for the shape {self._shape}.")
-        shape: tuple[int, ...] = ()  # Of the axes that have been sliced.
-        rest, lo, hi = self._shape, self._lo, self._hi  # Of the first element of that shape.
-        has_gaps = False
-        for axis, index in enumerate(indices):
-            try:
-                if type(index) is not slice:
-                    index = _row(index, rest[0], rest[0] - 1)
-                part = Buffer(self._runtime, self._storage, rest, self._dtype, lo, hi)[index]
-            except _RangeError:
-                problem = f"The index {index} is out of range for axis {axis} of {self._shape}."
-                raise _RangeError(problem) from None
-            has_gaps |= math.prod(shape) > 1 and part.nbytes < hi - lo
-            shape += part._shape[:1] if type(index) is slice else ()
-            row_bytes = rest[0] and (hi - lo) // rest[0]
-            rest, lo, hi = rest[1:], part._lo, part._lo + row_bytes
-        shape += rest
-        if has_gaps and 0 not in shape:
-            raise ValueError(
-                f"A view must be contiguous, but the indices {indices} take a part of several "
-                "rows. Store the array as tiles, or pass whole rows and a column to the kernel."
-            )
-        lo = min(lo, self._hi)
-        hi = lo + math.prod(shape) * self._dtype.itemsize
-        return Buffer(self._runtime, self._storage, shape, self._dtype, lo, hi)
+    def __setitem__(self, key: Index | tuple[Index, ...] | Buffer, value: Operand) -> None:
+        """Enqueue the assignment to a view, with NumPy's broadcasting and casting.
+
+        The key may also be a Buffer of bools, if the value is one number.
+        """
+        if isinstance(key, Buffer):
+            self._runtime._arrays.assign_where(self, key, value)
+        else:
+            self._runtime._arrays.assign(self[key], value)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis, as in NumPy."""
+        return indexing.packed_strides(self._shape, self._dtype.itemsize)
+
+    @property
+    def T(self) -> Buffer[S]:
+        """A view with the axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def real(self) -> Buffer[Any]:
+        """A view of the real parts."""
+        return self._part(0) if self._dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Operand) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Buffer[Any]:
+        """A view of the imaginary parts. Of real numbers, a new buffer of zeros."""
+        return self._part(1) if self._dtype.kind == "c" else self._runtime._numpy.full_like(self, 0)
+
+    @imag.setter
+    def imag(self, value: Operand) -> None:
+        if self._dtype.kind != "c":
+            raise TypeError(f"A buffer of {self._dtype} has no imaginary parts to set.")
+        self.imag[...] = value
+
+    def transpose(self, *axes: SupportsIndex | Sequence[SupportsIndex] | None) -> Buffer[S]:
+        """A view with the axes in this order, or by default reversed."""
+        origin, shape, strides = self._layout()
+        # Strides that number the axes, on which NumPy shows what it makes of the arguments.
+        numbered: Any = np.ndarray((1,) * self.ndim, "uint8", b"0", 0, tuple(range(self.ndim)))
+        order = numbered.transpose(*axes).strides
+        return self._view(
+            Layout(origin, tuple(shape[at] for at in order), tuple(strides[at] for at in order))
+        )
+
+    def reshape(self, shape: checks.Shape, *more: SupportsIndex) -> Buffer[S]:
+        """The same elements in another shape. One length may be -1.
+
+        As in NumPy, it is a view if the strides allow that, and otherwise a copy.
+        """
+        stand_in: Any = np.broadcast_to(np.uint8(0), (self.size,))
+        try:
+            new = stand_in.reshape(shape, *more).shape
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"reshape: the shape does not fit {self._shape}: {error}.") from None
+        self._check_live("reshape")
+        return self._reshaped(new)
+
+    def ravel(self) -> Buffer[S]:
+        """The elements in one contiguous row: a view if they are so, and otherwise a copy."""
+        return self.reshape(-1)
 
     @overload
     def view(self, dtype: type[Other] | np.dtype[Other]) -> Buffer[Other]: ...
@@ -304,51 +143,98 @@ class Buffer(Data[S]):
     def view(self, dtype: DTypeLike) -> Buffer:
         """The same bytes as another type. As in NumPy, the last axis changes to fit."""
         self._check_live("view")
-        new = checks.dtype_of("view", dtype)
-        shape = self._shape
-        if new.itemsize != self._dtype.itemsize:
-            row = shape[-1] * self._dtype.itemsize if shape else -1
-            if row < 0 or row % new.itemsize or self._lo % new.itemsize:
+        new, old = checks.dtype_of("view", dtype), self._dtype.itemsize
+        origin, shape, strides = self._layout()
+        if new.itemsize != old:
+            is_row = shape and (shape[-1] < 2 or strides[-1] == old)
+            if not is_row or math.gcd(shape[-1] * old, origin, *strides[:-1]) % new.itemsize:
                 raise ValueError(
-                    f"view: a buffer of {shape} {self._dtype} at byte {self._lo} does not divide "
-                    f"into {new}. Its last axis and its offset must be multiples of "
-                    f"{new.itemsize} bytes."
+                    f"view: a buffer of {shape} {self._dtype} at byte {origin} does not divide "
+                    f"into {new}. Its last axis must be contiguous, and that and its offset must "
+                    f"be multiples of {new.itemsize} bytes."
                 )
-            shape = (*shape[:-1], row // new.itemsize)
-        return Buffer(self._runtime, self._storage, shape, new, self._lo, self._hi)
+            shape = (*shape[:-1], shape[-1] * old // new.itemsize)
+            strides = (*strides[:-1], new.itemsize)
+        return self._view(Layout(origin, shape, strides), new)
 
-    def reshape(self, shape: checks.Shape, *more: SupportsIndex) -> Buffer[S]:
-        """The same elements in another shape. One length may be -1."""
-        self._check_live("reshape")
-        stand_in: Any = np.broadcast_to(np.uint8(0), (self.size,))
-        try:
-            new = stand_in.reshape(shape, *more).shape
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"reshape: the shape does not fit {self._shape}: {error}.") from None
-        return Buffer(self._runtime, self._storage, new, self._dtype, self._lo, self._hi)
+    def to_pyopencl(self, queue: pyopencl.CommandQueue) -> Op[pyopencl.array.Array]:
+        """Copy the data to a new pyopencl array with this queue, which may be of any context."""
+        return self._runtime._interop.to_pyopencl(self, queue)
+
+    def _layout(self) -> Layout:
+        return Layout(self._lo, self._shape, self.strides)
+
+    def _view(self, layout: Layout, dtype: np.dtype[Any] | None = None) -> Buffer[Any]:
+        self._check_live("slicing")
+        dtype = self._dtype if dtype is None else dtype
+        known = self._runtime, self._storage, layout.shape, dtype
+        if 0 in layout.shape:
+            return Buffer(*known, self._lo, self._lo)
+        if indexing.is_packed(layout, dtype.itemsize):
+            lo = layout.origin
+            return Buffer(*known, lo, lo + math.prod(layout.shape) * dtype.itemsize)
+        view: Strided[Any] = Strided(*known, *indexing.enclosure(layout, dtype.itemsize))
+        view._whole, view._where = None, layout
+        return view
+
+    def _reshaped(self, shape: tuple[int, ...]) -> Buffer[S]:
+        return Buffer(self._runtime, self._storage, shape, self._dtype, self._lo, self._hi)
+
+    def _part(self, which: int) -> Buffer[Any]:
+        layout, dtype = self._layout(), np.dtype(self._dtype.char.lower())
+        return self._view(layout._replace(origin=layout.origin + which * dtype.itemsize), dtype)
 
     def _check_live(self, what: str) -> None:
         if self._storage.released:
             self._refuse(what)
 
+    def _refuse_number(self) -> NoReturn:
+        raise TypeError("The data is not on the host. Use `await buffer` or `buffer.get()`.")
 
-class _RangeError(IndexError, ValueError):
-    """Misuse is a ValueError, and Python's iteration protocol needs an IndexError."""
+    __float__ = __int__ = __complex__ = _refuse_number
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For notebooks."""
+        printer.text(self._runtime._numpy.preview(self))
 
 
-def _row(index: Any, length: int, last: int) -> int:
-    try:
-        row = operator.index(index)
-    except TypeError:
-        raise TypeError(
-            f"A buffer is indexed by one int or slice for each axis, not by {index!r}."
-        ) from None
-    if not -length <= row <= last:
-        raise _RangeError(
-            f"Row {row} is out of range for a buffer of {length} rows. "
-            "Clip it with min(index, len(buffer))."
-        )
-    return row + length if row < 0 else row
+class Strided(Buffer[S]):
+    """A view that is not contiguous. It is ordered by `_lo:_hi`, which encloses its elements.
+
+    It is a class of its own, so that a test for `type(x) is Buffer` keeps it off the quick paths.
+    """
+
+    __slots__ = ("_where",)
+
+    _where: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._where.strides
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Buffer[S]:
+        return self._view(indexing.indexed(self._where, key))
+
+    def ravel(self) -> Buffer[S]:
+        return self.copy().ravel()
+
+    def read(self, out: NDArray[Any] | None = None, *, wait_for: WaitFor = None) -> Op[NDArray[S]]:
+        return self._runtime._views.read(self, out, wait_for)
+
+    def _layout(self) -> Layout:
+        return self._where
+
+    def _reshaped(self, shape: tuple[int, ...]) -> Buffer[S]:
+        layout = indexing.reshaped(self._where, shape)
+        return self.copy()._reshaped(shape) if layout is None else self._view(layout)
+
+
+class NeedsPacking(TypeError):
+    """A check has met a strided view. The public call catches this, and passes a packed copy."""
 
 
 class Image(Data[S]):
@@ -359,6 +245,7 @@ class Image(Data[S]):
     """
 
     __slots__ = ()
+    _noun = "Image"
 
     @property
     def channels(self) -> int:

@@ -49,6 +49,21 @@ def limit_of(what: str, limit: object, least: int) -> int | None:
     return nbytes
 
 
+def fitting(what: str, nbytes: int) -> int:
+    if nbytes > MOST_BYTES:
+        raise ValueError(
+            f"{what}: the buffer would take {nbytes:,} bytes, but the most is "
+            f"{MOST_BYTES:,}. Split it into several buffers."
+        )
+    return nbytes
+
+
+def way_to_a_buffer(given: object) -> str:
+    if isinstance(given, arrays.Array | arrays.Memory):
+        return "Make one of pyopencl's a Buffer with rt.adopt(), or for a block with rt.borrow()."
+    return "Make a Buffer with rt.array() or rt.empty()."
+
+
 def priority_of(what: str, priority: object) -> int:
     if not isinstance(priority, int | np.integer):
         raise TypeError(f"{what}: priority must be an int, not {type(priority).__name__}.")
@@ -102,7 +117,9 @@ def host_array(what: str, host: ArrayLike) -> NDArray[Any]:
     if type(host) is np.ndarray:
         return host
     if isinstance(host, arrays.Array):
-        raise TypeError(f"{what}: got a pyopencl array. Use rt.adopt(), or pass array.get().")
+        raise TypeError(
+            f"{what}: got a pyopencl array. Use rt.adopt() or rt.borrow(), or pass array.get()."
+        )
     array = np.asanyarray(host)
     given = host if isinstance(host, list | tuple) else array
     refuse_masked(f"{what}: the array", given, array.ndim - 1)

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from aiocl._api import checks
+from aiocl._api import checks, making
 from aiocl._api.access import Access, add_use, check_usable
-from aiocl._api.buffer import Buffer, Data, Image
+from aiocl._api.buffer import Buffer, Strided
+from aiocl._api.data import Data
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.scope import ScopeManager
 from aiocl._commands.compute import Copy, Fill, Idle, Prefetch
@@ -117,14 +118,23 @@ class Device:
         if not array.size:
             kind = Idle if name == "fill" else Command
             return self._enqueue(kind(name, self._state), wait_for)
-        use = buffer._storage, buffer._lo, buffer._hi, WRITE
         host, data = self._runtime._engine.host, packing.source_of(array)
-        return self._enqueue(Write(name, host, self._state, use, data, array), wait_for)
+
+        def writing(target: Data) -> Command:
+            use = target._storage, target._lo, target._hi, WRITE
+            return Write(name, host, self._state, use, data, array)
+
+        if type(buffer) is Strided:
+            return self._runtime._views.write(self._state, buffer, writing, wait_for)
+        return self._enqueue(writing(buffer), wait_for)
 
     def fill(self, buffer: Data, value: Any, *, wait_for: WaitFor = None) -> Op[None]:
         """Set every element of `buffer` to `value`."""
         self._check("fill", "buffer", buffer)
         element = _element(value, buffer._dtype)
+        if type(buffer) is Strided:
+            source = making.from_host(self._runtime, element, True)
+            return self._runtime._views.copy("fill", self._state, buffer, source, wait_for)
         use = buffer._storage, buffer._lo, buffer._hi, WRITE
         pattern = element.tobytes()
         if not buffer.nbytes or not (
@@ -145,8 +155,10 @@ class Device:
         if dst._dtype != src._dtype:
             raise TypeError(
                 f"copy: dst holds {dst._dtype}, but src holds {src._dtype}. "
-                "Convert with a kernel, or reinterpret with .view()."
+                "Convert with .astype(), or reinterpret with .view()."
             )
+        if type(dst) is Strided or type(src) is Strided:
+            return self._runtime._views.copy("copy", self._state, dst, src, wait_for)
         uses: list[Use] = []
         add_use("copy", uses, src, READ)
         add_use("copy", uses, dst, WRITE)
@@ -172,25 +184,43 @@ class Device:
 
         `fn` runs in a helper thread and always gets the same queue. It may compile or block,
         and must not call aiocl. The Op is done when all that `fn` enqueued is, and its result
-        is `fn`'s.
+        is `fn`'s. In a recording, `fn` is called in each round of a replay.
         """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"call: fn must be a plain function fn(queue, *args), not {fn!r}.")
+        result: list[Any] = []
+        values = *args, *kwargs.values()
+
+        def describe(values: tuple[Any, ...]) -> Command:
+            call = self._call_of(fn, values, list(kwargs))
+            call.result = result
+            return call
+
+        after = prerequisites("call", wait_for, self._runtime)
+        for value in values:
+            if type(value._data if isinstance(value, Access) else value) is Strided:
+                node = self._runtime._views.through_copies(values, describe, after)
+                break
+        else:
+            node = self._planner.submit(describe(values), after)
+        return Op(self._runtime, node, result)
+
+    def _call_of(
+        self, fn: Callable[..., Any], values: tuple[Any, ...], keywords: list[str]
+    ) -> Call:
         uses: list[Use] = []
         passed = []
-        for position, arg in (*enumerate(args, 1), *kwargs.items()):
+        positions = *range(1, len(values) - len(keywords) + 1), *keywords
+        for position, arg in zip(positions, values, strict=True):
             data, mode = (arg._data, arg._mode) if isinstance(arg, Access) else (arg, READ_WRITE)
-            if isinstance(data, Image):
-                raise TypeError(f"call: argument {position} is an Image. Copy it to a Buffer.")
             if isinstance(data, Data):
-                self._check("call", f"argument {position}", data)
+                if type(data) is not Buffer:
+                    raise TypeError(f"call: argument {position} is an Image. Copy it to a Buffer.")
+                if data._storage.owner is not self._planner:
+                    self._check("call", f"argument {position}", data)
                 data = ArrayArgument(add_use("call", uses, data, mode), data._shape, data._dtype)
             passed.append(data)
-        engine = self._runtime._engine
-        call = Call(engine.lock, engine.progress, self._state, uses, fn, passed, list(kwargs))
-        op: Op[Any] = self._enqueue(call, wait_for)
-        op._result = call.result
-        return op
+        return Call(self._runtime._engine.callers[self._state], uses, fn, passed, keywords)
 
     def _matches(self, selector: str) -> bool:
         return discovery.matches(self._state.hardware, self.index, selector)

@@ -13,17 +13,20 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from aiocl._api import building, checks, making
-from aiocl._api.buffer import Buffer, Data, Image, S
+from aiocl._api.buffer import Buffer, Image
 from aiocl._api.building import StrPath
+from aiocl._api.data import Data, S
 from aiocl._api.device import Devices
 from aiocl._api.program import Program
 from aiocl._core.storage import ZEROS
 from aiocl._driver import api
 from aiocl._errors import OutOfMemoryError
 from aiocl._features.expressions import kernels as expressions
-from aiocl._features.expressions.kernels import ElementwiseKernel, ReductionKernel
+from aiocl._features.expressions.kernels import Arguments, ElementwiseKernel, ReductionKernel
+from aiocl._features.interop import Borrowing
 
 if TYPE_CHECKING:
+    import pyopencl
     import pyopencl.array
 
     from aiocl._api.runtime import Runtime
@@ -87,18 +90,31 @@ class Factory:
         return self.zeros(*making.layout_of("zeros_like", like, dtype))
 
     @overload
-    def array(self, host: NDArray[S], *, copy: bool = True) -> Buffer[S]: ...
+    def array(self, host: NDArray[S], dtype: None = None, *, copy: bool = True) -> Buffer[S]: ...
 
     @overload
-    def array(self, host: ArrayLike, *, copy: bool = True) -> Buffer: ...
+    def array(
+        self, host: ArrayLike, dtype: type[S] | np.dtype[S], *, copy: bool = True
+    ) -> Buffer[S]: ...
 
-    def array(self, host: ArrayLike, *, copy: bool = True) -> Buffer:
+    @overload
+    def array(
+        self, host: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool = True
+    ) -> Buffer: ...
+
+    def array(
+        self, host: ArrayLike, dtype: DTypeLike | None = None, *, copy: bool = True
+    ) -> Buffer:
         """A buffer with a snapshot of `host`, which goes to whichever device needs it.
+
+        With a `dtype`, NumPy converts it first.
 
         With `copy=False` there is no snapshot: the array is lent for the buffer's life and
         must not be changed. The buffer may be written; the array never is.
         """
         (runtime := self._runtime)._open_unrecorded("rt.array")
+        if dtype is not None:
+            host = making.converted(host, dtype, copy)
         return making.from_host(runtime, host, copy)
 
     def image(self, array: ArrayLike, *, channels: int = 1, normalized: bool = False) -> Image:
@@ -120,13 +136,28 @@ class Factory:
         self._runtime._open_engine()
         return making.empty_image(self._runtime, shape, dtype, channels, normalized)
 
-    def adopt(self, array: pyopencl.array.Array) -> Buffer:
+    def adopt(
+        self,
+        array: pyopencl.array.Array | pyopencl.Buffer,
+        shape: checks.Shape | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Buffer:
         """Take over a pyopencl array of this runtime's context, after its pending events.
 
-        Nothing is copied. From now on, reach the data only through the Buffer.
+        Nothing is copied. From now on, reach the data only through the Buffer. A bare
+        `pyopencl.Buffer` needs a `shape` and a `dtype`, and your work on it must have finished.
         """
         self._runtime._open_unrecorded("rt.adopt")
-        return making.adopted(self._runtime, array)
+        return self._runtime._interop.adopt(array, shape, dtype)
+
+    def borrow(self, *arrays: pyopencl.array.Array) -> Borrowing:
+        """`adopt` for one block: `async with rt.borrow(a, b) as (x, y)`. It always gives a tuple.
+
+        However the block is left, the arrays then have the current data, and the Buffers are
+        released. In a thread that may block, use a plain `with`.
+        """
+        self._runtime._open_engine()
+        return Borrowing(self._runtime, arrays)
 
     @overload
     async def pinned(self, shape: checks.Shape, dtype: type[S] | np.dtype[S]) -> NDArray[S]: ...
@@ -181,31 +212,35 @@ class Factory:
 
     async def elementwise(
         self,
-        arguments: str,
+        arguments: Arguments,
         operation: str,
-        *,
         name: str = "elementwise",
-        preamble: str = "",
         options: str | Iterable[str] | None = (),
+        *,
+        preamble: str = "",
+        loop_prep: str = "",
+        after_loop: str = "",
         devices: Devices = None,
     ) -> ElementwiseKernel:
         """Build a kernel that runs `operation` for each index `i` below the length `n`.
 
         Args:
-            arguments: As in C, such as `"float a, const float *x, float *y"`.
+            arguments: As in C, such as `"float a, const float *x, float *y"`; or a list, which
+                may have `pyopencl.tools.VectorArg` and `ScalarArg`.
             operation: Statements, such as `"y[i] += a * x[i]"`.
             name: For errors and traces.
-            preamble: OpenCL C to put in front: functions, types, includes.
             options: As for `build`.
+            preamble: OpenCL C to put in front: functions, types, includes.
+            loop_prep: Statements that come before `operation`.
+            after_loop: Statements that come after it.
             devices: As for `build`.
 
         Raises:
             BuildError: It does not compile. The message shows your text.
         """
         build = functools.partial(self.build, options=options, devices=devices)
-        return await expressions.elementwise(
-            self._runtime, build, name, arguments, operation, preamble
-        )
+        words = arguments, operation, preamble, loop_prep, after_loop
+        return await expressions.elementwise(self._runtime, build, name, *words)
 
     @overload
     async def reduction(
@@ -214,58 +249,65 @@ class Factory:
         neutral: str,
         reduce_expr: str,
         map_expr: str | None = None,
-        arguments: str | None = None,
-        *,
+        arguments: Arguments | None = None,
         name: str = "reduction",
-        preamble: str = "",
         options: str | Iterable[str] | None = (),
+        preamble: str = "",
+        *,
         devices: Devices = None,
     ) -> ReductionKernel[S]: ...
 
     @overload
     async def reduction(
         self,
-        dtype: DTypeLike,
-        neutral: str,
-        reduce_expr: str,
+        dtype: DTypeLike | None = None,
+        neutral: str | None = None,
+        reduce_expr: str | None = None,
         map_expr: str | None = None,
-        arguments: str | None = None,
-        *,
+        arguments: Arguments | None = None,
         name: str = "reduction",
-        preamble: str = "",
         options: str | Iterable[str] | None = (),
+        preamble: str = "",
+        *,
+        dtype_out: DTypeLike | None = None,
         devices: Devices = None,
     ) -> ReductionKernel[Any]: ...
 
     async def reduction(
         self,
-        dtype: DTypeLike,
-        neutral: str,
-        reduce_expr: str,
+        dtype: DTypeLike | None = None,
+        neutral: str | None = None,
+        reduce_expr: str | None = None,
         map_expr: str | None = None,
-        arguments: str | None = None,
-        *,
+        arguments: Arguments | None = None,
         name: str = "reduction",
-        preamble: str = "",
         options: str | Iterable[str] | None = (),
+        preamble: str = "",
+        *,
+        dtype_out: DTypeLike | None = None,
         devices: Devices = None,
     ) -> ReductionKernel:
         """Build a kernel that combines `map_expr` of each index `i` into one value.
 
         Args:
             dtype: Of the result, and of `a` and `b`.
-            neutral: The result for no elements, such as `"0"`.
+            neutral: The result for no elements, such as `"0"`. Like `reduce_expr`, it may use the
+                arguments.
             reduce_expr: Such as `"a + b"`. It must be associative and commutative.
             map_expr: Such as `"x[i] * y[i]"`. By default, the elements of the first buffer.
             arguments: As for `elementwise`. By default, one buffer of `dtype`, called `in`.
             name: For errors and traces.
-            preamble: OpenCL C to put in front.
             options: As for `build`.
+            preamble: OpenCL C to put in front.
+            dtype_out: pyopencl's name for `dtype`.
             devices: As for `build`.
 
         Raises:
             BuildError: It does not compile. The message shows your text.
         """
         build = functools.partial(self.build, options=options, devices=devices)
+        if dtype is not None and dtype_out is not None:
+            raise TypeError("reduction: dtype_out is another name for dtype. Pass only one.")
+        dtype = dtype_out if dtype is None else dtype
         words = neutral, reduce_expr, map_expr, arguments, preamble
         return await expressions.reduction(self._runtime, build, name, dtype, *words)

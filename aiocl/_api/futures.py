@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
+from aiocl._api.buffer import Buffer
 from aiocl._api.op import Op
 from aiocl._core.admission import Admission
 from aiocl._errors import ClosedError, WithdrawnError, WrongLoopError
@@ -165,6 +166,8 @@ class TaskFutures:
         except BaseException:
             discard(awaitable)
             raise
+        if isinstance(awaitable, Buffer):
+            awaitable = awaitable.read()
         if not isinstance(awaitable, Op) or awaitable._runtime._engine is not engine:
             return self.submit("wait", awaitable)._outcome(deadline)
         node = awaitable._node
@@ -192,6 +195,8 @@ class TaskFutures:
         except BaseException:
             discard(awaitable)
             raise
+        if isinstance(awaitable, Buffer):  # Now, so that it takes its place in call order.
+            awaitable = awaitable.read()
         future = TaskFuture(awaitable, engine.admission)
         self._open[future] = None
         future._sleepers[future] = self._open.pop

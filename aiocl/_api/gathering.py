@@ -7,12 +7,13 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import anyio.lowlevel
 
+from aiocl._api.buffer import Buffer
 from aiocl._api.op import Op
 from aiocl._core.events import event_error
 from aiocl._core.node import FAILED
@@ -97,29 +98,32 @@ def as_completed(ops: Iterable[Op[T]]) -> AsyncIterator[Op[T]]:
 
 # As for asyncio.gather, a few results are typed as a tuple, so that each keeps its own type.
 @overload
-async def gather(a: Op[T], b: Op[T2], /) -> tuple[T, T2]: ...
+async def gather(a: Awaitable[T], b: Awaitable[T2], /) -> tuple[T, T2]: ...
 @overload
-async def gather(a: Op[T], b: Op[T2], c: Op[T3], /) -> tuple[T, T2, T3]: ...
-@overload
-async def gather(a: Op[T], b: Op[T2], c: Op[T3], d: Op[T4], /) -> tuple[T, T2, T3, T4]: ...
+async def gather(a: Awaitable[T], b: Awaitable[T2], c: Awaitable[T3], /) -> tuple[T, T2, T3]: ...
 @overload
 async def gather(
-    a: Op[T], b: Op[T2], c: Op[T3], d: Op[T4], e: Op[T5], /
+    a: Awaitable[T], b: Awaitable[T2], c: Awaitable[T3], d: Awaitable[T4], /
+) -> tuple[T, T2, T3, T4]: ...
+@overload
+async def gather(
+    a: Awaitable[T], b: Awaitable[T2], c: Awaitable[T3], d: Awaitable[T4], e: Awaitable[T5], /
 ) -> tuple[T, T2, T3, T4, T5]: ...
 @overload
-async def gather(*ops: Op[T], return_exceptions: Literal[False] = False) -> list[T]: ...
+async def gather(*ops: Awaitable[T], return_exceptions: Literal[False] = False) -> list[T]: ...
 
 
 @overload
-async def gather(*ops: Op[T], return_exceptions: bool) -> list[T | BaseException]: ...
+async def gather(*ops: Awaitable[T], return_exceptions: bool) -> list[T | BaseException]: ...
 
 
-async def gather(*ops: Op[Any], return_exceptions: bool = False) -> Any:
-    """Wait for all the Ops and return a list of their results, in order.
+async def gather(*ops: Any, return_exceptions: bool = False) -> Any:
+    """Wait for all the Ops and return a list of their results, in order. A Buffer is read.
 
     The first failure is raised as soon as it is known, and the other Ops go on. With
     `return_exceptions=True`, errors take the place of results instead.
     """
+    ops = tuple(op.read() if isinstance(op, Buffer) else op for op in ops)
     arrivals = _Arrivals("gather", ops)
     results: list[Any] = [None] * len(ops)
     try:

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 from aiocl._api import forms
 from aiocl._api.access import Access, add_use
-from aiocl._api.buffer import Buffer, Data
+from aiocl._api.buffer import Buffer
+from aiocl._api.data import Data
 from aiocl._api.parameters import DataConverter, LocalConverter, Target, converter_for
 from aiocl._api.sizes import SizeCheck
 from aiocl._build.signatures import Parameter

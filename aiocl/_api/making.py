@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from aiocl._api import checks
-from aiocl._api.buffer import Buffer, Data, Image
+from aiocl._api.buffer import Buffer, Image
+from aiocl._api.data import Data
 from aiocl._checks import count_of
 from aiocl._core.storage import HostSource, Storage
-from aiocl._driver import arrays, images
+from aiocl._driver import images, packing
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -27,7 +28,7 @@ def blank(
 ) -> Buffer:
     lengths, element = checks.shape_of(_SHAPE_OF[what], shape), checks.dtype_of(what, dtype)
     if (nbytes := math.prod(lengths) * element.itemsize) > checks.MOST_BYTES:
-        _fitting(what, nbytes)
+        checks.fitting(what, nbytes)
     return Buffer(rt, Storage(rt._planner, nbytes, source), lengths, element, 0, nbytes)
 
 
@@ -47,6 +48,13 @@ def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
     return Buffer(
         rt, rt._engine.buffers.from_host(array, dtype, copy), array.shape, dtype, 0, array.nbytes
     )
+
+
+def converted(host: ArrayLike, dtype: DTypeLike, copy: bool) -> NDArray[Any]:
+    element, array = checks.dtype_of("array", dtype), checks.host_array("array", host)
+    if not copy and packing.native(array.dtype) != element:
+        raise ValueError(f"array: with copy=False, {array.dtype} cannot become {element}.")
+    return np.asarray(host, element) if copy else array
 
 
 def image(rt: Runtime, host: ArrayLike, channels: int, normalized: bool) -> Image:
@@ -74,51 +82,16 @@ def empty_image(
         extent = extent[:-1]  # It is an array's shape, with the channel axis.
     spec = _spec(rt, what, extent, element, channels, normalized)
     full = (*extent, channels) if channels > 1 else extent
-    storage = Storage(rt._planner, _fitting(what, math.prod(full) * element.itemsize))
+    storage = Storage(rt._planner, checks.fitting(what, math.prod(full) * element.itemsize))
     storage.image = spec
     return Image(rt, storage, full, element, 0, storage.nbytes)
-
-
-def adopted(rt: Runtime, array: Any) -> Buffer:
-    if not isinstance(array, arrays.Array):
-        raise TypeError(
-            f"adopt takes a pyopencl.array.Array, not {type(array).__name__}. "
-            "For a NumPy array, use rt.array()."
-        )
-    devices = [device for device in rt._engine.devices if device.context.raw == array.context]
-    if not devices:
-        raise ValueError(
-            "adopt: the array is from another context. Open the runtime with "
-            "Runtime(array.context), or copy the data with rt.array(array.get())."
-        )
-    if not array.flags.c_contiguous or not array.dtype.isnative:
-        raise ValueError("adopt: the array must be C-contiguous, in native byte order.")
-    if not array.size:
-        return blank(rt, "adopt", array.shape, array.dtype, None)
-    place = arrays.memory_of(array)
-    if place is None:
-        raise ValueError("adopt: the array is in shared virtual memory. Use rt.array(array.get()).")
-    memory, offset = place
-    home = array.queue and array.queue.device
-    device = next((device for device in devices if device.hardware == home), devices[0])
-    storage = rt._engine.buffers.adopt(device, memory, arrays.pending_events(array))
-    return Buffer(rt, storage, tuple(array.shape), array.dtype, offset, offset + array.nbytes)
 
 
 def _host_array(what: str, host: ArrayLike) -> tuple[NDArray[Any], np.dtype[Any]]:
     array = checks.host_array(what, host)
     dtype = checks.dtype_of(what, array.dtype)
-    _fitting(what, array.nbytes)
+    checks.fitting(what, array.nbytes)
     return array, dtype
-
-
-def _fitting(what: str, nbytes: int) -> int:
-    if nbytes > checks.MOST_BYTES:
-        raise ValueError(
-            f"{what}: the buffer would take {nbytes:,} bytes, but the most is "
-            f"{checks.MOST_BYTES:,}. Split it into several buffers."
-        )
-    return nbytes
 
 
 def _check_channels(what: str, channels: int) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterable
+import functools
+from collections.abc import Callable, Generator, Iterable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 from aiocl._api import checks
 from aiocl._core.node import FAILED, HELD, RETIRED, Node
@@ -14,6 +16,7 @@ from aiocl._core.pace import times_of
 from aiocl._driver import api
 from aiocl._errors import WithdrawnError
 from aiocl._features.replay.recorders import RECORDED, is_recorded, no_run
+from aiocl._loop import InvalidStateError
 
 if TYPE_CHECKING:
     import pyopencl
@@ -45,10 +48,16 @@ class Profile:
         return (self.end - self.start) * 1e-9
 
 
+@dataclass(eq=False, slots=True)
+class _Callback:
+    function: object
+
+
 class Op(Generic[T_co]):
     """Enqueued work. Await it any number of times, from any number of tasks, or never.
 
-    Cancelling an await abandons only that wait. To take the work back, `withdraw` it.
+    Cancelling an await abandons only that wait. To take the work back, `withdraw` it. It has
+    the methods of a future that `asyncio.wait` needs.
     """
 
     __slots__ = ("__weakref__", "_node", "_result", "_runtime")
@@ -95,6 +104,53 @@ class Op(Generic[T_co]):
         if self._node.state < FAILED and engine.admission.thread is not None:
             engine.poll()
         return self._node.state >= FAILED
+
+    def result(self) -> T_co:
+        """Of an Op that is done: its result, or its error is raised.
+
+        Raises:
+            asyncio.InvalidStateError: It is not done.
+        """
+        self._check_done()
+        return self._outcome()
+
+    def exception(self) -> BaseException | None:
+        """Of an Op that is done: its error, which then counts as seen, or `None`."""
+        self._check_done()
+        return None if self._node.failure is None else self._error()
+
+    def cancelled(self) -> bool:
+        """Always false, for `asyncio.wait`. A withdrawn Op has `WithdrawnError`."""
+        return False
+
+    def add_done_callback(
+        self, callback: Callable[[Self], object], /, *, context: Context | None = None
+    ) -> None:
+        """Have the event loop call `callback(op)` soon after the Op is done. Loop thread only."""
+        node, engine = self._node, self._runtime._engine
+        engine.admission.check_home()
+        if is_recorded(node):
+            raise no_run(node)
+        loop = engine.waiting.loop()
+        run: Any = functools.partial((context or copy_context()).run, callback, self)
+        with engine.lock:
+            if node.state >= FAILED:
+                loop.call_soon(run)
+            else:
+                node.waiting_list()[_Callback(callback)] = lambda _: loop.call_from_any_thread(run)
+                engine.progress.hand_over()
+
+    def remove_done_callback(self, callback: Callable[[Self], object], /) -> int:
+        """Returns how often it had been added and was still to be called."""
+        waiters = self._node.waiters or {}
+        tokens = [t for t in list(waiters) if type(t) is _Callback and t.function == callback]
+        return sum(waiters.pop(token, None) is not None for token in tokens)
+
+    def _check_done(self) -> None:
+        if is_recorded(self._node):
+            raise no_run(self._node)
+        if not self.done():
+            raise InvalidStateError(f"{self._node.describe()} is not done. Await it first.")
 
     def withdraw(self) -> bool:
         """Take the Op back, unless the driver has it, and return whether that was done.

@@ -12,7 +12,8 @@ import numpy as np
 
 from aiocl._api import checks
 from aiocl._api.access import check_usable
-from aiocl._api.buffer import Buffer, Data, Image
+from aiocl._api.buffer import Buffer, Image, NeedsPacking, Strided
+from aiocl._api.data import Data
 from aiocl._api.sampler import Sampler
 from aiocl._build.signatures import BUILT_IN, COMPLEX, FORMATS, Parameter
 from aiocl._commands.device_state import DeviceState
@@ -209,8 +210,10 @@ class PointerConverter(DataConverter):
             return
         if isinstance(arg, Image):
             self.refuse(arg, "Copy the image to a Buffer with device.copy().")
+        if type(arg) is Strided:
+            raise NeedsPacking
         if type(arg) is not Buffer:
-            self.refuse(arg, "Pass a Buffer, made with rt.array() or rt.empty().")
+            self.refuse(arg, checks.way_to_a_buffer(arg))
         if self.element is None:
             self._check_records(arg._dtype)
         else:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
 from aiocl._api import checks
+from aiocl._api.buffer import NeedsPacking
 from aiocl._api.device import Device
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
@@ -108,7 +110,15 @@ class Kernel:
             node = launcher.recall(global_size, local_size, global_offset, args)
         if node is None:
             after = prerequisites(self._name, wait_for, self._runtime)
-            node = launcher.launch(global_size, local_size, global_offset, args, after)
+            try:
+                node = launcher.launch(global_size, local_size, global_offset, args, after)
+            except NeedsPacking:
+                node = None  # Not handled here, or its errors would show this one.
+            if node is None:
+                describe = functools.partial(
+                    launcher.describe, global_size, local_size, global_offset
+                )
+                node = self._runtime._views.through_copies(args, describe, after)
         op: Op[None] = _new(Op)  # Calling the class would add a twentieth to a launch.
         op._runtime = self._runtime
         op._node = node

@@ -25,7 +25,12 @@ from aiocl._core.planner import Planner
 from aiocl._driver import discovery, process
 from aiocl._driver.discovery import Selector
 from aiocl._errors import ClosedError
+from aiocl._features.arrays.arrays import Arrays
+from aiocl._features.arrays.numpy_calls import NumPyCalls
+from aiocl._features.arrays.reductions import Reductions
+from aiocl._features.arrays.views import Views
 from aiocl._features.debug.debugger import Debugger
+from aiocl._features.interop import Interop
 from aiocl._features.jobs import mapping
 from aiocl._features.jobs.balancer import Balancer
 from aiocl._features.jobs.lines import Terms
@@ -57,7 +62,8 @@ class Runtime(Factory):
 
     Args:
         devices: Anything that `find_devices` takes. Each entry of a list becomes one
-            `Device`, repeats included. A `pyopencl.Context` is adopted.
+            `Device`, repeats included. A `pyopencl.Context` is adopted, and so are the context
+            and the device of a `pyopencl.CommandQueue`.
         shared_context: One context for each platform instead of one for each device.
         profile: Record `Op.profile`.
         max_pending: With this many Ops pending, an enqueue raises `OverloadedError`.
@@ -78,6 +84,11 @@ class Runtime(Factory):
     _debugger: Debugger | None
     _balancer: Balancer
     _futures: TaskFutures
+    _arrays: Arrays
+    _reductions: Reductions
+    _views: Views
+    _numpy: NumPyCalls
+    _interop: Interop
     _own_loop: OwnLoop
 
     def __init__(
@@ -131,6 +142,9 @@ class Runtime(Factory):
         devices = tuple(Device(self, state) for state in engine.devices)
         self._balancer = Balancer(devices, functools.partial(distances, self._costs, devices))
         self._futures = TaskFutures(engine)
+        self._arrays = arrays = Arrays(self)
+        self._reductions, self._views = Reductions(arrays), Views(self, arrays)
+        self._numpy, self._interop = NumPyCalls(self, arrays), Interop(self)
         self._devices = devices
 
     def _keep_within(self, nbytes: int) -> None:
@@ -380,9 +394,10 @@ class Runtime(Factory):
         return ScopeManager(self._open_engine(), own)
 
     def record(self) -> Recording:
-        """Collect the launches, fills and copies of a `with` block and the tasks that it starts.
+        """Collect the work of a `with` block and of the tasks that it starts.
 
-        Nothing runs until `replay`. Any other enqueue raises there, and so do `zeros` and `array`.
+        That is its launches, array expressions, calls, fills and copies. Nothing runs until
+        `replay`. Any other enqueue raises there, and so do `zeros` and `array`.
         """
         self._open_engine()
         return Recording(self)

@@ -21,6 +21,7 @@ from aiocl._build.signatures import Signatures, set_padding
 from aiocl._commands.context import Context
 from aiocl._commands.device_state import DeviceState
 from aiocl._commands.entry import Entry
+from aiocl._core.graph import Graph
 from aiocl._core.node import Command, Node
 from aiocl._core.progress import Progress
 from aiocl._driver import api
@@ -123,6 +124,7 @@ class Build:
         self.excused: dict[DeviceState, BuildError] = {}
         self.waiters: Waiters = {}
         self.handle: weakref.ref[Any] | None = None
+        self._node: Node | None = None
         self._tool = tool
         self.source = source
         self._flags = flags
@@ -171,6 +173,14 @@ class Build:
             if self.excused and not any(has_doubles(device.hardware) for device in self.entries):
                 self.error = self.error or next(iter(self.excused.values()))
             self._tool.lock.wake(self.waiters)
+            if self._node is not None:
+                next(iter(self._group_of)).graph.retire((self._node,))
+
+    def node(self, graph: Graph) -> Node | None:
+        """For a command to wait for, or `None` once the build has ended."""
+        if self.unfinished and self._node is None:
+            self._node = _node_of_a_build(graph)
+        return self._node if self.unfinished else None
 
     def variant(self, device: DeviceState, prelude: str) -> Node | None:
         """Build the program again, with offsets for views, and behind a prelude for bands
@@ -180,10 +190,7 @@ class Build:
         """
         group = self._group_of[device]
         if not self.has_tried(device, prelude) and (group, prelude) not in self._variants:
-            # It is in the graph, so that the pager sees that the launch's wait will end.
-            node = self._variants[group, prelude] = device.graph.helper(Command("a build"))
-            device.graph.enter(node, [], [])
-            device.graph.submitted(node)
+            node = self._variants[group, prelude] = _node_of_a_build(device.graph)
             self._start_variant(group, prelude, self._additions[group], node)
         found = self._variants.get((group, prelude))
         return found if isinstance(found, Node) else None
@@ -246,6 +253,14 @@ class Build:
         for context, binary in self.binaries:
             release = functools.partial(context.defer, binary.release, RELEASE_PATIENCE)
             self._tool.progress.post(release)
+
+
+def _node_of_a_build(graph: Graph) -> Node:
+    """It is in the graph, so that the pager sees that a launch's wait will end."""
+    node = graph.helper(Command("a build"))
+    graph.enter(node, [], [])
+    graph.submitted(node)
+    return node
 
 
 def _recipe(group: Group, source: Source, flags: list[str]) -> Recipe:

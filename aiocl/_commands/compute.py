@@ -30,6 +30,10 @@ class Computed(Work):
     def start(self, node: Node) -> None:
         self.timeline.offer(node)
 
+    def may_be_drawn(self) -> bool:
+        """Whether it can be submitted to the device's call timeline instead."""
+        return True
+
 
 class Sized(Computed):
     """A command whose time goes by the size of its first use."""

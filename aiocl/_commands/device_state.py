@@ -102,6 +102,9 @@ class DeviceState:
         self.compute = Timeline(*common, _KERNEL_WINDOW)
         self.download = Timeline(*common, _COPY_WINDOW)
         self.timelines = self.upload, self.compute, self.download
+        graph.timelines += self.timelines
+        # Its nodes are all in the graph, and the call thread polls it.
+        self.call_timeline = Timeline(lambda _: self.call_queue, *common[1:], _KERNEL_WINDOW)
         self.transfer_paces = paces_by_size()
         self.fill_paces = paces_by_size()  # Also for copies within the device.
 
@@ -222,7 +225,7 @@ class DeviceState:
         )
         if self.means_loss(code) and not self.lost:
             self.lost, self._loss = True, failure
-            for timeline in self.timelines:
+            for timeline in (*self.timelines, self.call_timeline):
                 timeline.lose(failure)
             for limiter in self.limiters:
                 limiter.lose()
@@ -234,7 +237,7 @@ class DeviceState:
 
     def close(self) -> None:
         """Drop the queues and samplers, once no thread uses them."""
-        for timeline in self.timelines:
+        for timeline in (*self.timelines, self.call_timeline):
             timeline.close()
         self.call_queue = None
         self.staging_queues.clear()

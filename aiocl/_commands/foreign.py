@@ -1,7 +1,23 @@
-"""`device.call`: other people's code, as a command."""
+"""`device.call`: other people's code, as a command.
+
+A function runs in its device's call thread, and enqueues on the call queue. That thread works in
+*trips*, so that a series of calls and launches costs one wake-up and one wait.
+
+1. A trip begins with a call whose prerequisites are over.
+2. When the function has returned, the call is submitted to the call timeline like any command. Held
+   commands of the device that wait only for that timeline are *drawn* onto it, and follow by queue
+   order. A command that is not drawn starts in the usual way, once its prerequisites are over.
+3. A call is drawn only if its function is sure to use the call queue alone. Otherwise its inputs
+   are complete before it starts, and the thread waits for all the queues of the context.
+4. No other thread enqueues on the call queue, so a function that blocks keeps no launch waiting.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -10,13 +26,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from aiocl._commands.binding import Binding
+from aiocl._commands.compute import Computed
 from aiocl._commands.device_state import DeviceState
-from aiocl._commands.work import Work, device_of
-from aiocl._core.node import GIVEN, Node, Use
+from aiocl._commands.work import Work
+from aiocl._core.node import FEW, HELD, RETIRED, Node, Use
+from aiocl._core.pace import UNKNOWN, Pace
 from aiocl._core.progress import Progress
+from aiocl._core.spoils import Spoils
 from aiocl._core.storage import Storage
+from aiocl._core.timeline import Timeline
 from aiocl._driver import api, arrays, queues
-from aiocl._driver.threads import wait_quietly
+from aiocl._driver.threads import SHORTEST_NAP, wait_quietly
 from aiocl._errors import without_frames
 from aiocl._functions import kind_of
 from aiocl._loop import Lock
@@ -39,17 +59,13 @@ class RawArgument:
 
 
 class Call(Work):
-    """Runs a function in the device's call thread, with the device's call queue."""
-
-    __slots__ = ("_lock", "_progress", "args", "function", "keywords", "result")
+    __slots__ = ("_caller", "args", "function", "function_kind", "keywords", "result")
 
     kind: ClassVar[str] = "call"
 
     def __init__(
         self,
-        lock: Lock,
-        progress: Progress,
-        device: DeviceState,
+        caller: Caller,
         uses: Sequence[Use],
         function: Callable[..., Any],
         args: list[Any],
@@ -57,13 +73,14 @@ class Call(Work):
     ) -> None:
         """The last of `args` are passed by these `keywords`."""
         name = str(getattr(function, "__name__", type(function).__name__))
-        super().__init__(name, device, uses)
+        super().__init__(name, caller.device, uses)
         self.function = function
+        self.function_kind = kind_of(function)
         self.args = args
         self.keywords = keywords
-        self.result: list[Any] = []  # Shared with the Op, which alone keeps it afterwards.
-        self._lock = lock
-        self._progress = progress
+        # Shared with the Op, which alone keeps it afterwards. None if it is recorded.
+        self.result: list[Any] | None = []
+        self._caller = caller
 
     def details(self) -> dict[str, object]:
         return {}
@@ -76,142 +93,317 @@ class Call(Work):
         self.device.calls.offer(node)
 
     def begin(self, node: Node) -> None:
-        device, binding = self.device, Binding(self.device)
-        try:
-            if device.lost:
-                device.fail(node, api.DEVICE_NOT_AVAILABLE)
-            else:
-                memories = [binding.memory_for(node, use, foreign=True) for use in self.uses]
-                device.graph.submitted(node)
-                device.caller.submit(
-                    _Execution(node, binding, memories, self._lock, self._progress).run
-                )
-                return
-        except (api.Error, MemoryError) as error:
-            binding.release()
-            device.refuse(node, api.code_of(error))
-        device.calls.leave()
+        self._caller.begin(node)
+
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
+        """Its function has enqueued everything."""
+        event: api.Event = node.event
+        return event
 
 
-class _Execution:
-    """One run of a Call. The traceback of an exception keeps the frames of `run` and their
-    variables, so none of them may refer to a buffer once the run is over."""
+class Caller:
+    """The trips of one device. Its methods run under the lock, unless they name the call thread."""
 
-    def __init__(
-        self,
-        node: Node,
-        binding: Binding,
-        memories: list[api.Memory],
-        lock: Lock,
-        progress: Progress,
-    ) -> None:
-        self._node = node
-        self._device = device_of(node)
-        self._binding = binding
-        self._memories = memories
+    def __init__(self, device: DeviceState, lock: Lock, progress: Progress, timed: bool) -> None:
+        self.device = device
+        self._line = device.call_timeline
+        self._graph = device.graph
         self._lock = lock
         self._progress = progress
-        self._args: list[Any] = []
-        self._kwargs: dict[str, Any] = {}
-        self._own_arrays: list[arrays.Array] = []
-        self._events: list[api.Event] = []
-        self._new_queues: list[object] = []
-        self._raised: BaseException | None = None
+        self._timed = timed
+        self._next: _Execution | None = None
+        self._paces: weakref.WeakKeyDictionary[Any, Pace] = weakref.WeakKeyDictionary()
 
-    def run(self) -> None:
-        """The call thread."""
-        start = perf_counter_ns()
+    def begin(self, node: Node) -> None:
+        """Rule 1. The trip has the limiter's one place."""
+        if self._claim(node):
+            self.device.caller.submit(self._travel)
+        else:
+            self.device.calls.leave()
+
+    def tend(self) -> bool:
+        """As a chore: what has ended is retired even while a later function takes its time."""
+        if self._line.inflight:
+            self._line.poll(True)
+        return bool(self.device.calls.running)
+
+    def _claim(self, node: Node, is_drawn: bool = False) -> bool:
+        """Make a held call the next to run."""
+        device, binding = self.device, Binding(self.device)
+        if device.lost:
+            device.fail(node, api.DEVICE_NOT_AVAILABLE)
+            return False
         try:
-            self._prepare()
-            self._call().result.append(self._invoke())
-        except BaseException as error:
-            self._raised = error
-        status = self._finish()
-        self._progress.deliver(self._end, status, (start, perf_counter_ns()))
+            memories = [binding.memory_for(node, use, foreign=True) for use in node.command.uses]
+        except (api.Error, MemoryError) as error:
+            binding.release()
+            if not is_drawn:
+                device.refuse(node, api.code_of(error))
+            return False
+        self._graph.submitted(node)
+        self._next = _Execution(node, device, binding, memories)
+        return True
 
-    def _invoke(self) -> object:
-        def run() -> object:
-            return self._call().function(self._device.call_queue, *self._args, **self._kwargs)
+    def _travel(self) -> None:
+        """The call thread. It polls only once the next call is claimed, or a launch that was about
+        to be drawn would find its prerequisites retired, and leave the trip."""
+        line, progress = self._line, self._progress
+        while (run := self._next) is not None and not progress.is_stopped:
+            self._next = None
+            while line.inflight and (line.count >= line.limit or line.load >= line.window):
+                self._wait_for_oldest()
+            run.invoke()
+            if run.is_plain and run.mark():
+                with self._lock:
+                    if self.device.lost or progress.is_stopped:
+                        run.is_plain = False
+                    else:
+                        self._go_on(run)
+            if not run.is_plain:
+                run.finish()
+                self._drain()
+                progress.deliver(self._conclude, run)
+            del run
+        if not self._drain(self._end_trip):
+            progress.deliver(self._end_trip)
 
-        if self._call().kind != "call":  # The function is aiocl's own.
-            return run()
-        return queues.watching(kind_of(self._call().function), run, self._new_queues)
+    def _go_on(self, run: _Execution) -> None:
+        """Rule 2."""
+        node, line, calls = run.node, self._line, self.device.calls
+        call = run.call
+        call.pace = self._paces.get(call.function_kind) or self._paces.setdefault(
+            call.function_kind, Pace(UNKNOWN, depth=1)
+        )
+        *earlier, node.event = run.events
+        node.cleanup = run.clean_up
+        line.submit(node)
+        line.note_several(node, earlier, 1)
+        if any(source.failure for source in node.sources):
+            self._graph.doom((node,), Spoils())
+        self._lock.outside(run.let_go())
+        if self._timed or self._graph.observers or calls.is_paused():  # Each has a trip of its own.
+            return
+        follower = self._draw_after(node)
+        if line.inflight[-1] is not node:
+            with contextlib.suppress(api.Error):  # A poll meets it again.
+                api.flush(line.queue)
+        waiting = calls.take()
+        if (waiting and self._claim(waiting)) or (follower and self._claim(follower, True)):
+            self._progress.chores[self] = None
+            self._progress.attend(True)
 
-    def _call(self) -> Call:
-        call = self._node.command
-        assert isinstance(call, Call)
-        return call
+    def _draw_after(self, first: Node) -> Node | None:
+        """Returns a call that could come next."""
+        line, follower, nodes = self._line, None, deque([first])
+        while nodes and not self._graph.is_rationed:
+            for node in (nodes.popleft().successors or [])[:FEW]:
+                command = node.command
+                if command.device is not self.device or not self._could_follow(node):
+                    continue
+                if isinstance(command, Call):
+                    follower = follower or (node if self._keeps_to_its_queue(command) else None)
+                elif isinstance(command, Computed) and command.may_be_drawn():
+                    if line.load >= line.window or line.count >= line.limit + FEW:
+                        return follower
+                    try:
+                        line.submit(node)
+                    except Exception:  # It will meet this again when it starts in the usual way.
+                        continue
+                    nodes.append(node)
+        return follower
 
-    def _prepare(self) -> None:
-        context, queue = self._device.context.raw, self._device.call_queue
-        for arg in self._call().args:
-            if isinstance(arg, ArrayArgument):
-                memory = None if arg.use is None else self._memories[arg.use]
-                arg = arrays.as_array(context, queue, memory, arg.shape, arg.dtype)
-                self._own_arrays.append(arg)
-            elif isinstance(arg, RawArgument):
-                arg = self._memories[arg.use]
-            self._args.append(arg)
-        keywords = self._call().keywords
-        first = len(self._args) - len(keywords)
-        self._kwargs.update(zip(keywords, self._args[first:], strict=True))
-        del self._args[first:]
-        self._binding.copy_in(queue, self._events)
-        if self._events:  # The function may use them in another queue. `_finish` sees any failure.
-            api.flush(queue)
-            wait_quietly(self._events[-1], self._device.quirks.wait_after)
+    def _could_follow(self, node: Node) -> bool:
+        if node.state != HELD or node.gated or not 0 < node.blockers <= FEW:
+            return False
+        for earlier in node.after:
+            if earlier.timeline is not self._line and earlier.state != RETIRED:
+                return False
+        for source in node.sources:
+            if source.failure or (source.timeline is not self._line and source.state != RETIRED):
+                return False
+        return True
 
-    def _finish(self) -> int:
-        """Even after an exception, what the function enqueued must end before the memory is
-        anyone else's. That may be in any queue of the context, or one that an array names."""
-        queue, after, status = self._device.call_queue, self._device.quirks.wait_after, 0
-        try:
-            given = (*self._args, *self._kwargs.values())
-            theirs = [e for arg in given if isinstance(arg, arrays.Array) for e in arg.events]
-            for event in theirs:
-                api.flush_queue_of(event)
-            if self._call().kind == "call":
-                for other in queues.beside(queue, self._device.context.raw):
-                    theirs.append(api.marker(other))
-                    api.flush(other)
-            if self._raised is None and self._binding.has_copies():
-                status = min((wait_quietly(event, after) for event in theirs), default=0)
-                self._binding.copy_out(queue, self._events)
-            self._events.append(api.marker(queue))
-            api.flush(queue)
-            # The marker first, so that the thread usually sleeps only once.
-            for event in reversed(theirs + self._events):
-                status = min(status, wait_quietly(event, after))
-        except api.Error as error:
-            status = api.code_of(error)
-        if api.is_vague(status):
-            self._device.check_up(queue)
-        for array in self._own_arrays if self._raised is not None else ():
-            arrays.detach(array)
-        for kept in (self._args, self._own_arrays, self._memories, self._new_queues):
-            kept.clear()
-        self._kwargs.clear()
-        return status
+    def _keeps_to_its_queue(self, call: Call) -> bool:
+        """Rule 3."""
+        is_known = call.kind == "call" and not queues.may_be_made_by(call.function_kind)
+        return is_known and not queues.beside(self.device.call_queue, self.device.context.raw)
 
-    def _end(self, status: int, times: tuple[int, int]) -> None:
-        node, device, binding, raised = self._node, self._device, self._binding, self._raised
-        self._raised = None
-        # The function and its arguments are the user's, and may have finalisers.
-        self._lock.outside([self._call().function, self._call().args].clear)
-        node.times, node.event = times, self._events[-1] if self._events else None
-        node.cleanup = binding.release
-        self._events.clear()
-        self._node = GIVEN
+    def _wait_for_oldest(self, then: Callable[[], None] | None = None) -> bool:
+        """The call thread. If that empties the timeline, it calls `then` and returns True."""
+        line = self._line
+        emptied: list[object] = []
+
+        def look(status: int) -> None:
+            if line.inflight:
+                line.waited(event, status)
+                line.poll(True)
+            if not line.inflight:
+                emptied.append(then and then())
+
+        oldest = line.inflight[:1]
+        event: Any = oldest and oldest[0].event
+        self._progress.deliver(
+            look, wait_quietly(event, self.device.quirks.wait_after) if oldest else 0
+        )
+        if self._progress.is_stopped:  # The interpreter is exiting.
+            del line.inflight[:1]
+        elif not (emptied or line.limit):  # A failure is being examined.
+            time.sleep(SHORTEST_NAP)
+        return bool(emptied)
+
+    def _drain(self, then: Callable[[], None] | None = None) -> bool:
+        """The call thread. Each command is retired when it ends, since somebody may be waiting."""
+        while self._line.inflight:
+            if self._wait_for_oldest(then):
+                return True
+        return False
+
+    def _conclude(self, run: _Execution) -> None:
+        """Of a call whose work is over, like all before it."""
+        node, device, raised = run.node, self.device, run.raised
+        node.event, node.cleanup = run.events[-1] if run.events else None, run.clean_up
+        node.times = run.began, perf_counter_ns()
+        self._lock.outside(run.let_go())
         if raised is not None and node.command.kind != "call":  # The function is aiocl's own.
             raised = without_frames(raised)
         if isinstance(raised, StopIteration):  # It cannot pass through an await.
             cause, raised = raised, RuntimeError(f"{node.name} raised StopIteration.")
             raised.__cause__ = cause
-        if device.means_loss(status) or (status < 0 and raised is None):
+        status = run.status or (api.DEVICE_NOT_AVAILABLE if device.lost and not raised else 0)
+        if failure := next(filter(None, (source.failure for source in node.sources)), None):
+            self._graph.fail(node, failure)
+        elif device.means_loss(status) or (status < 0 and raised is None):
             device.fail(node, status)
         elif raised is not None:
-            device.graph.fail_with(node, raised)
+            self._graph.fail_with(node, raised)
         else:
-            binding.count()
-            device.graph.retire((node,))
-        device.calls.leave()
+            self._graph.retire((node,))
+
+    def _end_trip(self) -> None:
+        if self._progress.chores.pop(self, True) is None:
+            self._progress.hand_over()
+        self.device.calls.leave()
+
+
+class _Execution:
+    """One run of a Call. Its methods are for the call thread, but for the last two.
+
+    The traceback of an exception keeps the frames of `invoke` and their variables, so none of them
+    may refer to a buffer once the run is over.
+    """
+
+    def __init__(
+        self, node: Node, device: DeviceState, binding: Binding, memories: list[api.Memory]
+    ) -> None:
+        self.node = node
+        self.call: Call = node.command  # type: ignore[assignment]
+        self.events: list[api.Event] = []  # Of the call queue.
+        self.raised: BaseException | None = None
+        self.status = self.began = 0
+        self.is_plain = False  # It has returned, and all its work is in the call queue.
+        self._device = device
+        self._binding = binding
+        self._memories = memories
+        self._args: list[Any] = []
+        self._kwargs: dict[str, Any] = {}
+        self._own_arrays: list[arrays.Array] = []
+        self._new_queues: list[object] = []
+
+    def invoke(self) -> None:
+        def run() -> object:
+            return self.call.function(self._device.call_queue, *self._args, **self._kwargs)
+
+        self.began = perf_counter_ns()
+        try:
+            self._prepare()
+            if self.call.kind != "call":  # The function is aiocl's own.
+                run()
+                return
+            (self.call.result if self.call.result is not None else []).append(
+                queues.watching(self.call.function_kind, run, self._new_queues)
+            )
+            self.is_plain = True
+        except BaseException as error:
+            self.raised = error
+
+    def _prepare(self) -> None:
+        context, queue = self._device.context.raw, self._device.call_queue
+        for arg in self.call.args:
+            if type(arg) is ArrayArgument:
+                memory = None if arg.use is None else self._memories[arg.use]
+                arg = arrays.as_array(context, queue, memory, arg.shape, arg.dtype)
+                self._own_arrays.append(arg)
+            elif type(arg) is RawArgument:
+                arg = self._memories[arg.use]
+            self._args.append(arg)
+        if keywords := self.call.keywords:
+            self._kwargs.update(zip(keywords, self._args[-len(keywords) :], strict=True))
+            del self._args[-len(keywords) :]
+        self._binding.copy_in(queue, self.events)
+        if self.events:  # The function may use them in another queue. A failure is seen later.
+            api.flush(queue)
+            wait_quietly(self.events[-1], self._device.quirks.wait_after)
+
+    def _events_of_arrays(self) -> list[api.Event]:
+        given = (*self._args, *self._kwargs.values())
+        return [event for arg in given if isinstance(arg, arrays.Array) for event in arg.events]
+
+    def mark(self) -> bool:
+        """End its work with a marker, unless that turns out not to be plain."""
+        queue, theirs = self._device.call_queue, self._events_of_arrays()
+        try:
+            self.is_plain = not queues.beside(queue, self._device.context.raw) and all(
+                event.command_queue == queue for event in theirs
+            )
+            if self.is_plain:
+                self._binding.copy_out(queue, theirs)
+                self.events += [*theirs, api.marker(queue)]
+                api.flush(queue)
+        except api.Error as error:
+            self.is_plain, self.status = False, api.code_of(error)
+        return self.is_plain
+
+    def finish(self) -> None:
+        """Even after an exception, what the function enqueued must end before the memory is
+        anyone else's. That may be in any queue of the context, or one that an array names."""
+        queue, after, status = self._device.call_queue, self._device.quirks.wait_after, self.status
+        try:
+            theirs = self._events_of_arrays()
+            for event in theirs:
+                api.flush_queue_of(event)
+            if self.call.kind == "call":
+                for other in queues.beside(queue, self._device.context.raw):
+                    theirs.append(api.marker(other))
+                    api.flush(other)
+            if self.raised is None and not status and self._binding.has_copies():
+                status = min((wait_quietly(event, after) for event in theirs), default=0)
+                self._binding.copy_out(queue, self.events)
+            self.events.append(api.marker(queue))
+            api.flush(queue)
+            # The marker first, so that the thread usually sleeps only once.
+            for event in reversed(theirs + self.events):
+                status = min(status, wait_quietly(event, after))
+        except api.Error as error:
+            status = api.code_of(error)
+        if api.is_vague(status):
+            self._device.check_up(queue)
+        for array in self._own_arrays if self.raised is not None else ():
+            arrays.detach(array)
+        self.status = status
+
+    def let_go(self) -> Callable[[], None]:
+        """The function and its arguments are the user's, and may have finalisers. So they are kept
+        until the function that this returns is called, outside the lock."""
+        theirs = [self.call.function, self.call.args, *self._args, *self._kwargs.values()]
+        for kept in (self._args, self._own_arrays, self._memories, self._new_queues, self.events):
+            kept.clear()
+        self._kwargs.clear()
+        del self.node, self.call
+        self.raised = None
+        return theirs.clear
+
+    def clean_up(self, node: Node) -> None:
+        node.times = node.times or (self.began, perf_counter_ns())
+        if node.failure is None:
+            self._binding.count()
+        self._binding.release(node)

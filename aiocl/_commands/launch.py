@@ -80,6 +80,9 @@ class Launch(Computed):
         local = sum(value.size for value in self.values if type(value) is LocalBytes)
         return limits.own_local_memory + local <= device.local_memory
 
+    def may_be_drawn(self) -> bool:
+        return not self.views or (self.pace.with_offsets is not None and self.offsets() is not None)
+
     def details(self) -> dict[str, object]:
         return {}
 
@@ -215,6 +218,17 @@ class Launch(Computed):
             fail_midway(node, error, events)
         device.compute.note_several(node, events[:-1], len(events))
         return events[-1]
+
+
+class Pending(Computed):
+    """The launch of a kernel that aiocl writes itself, and that may not be built yet."""
+
+    __slots__ = ()
+    kind: ClassVar[str] = "kernel"
+
+    def as_launch(self) -> Launch | None:
+        """The same work on buffers that are not paged, once that can be said."""
+        raise NotImplementedError
 
 
 class PreparedLaunch(Prepared):

@@ -42,6 +42,15 @@ class Limiter:
         self.running -= 1
         self._pump()
 
+    def take(self) -> Node | None:
+        """The next in line, for whoever has a place already."""
+        while (node := self._line.take()) is not None and not self._graph.may_start(node):
+            pass
+        return node
+
+    def is_paused(self) -> bool:
+        return bool(self._pauses)
+
     def recall(self) -> list[Node]:
         """Give up the nodes that are in line."""
         return self._line.take_all()
@@ -63,8 +72,7 @@ class Limiter:
             return
         self._pumping = True
         while self._lost or (self.running < self._limit and not self._pauses):
-            if (node := self._line.take()) is None:
+            if (node := self.take()) is None:
                 break
-            if self._graph.may_start(node):
-                self._begin(node)
+            self._begin(node)
         self._pumping = False

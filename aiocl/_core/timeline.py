@@ -90,7 +90,6 @@ class Timeline:
         self._examined = False
         self._next_queue: api.Queue | None = None
         self._queues = {profile: self.queue}  # By whether they record times.
-        graph.timelines.append(self)
 
     def makes_room(self) -> bool:
         """Whether any command could be submitted now. If only the limit is in the way, a poll costs

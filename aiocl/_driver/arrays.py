@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
-from pyopencl.tools import dtype_to_ctype
+from pyopencl import Buffer as Memory
+from pyopencl.array import Array, to_device
+from pyopencl.tools import DtypedArgument, OtherArg, VectorArg, dtype_to_ctype
 
 from aiocl._driver import api
 
-__all__ = ["Array", "as_array", "ctype_of", "detach", "memory_of", "pending_events"]
+__all__ = ["Array", "Memory"]
 
 
 def as_array(
     context: api.Context,
-    queue: api.Queue,
+    queue: api.Queue | None,
     mem: api.Memory,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
@@ -40,6 +41,26 @@ def ctype_of(dtype: np.dtype[Any]) -> str | None:
         return {"?": "bool", "e": "half"}.get(dtype.char) or dtype_to_ctype(dtype)
     except ValueError:
         return None
+
+
+def declaration_of(argument: object) -> str | None:
+    """For one of a list of arguments, as pyopencl's generators take them."""
+    if isinstance(argument, DtypedArgument):
+        ctype = "uchar" if argument.dtype.kind == "b" else ctype_of(argument.dtype)
+        return ctype and f"{ctype} {'*' * isinstance(argument, VectorArg)}{argument.name}"
+    if isinstance(argument, OtherArg):
+        return argument.declarator()
+    return argument if isinstance(argument, str) else None
+
+
+def to_pyopencl(own: api.Queue, source: Array, queue: api.Queue) -> Array:
+    """A new array with `queue`. Its data is there once `own` has finished."""
+    if queue.context != own.context:
+        return to_device(queue, source.get())
+    target = Array(queue, source.shape, source.dtype)
+    if source.size:
+        api.copy(own, source.data, target.data, source.nbytes, 0, 0)
+    return target
 
 
 def detach(array: Array) -> None:

@@ -15,7 +15,7 @@ from aiocl._driver import process
 from aiocl._driver.quirks import kind_of, lacks_linker, misses_the_processor
 from aiocl._errors import NoDeviceError
 
-Selector: TypeAlias = "str | cl.Device | Iterable[cl.Device] | cl.Context | None"
+Selector: TypeAlias = "str | cl.Device | Iterable[cl.Device] | cl.Context | cl.CommandQueue | None"
 
 _KINDS = ("gpu", "accelerator", "cpu")
 _NO_DRIVER = (
@@ -41,7 +41,8 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
     Args:
         selector: `None` for all devices, narrowed by `AIOCL_DEVICES` if that is set;
             `"gpu"`, `"cpu"`, part of a device's or platform's name, or its number in
-            `aiocl devices`, or several of these with commas; pyopencl devices; or a context.
+            `aiocl devices`, or several of these with commas; pyopencl devices; a context
+            or a queue.
             Unless you list it yourself, a CPU beside a GPU gets half its cores.
         at_least: If fewer match, a CPU is split into sub-devices to make up the number.
 
@@ -54,7 +55,9 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
         raise ValueError(f"at_least must be 1 or more, not {at_least}.")
     selector = checked(selector)
     with process.using_drivers():
-        return _found(selector, at_least)
+        return _found(
+            [selector.device] if isinstance(selector, cl.CommandQueue) else selector, at_least
+        )
 
 
 def _found(selector: str | list[cl.Device] | cl.Context | None, at_least: int) -> list[cl.Device]:
@@ -78,9 +81,9 @@ def _found(selector: str | list[cl.Device] | cl.Context | None, at_least: int) -
     return _split(usable, at_least, 2 if beside_gpu else 1)
 
 
-def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | None:
+def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | cl.CommandQueue | None:
     """Check a selector's form without touching a driver."""
-    if selector is None or isinstance(selector, str | cl.Context):
+    if selector is None or isinstance(selector, str | cl.Context | cl.CommandQueue):
         return selector
     devices = list(selector) if isinstance(selector, Iterable) else [selector]
     for device in devices:
@@ -88,7 +91,8 @@ def checked(selector: Selector) -> str | list[cl.Device] | cl.Context | None:
             hint = " For a number of devices, use at_least." if isinstance(device, int) else ""
             raise TypeError(
                 'devices must be None, "gpu", "cpu", part of a name, a list of pyopencl.Device '
-                f"(such as device.cl) or a pyopencl.Context, but {device!r} was given.{hint}"
+                f"(such as device.cl), a pyopencl.Context or a queue, but {device!r} was given."
+                f"{hint}"
             )
     if not devices:
         raise ValueError("devices is an empty list. Pass None to use every device.")

@@ -59,6 +59,10 @@ def beside(queue: api.Queue, context: api.Context) -> list[api.Queue]:
         return [h.queue for h in _shared if h.context == mine and h.queue and h.queue != queue]
 
 
+def may_be_made_by(kind: Hashable) -> bool:
+    return _makes_queues.get(kind, True)
+
+
 def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T:
     """Call it, and add the queues that it makes to `kept`, for `beside` to find them.
 
@@ -66,7 +70,7 @@ def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T
     profiling hook can step in before. That is slow, so it is used in a function's first call,
     and after that only if that call made a queue or ran code that names their class.
     """
-    if not _makes_queues.get(kind, True):
+    if not may_be_made_by(kind):
         return function()
     with _lock:
         _search()

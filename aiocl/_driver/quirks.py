@@ -126,6 +126,12 @@ def has_doubles(device: cl.Device) -> bool:
     return "cl_khr_fp64" in device.extensions.split()
 
 
+def exact_division_flags(device: cl.Device) -> list[str]:
+    """By default a GPU's `/` and `sqrt` of floats may be a little off, even for 6 / 3."""
+    is_able = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_able else []
+
+
 def broken_image_formats(device: cl.Device) -> set[tuple[int, int]]:
     """PoCL lists one channel of halves, but its kernels read every such pixel as 234."""
     broken = cl.channel_order.R, cl.channel_type.HALF_FLOAT

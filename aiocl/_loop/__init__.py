@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from asyncio import InvalidStateError
 
 from aiocl._loop.alarm import Alarm
 from aiocl._loop.base import Loop, Outcome, Steps, Waiters, wake_all
@@ -15,6 +16,7 @@ from aiocl._loop.timer import Timer
 
 __all__ = [
     "Alarm",
+    "InvalidStateError",
     "Lock",
     "Loop",
     "Outcome",

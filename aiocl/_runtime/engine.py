@@ -10,6 +10,7 @@ from typing import TypeVar
 from aiocl._commands.builds import Builds, Compiler
 from aiocl._commands.context import Context
 from aiocl._commands.device_state import DeviceState
+from aiocl._commands.foreign import Caller
 from aiocl._commands.migrations import Mover
 from aiocl._commands.riders import Riders
 from aiocl._commands.staging import CopyThreads
@@ -74,6 +75,7 @@ class Engine:
         self.devices: list[DeviceState] = []
         self.contexts: list[Context] = []
         self.riders: dict[object, Riders] = {}  # By each device's compute timeline.
+        self.callers: dict[DeviceState, Caller] = {}
         self.lock = lock = Lock(home)
         self.admission = Admission(home, lock)
         self.debug = settings.debug
@@ -114,7 +116,8 @@ class Engine:
     def add_devices(self, devices: list[api.Hardware]) -> None:
         """Set-up thread."""
         selector = self._settings.selector
-        given = selector if isinstance(selector, api.Context) else None
+        given = selector.context if isinstance(selector, api.Queue) else None
+        given = selector if isinstance(selector, api.Context) else given
         groups: dict[object, dict[int, api.Hardware]] = {}
         for index, device in enumerate(devices):
             together = self._settings.shared_context or given is not None
@@ -145,6 +148,7 @@ class Engine:
             )
             self.devices.append(device)
             self.riders[device.compute] = Riders(device, self.host, self.planner)
+            self.callers[device] = Caller(device, self.lock, self.progress, self.profile)
             if device.quirks.needs_idle and context.scratch is None:
                 context.scratch = api.make_context(members)
             if device.quirks.stages and self.pinned.queue is None:

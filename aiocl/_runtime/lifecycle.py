@@ -162,7 +162,8 @@ class Lifecycle:
             binary.release()
         for device in engine.devices:
             if device.lost:
-                leak([[timeline.lost_work for timeline in device.timelines], blocks.pop(device)])
+                timelines = *device.timelines, device.call_timeline
+                leak([[timeline.lost_work for timeline in timelines], blocks.pop(device)])
             for block in blocks.get(device, ()):
                 block.release()
         engine.pinned.close()

@@ -122,6 +122,12 @@ class Waiting:
         """Wait until `done()`, with at least one checkpoint. `waiters` is woken by then."""
         await Steps(self._until(self.loop(), done, lambda: waiters, True))
 
+    async def wait_shielded(self, node: Node) -> None:
+        """Until it is done, holding back any cancellation."""
+        with self._lock:
+            self._progress.hand_over()
+        await self.loop().wait_shielded(node.waiting_list(), node.is_done)
+
     def block(
         self, done: Callable[[], object], waiters: Callable[[], Waiters], deadline: float
     ) -> bool:

@@ -10,12 +10,12 @@ from aiocl._build import preludes as bands
 from aiocl._commands.foreign import Call, RawArgument
 from aiocl._commands.launch import Launch
 from aiocl._core.node import READ, Node, Use
-from aiocl._core.progress import Progress
 from aiocl._core.storage import Storage
 from aiocl._driver import api
 from aiocl._features.debug.inspection import Inspection, Site
 from aiocl._features.placing.band import Split
 from aiocl._loop import Lock
+from aiocl._runtime.engine import Engine
 
 
 class Checked(Call):
@@ -26,17 +26,15 @@ class Checked(Call):
     kind: ClassVar[str] = "kernel"
     is_precondition: ClassVar[bool] = True  # The bands might crash where it fails.
 
-    def __init__(
-        self, lock: Lock, progress: Progress, launch: Launch, split: Split | None, site: Site
-    ) -> None:
+    def __init__(self, engine: Engine, launch: Launch, split: Split | None, site: Site) -> None:
         uses, prelude = launch.uses, ""
         if split is not None:
             uses = [(*use[:3], READ) for use in uses if use[3] & READ]  # An `Out` may be spoiled.
             if launch.build.needs_prelude:
                 prelude = bands.prelude(split.dim, len(launch.sizes[0]))
-        check = functools.partial(_check, lock, launch, split, prelude, site, uses)
+        check = functools.partial(_check, engine.lock, launch, split, prelude, site, uses)
         arguments = [RawArgument(index) for index in range(len(uses))]
-        super().__init__(lock, progress, launch.device, uses, check, arguments, [])
+        super().__init__(engine.callers[launch.device], uses, check, arguments, [])
         self.name = launch.name
         self.site = site
         self._launch = launch

@@ -28,8 +28,7 @@ class Debugger:
     """A filter of the planner, and an observer of the graph."""
 
     def __init__(self, engine: Engine) -> None:
-        self._lock = engine.lock
-        self._progress = engine.progress
+        self._engine = engine
         engine.planner.add_filter(self._filter)
         engine.graph.observers.append(self)
         if not faulthandler.is_enabled():
@@ -38,7 +37,7 @@ class Debugger:
 
     def _filter(self, commands: Sequence[Command], wait_for: object) -> Sequence[Command]:
         return [
-            Checked(self._lock, self._progress, command, None, _callers_site())
+            Checked(self._engine, command, None, _callers_site())
             if isinstance(command, Launch) and not isinstance(command, Band)
             else command
             for command in commands
@@ -51,7 +50,7 @@ class Debugger:
             if launch.suits(band.entry, launch.uses):
                 sizes = launch.sizes[0], split.group, None
                 whole = launch.with_sizes(band.entry, sizes)
-                return [Checked(self._lock, self._progress, whole, split, _callers_site()), *bands]
+                return [Checked(self._engine, whole, split, _callers_site()), *bands]
         return [*bands]
 
     def added(self, node: Node) -> None:

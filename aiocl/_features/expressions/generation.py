@@ -1,9 +1,9 @@
 """The OpenCL C for elementwise kernels and reductions, made from pyopencl's words for them.
 
 The user's text stands once, in a function of `i`, under `#line` marks that name it in a log. Each
-kernel that calls this has a *spreading* twin, for calls in which a buffer of one element is indexed
-with `[i]`. So the usual one pays nothing for that. An elementwise kernel has a *looping* twin too,
-for more elements than a launch may have work-items.
+kernel that calls this has a *spreading* twin, for calls with a range, or in which a buffer of one
+element is indexed with `[i]`. So the usual one pays nothing for those. An elementwise kernel has a
+*looping* twin too, for more elements than a launch may have work-items.
 """
 
 from __future__ import annotations
@@ -38,14 +38,14 @@ _HEAD = """
 _ELEMENTWISE = """
 kernel void {kernel}({declared}, long aiocl_n{more}) {{
     long i = get_global_id(0);
-    if (i < aiocl_n) aiocl_at({names}, i, aiocl_n, {spread});
+    if (i < aiocl_n) {one};
 }}
 """
 
 _LOOP = """
 kernel void {kernel}({declared}, long aiocl_n{more}) {{
     for (long i = get_global_id(0); i < aiocl_n; i += get_global_size(0))
-        aiocl_at({names}, i, aiocl_n, {spread});
+        {one};
 }}
 """
 
@@ -101,8 +101,6 @@ def arguments_of(what: str, text: str) -> list[Argument]:
             raise ValueError(f"{what}: the name {match[2]} in arguments is taken. Choose another.")
         declaration = f"global {part}" if match[1] and not space else part
         found.append(Argument(match[2], declaration, bool(match[1])))
-    if not any(argument.is_pointer for argument in found):
-        raise ValueError(f"{what}: arguments has no pointer, so nothing would give the length.")
     if len(found) > MOST_ARGUMENTS:
         raise ValueError(f"{what}: there are {len(found)} arguments; the most is {MOST_ARGUMENTS}.")
     return found
@@ -111,8 +109,11 @@ def arguments_of(what: str, text: str) -> list[Argument]:
 class Expression:
     """Code that is run for each `i`, and the arguments that it may use."""
 
-    def __init__(self, arguments: list[Argument], label: str, code: str) -> None:
+    def __init__(
+        self, arguments: list[Argument], label: str, code: str, function: str = "aiocl_at"
+    ) -> None:
         self.arguments = arguments
+        self._function = function
         self._label = label
         self._pointers = {a.name: at for at, a in enumerate(arguments) if a.is_pointer}
         self._declared = ", ".join(argument.declaration for argument in arguments)
@@ -127,70 +128,107 @@ class Expression:
 
     def reaches(self, built: Code) -> dict[int, Reach]:
         """For the position of each pointer."""
-        found = reaches(built, "aiocl_at", list(self._pointers), "aiocl_spread")
+        found = reaches(built, self._function, list(self._pointers), "aiocl_spread")
         return dict(zip(self._pointers.values(), found, strict=True))
 
     def function(self, result: str, before: str, after: str) -> str:
         """As in pyopencl, `n` is the length, unless an argument has that name."""
         n = "aiocl_n" if any(argument.name == "n" for argument in self.arguments) else "n"
-        head = f"{result} aiocl_at({self._declared}, long i, long {n}, ulong aiocl_spread) {{"
+        more = f"long i, long {n}, ulong aiocl_spread"
+        head = f"{result} {self._function}({self._declared}, {more}) {{"
         return (
             _marked("arguments", head + before) + _marked(self._label, self._code) + after + "}\n"
         )
 
     def kernel(self, template: str, name: str) -> str:
-        spread = "0" if name == EACH else "aiocl_spread"
-        return _marked("aiocl", "") + template.format(
-            kernel=name,
-            declared=self._declared,
-            names=self._names,
-            more="" if name == EACH else f", ulong {spread}",
-            spread=spread,
-            **_values(f"aiocl_at({self._names}, {{}}, aiocl_n, {spread})"),
-        )
+        index, spread, more = "{}", "0", ""
+        if name in (SPREADING, LOOPING):
+            index, spread = "aiocl_start + ({}) * aiocl_stride", "aiocl_spread"
+            more = ", ulong aiocl_spread, long aiocl_start, long aiocl_stride"
+        at = f"{self._function}({self._names}, {index}, aiocl_n, {spread})"
+        return _kernel(template, name, self._declared, more, at)
+
+    def named_in(self, *texts: str) -> list[Argument]:
+        words = set(re.findall(r"\w+", " ".join(texts)))
+        return [argument for argument in self.arguments if argument.name in words]
 
 
-def _values(at: str) -> dict[str, str]:
-    """The value at `i`, and those of eight steps combined in pairs. `at` has {} for the index."""
+def _kernel(template: str, name: str, declared: str, more: str, at: str) -> str:
+    """`at` has {} for the index."""
+    values = {"one": at.format("i"), "eight": eight_steps(at)}
+    return _marked("aiocl", "") + template.format(
+        kernel=name, declared=declared, more=more, **values
+    )
+
+
+def eight_steps(at: str) -> str:
+    """Their values from `i` on, combined in pairs."""
     values = [at.format(f"i + {k} * aiocl_step") for k in range(8)]
     while len(values) > 1:
         values = [f"aiocl_reduce({a}, {b})" for a, b in zip(values[::2], values[1::2], strict=True)]
-    return {"one": at.format("i"), "eight": values[0]}
+    return values[0]
 
 
-def elementwise(operation: Expression, preamble: str) -> str:
+def elementwise(operation: Expression, preamble: str, loop_prep: str, after_loop: str) -> str:
+    """The last two run before and after each element."""
     templates = {EACH: _ELEMENTWISE, SPREADING: _ELEMENTWISE, LOOPING: _LOOP}
     kernels = "".join(operation.kernel(template, name) for name, template in templates.items())
-    return _headed(preamble, operation.function("void", "{", ";}") + kernels)
+    before, after = _marked("loop_prep", loop_prep) + ";{", ";}"
+    if after_loop:
+        before = "\n#undef PYOPENCL_ELWISE_CONTINUE" + before
+        before += "\n#define PYOPENCL_ELWISE_CONTINUE goto aiocl_after"
+        after += " goto aiocl_after; aiocl_after:;" + _marked("after_loop", after_loop) + ";"
+    return headed(preamble, operation.function("void", before, after) + kernels)
+
+
+def for_each_index(kernels: dict[str, tuple[list[str], str]], preamble: str) -> str:
+    """Plain elementwise kernels: by name, the declarations of their arguments and their code."""
+    body = ""
+    for name, (declarations, code) in kernels.items():
+        arguments = arguments_of(name, ", ".join(declarations))
+        operation = Expression(arguments, "operation", code, f"{name}_at")
+        body += operation.function("static void", "{", ";}") + operation.kernel(_ELEMENTWISE, name)
+    return headed(preamble, body)
 
 
 def reduction(
     ctype: str, neutral: str, reduce: str, mapped: Expression, preamble: str, group: int
-) -> str:
-    """The local size must be a power of two, and no more than `group`."""
+) -> tuple[str, list[Argument]]:
+    """The local size must be a power of two, and no more than `group`.
+
+    Also returns the arguments that the first two words use. The final kernel takes them first.
+    """
     # A kernel cannot take a pointer to bool.
     ctype, giving = ("uchar", "return !!(") if ctype == "bool" else (ctype, "return (")
-    final = _REDUCTION.format(
-        kernel=FINAL,
-        declared="global const aiocl_value *aiocl_parts",
-        more="",
-        **_values("aiocl_parts[{}]"),
-    )
+    macros = " ".join(re.findall(r"#\s*define.*", preamble.replace("\\\n", " ")))
+    of_reduce = [each for each in mapped.named_in(reduce, macros) if each.name not in ("a", "b")]
+    of_neutral = mapped.named_in(neutral, macros)
+    shared = [each for each in mapped.arguments if each in of_neutral + of_reduce]
+
+    def function(name: str, label: str, text: str, own: list[str], more: list[Argument]) -> str:
+        declared = [*(f"aiocl_value {each}" for each in own), *(each.declaration for each in more)]
+        passed = ", ".join([*(f"aiocl_{each}" for each in own), *(each.name for each in more)])
+        return (
+            f"aiocl_value {name}_of({', '.join(declared) or 'void'}) {{"
+            f"{giving}{_marked(label, text)}); }}\n"
+            f"#define {name}({', '.join(f'aiocl_{each}' for each in own)}) {name}_of({passed})\n"
+        )
+
+    declared = [*(each.declaration for each in shared), "global const aiocl_value *aiocl_parts"]
     parts = [
         f"#define AIOCL_GROUP {group}",
         _marked("dtype", f"typedef {ctype} aiocl_value;"),
-        "aiocl_value aiocl_neutral(void) {" + giving + _marked("neutral", neutral) + "); }\n",
-        "aiocl_value aiocl_reduce(aiocl_value a, aiocl_value b) {" + giving,
-        _marked("reduce_expr", reduce) + "); }\n",
+        function("aiocl_neutral", "neutral", neutral, [], of_neutral),
+        function("aiocl_reduce", "reduce_expr", reduce, ["a", "b"], of_reduce),
         mapped.function("aiocl_value", giving, ");"),
         mapped.kernel(_REDUCTION, EACH),
         mapped.kernel(_REDUCTION, SPREADING),
-        final,
+        _kernel(_REDUCTION, FINAL, ", ".join(declared), "", "aiocl_parts[{}]"),
     ]
-    return _headed(preamble, "".join(parts))
+    return headed(preamble, "".join(parts)), shared
 
 
-def _headed(preamble: str, body: str) -> str:
+def headed(preamble: str, body: str) -> str:
     is_complex = re.search(r"\bc(float|double)_\w", preamble + body)
     header = "#include <pyopencl-complex.h>\n" if is_complex else ""
     if "pyopencl-complex.h" in preamble:  # It has no guard.

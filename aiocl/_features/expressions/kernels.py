@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from aiocl._api import checks
 from aiocl._api.access import Access, In, check_usable
-from aiocl._api.buffer import Buffer, S
+from aiocl._api.buffer import Buffer, NeedsPacking, Strided
+from aiocl._api.data import S
 from aiocl._api.device import Device
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
@@ -21,7 +22,7 @@ from aiocl._build.preprocess import code_of
 from aiocl._build.signatures import COMPLEX
 from aiocl._commands.transfers import Read
 from aiocl._commands.work import device_of
-from aiocl._core.node import READ, WRITE
+from aiocl._core.node import READ, WRITE, Command
 from aiocl._core.storage import Storage
 from aiocl._driver import arrays, packing
 from aiocl._errors import BuildError
@@ -30,9 +31,14 @@ from aiocl._features.expressions.generation import EACH, FINAL, LOOPING, SPREADI
 from aiocl._features.placing.candidates import Auto, Candidates
 
 if TYPE_CHECKING:
+    import pyopencl.tools
+
     from aiocl._api.runtime import Runtime
 
 Build = Callable[[str], Awaitable[Program]]
+Arguments: TypeAlias = "str | Sequence[str | pyopencl.tools.Argument]"
+Launching = tuple[Launcher | Candidates, tuple[Any, Any, None, tuple[Any, ...]]]
+Span: TypeAlias = "slice | range | None"
 
 _GROUP = 256  # One local size for all lengths, since PoCL compiles anew for each.
 _LOCAL_MEMORY = 16 << 10  # For a group's values. Every device has this much to spare.
@@ -90,8 +96,13 @@ class _Generated:
         self._facts[device] = 1 << (most.bit_length() - 1), sizes
         return self._facts[device]
 
-    def _measure(self, args: tuple[Any, ...], sizes: list[int | None]) -> tuple[int, int]:
-        """The length, and a bit for each buffer of one element that stands for all of it."""
+    def _measure(
+        self, args: tuple[Any, ...], sizes: list[int | None], counts: dict[int, int] | None = None
+    ) -> tuple[int, int]:
+        """The length, and a bit for each buffer of one element that stands for all of it.
+
+        With `counts`, it only checks the types, and notes the length of each buffer there.
+        """
         arguments = self._code.arguments
         if len(args) != len(arguments):
             raise TypeError(
@@ -103,10 +114,12 @@ class _Generated:
             data = args[at]
             if type(data) is not Buffer:
                 data = _buffer_of(data)
+                if type(data) is Strided:
+                    raise NeedsPacking
                 if type(data) is not Buffer:
                     raise TypeError(
-                        f"{self._label(at)} must be a Buffer, not {type(data).__name__}. Make "
-                        "one with rt.array() or rt.empty()."
+                        f"{self._label(at)} must be a Buffer, not {type(data).__name__}. "
+                        f"{checks.way_to_a_buffer(data)}"
                     )
             if at in self._dtypes and data._dtype != self._dtypes[at]:
                 self._check_dtype(at, data._dtype)
@@ -117,7 +130,9 @@ class _Generated:
                     f"byte(s), but the buffer holds {data.size:,} of {data.dtype}."
                 )
             count = nbytes // size
-            if count == 1:
+            if counts is not None:
+                counts[at] = count
+            elif count == 1:
                 reach = self._reaches[at]
                 spread |= reach.own << at
                 stray = at if reach.past_first else stray
@@ -136,6 +151,8 @@ class _Generated:
                 f"{self._label(empty)} is a table with no elements. Pass a longer one."
             )
         if length < 2:
+            if not self._pointers and counts is None:
+                raise ValueError(f"{self._name}: no buffer gives the length. Pass range=.")
             return length, 0
         if stray is not None:
             name = arguments[stray].name
@@ -144,18 +161,63 @@ class _Generated:
                 f"code may reach past it. Write only {name}[0] or {name}[i], or pass a longer one."
             )
         if self._racing is not None:
-            raise ValueError(
-                f"{self._label(self._racing)} is written at [i] and also used elsewhere, so the "
-                "result would depend on the order of the elements. Read from a second argument, "
-                "and pass a copy for that."
-            )
-        for at, other in self._rivals:
-            a, b = args[at], args[other]
-            if (a if type(a) is Buffer else a._data)._storage is (
-                b if type(b) is Buffer else b._data
-            )._storage:
-                self._check_apart(at, other, args)
+            self._refuse_race(self._racing)
+        if self._rivals:
+            self._check_rivals(args)
         return length, spread
+
+    def _measure_span(
+        self, args: tuple[Any, ...], sizes: list[int | None], span: Span, part: Span
+    ) -> tuple[range, int]:
+        """`_measure`, for a call that names its indices. The buffers may differ in length."""
+        counts: dict[int, int] = {}
+        self._measure(args, sizes, counts)
+        indices, spread = self._indices(span, part, counts), 0
+        ends = (indices[0], indices[-1]) if indices else ()
+        for at, count in counts.items():
+            reach = self._reaches[at]
+            if ends and reach.own and count == 1 < max(ends) + 1 and not reach.past_first:
+                spread |= 1 << at
+            elif ends and (
+                not 0 <= min(ends) <= max(ends) < count if reach.own else reach.others and not count
+            ):
+                raise ValueError(
+                    f"{self._label(at)} has {count:,} elements, but i goes from {ends[0]:,} to "
+                    f"{ends[1]:,}."
+                )
+        if len(indices) > 1:
+            # With a step, the elements that are written may lie between those that are read.
+            if self._racing is not None and abs(indices.step) == 1:
+                self._refuse_race(self._racing)
+            self._check_rivals(args)
+        return indices, spread
+
+    def _indices(self, span: Span, part: Span, counts: dict[int, int]) -> range:
+        """As in pyopencl, a slice is of the first buffer."""
+        given = span if part is None else part
+        if not isinstance(given, slice | range) or (span is not None and part is not None):
+            raise TypeError(f"{self._name}: pass one slice object, as either range= or slice=.")
+        if part is not None and counts:
+            first = min(self._sizing)
+            return range(counts[first])[slice(part.start, part.stop, part.step)]
+        if part is not None or given.stop is None:
+            raise ValueError(f"{self._name}: nothing gives the end. Pass range=slice(start, stop).")
+        indices = range(given.start or 0, given.stop, 1 if given.step is None else given.step)
+        if max(abs(indices.start), abs(indices.stop), abs(indices.step)) >= 1 << 62:
+            raise ValueError(f"{self._name}: the numbers in range= must be below 2**62.")
+        return indices
+
+    def _refuse_race(self, at: int) -> NoReturn:
+        raise ValueError(
+            f"{self._label(at)} is written at [i] and also used elsewhere, so the result would "
+            "depend on the order of the elements. Read from a second argument, and pass a copy "
+            "for that."
+        )
+
+    def _check_rivals(self, args: tuple[Any, ...]) -> None:
+        for at, other in self._rivals:
+            if _buffer_of(args[at])._storage is _buffer_of(args[other])._storage:
+                self._check_apart(at, other, args)
 
     def _check_dtype(self, at: int, given: np.dtype[Any]) -> None:
         meant = self._dtypes[at]
@@ -182,17 +244,18 @@ class _Generated:
         group: int,
         args: tuple[Any, ...],
         spread: int,
+        indices: range | None,
         last: tuple[Any, ...] = (),
-    ) -> tuple[Launcher | Candidates, tuple[Any, Any, None, tuple[Any, ...]]]:
+    ) -> Launching:
         """Who launches it, and with what. `args` end with the length."""
         kernel, items = EACH, groups * group
-        if spread:
+        if spread or indices is not None:
             self._check_spread(device, args, spread)
             kernel = SPREADING
         if items > _MOST_ITEMS:
             kernel, items = LOOPING, _MOST_ITEMS
         if kernel is not EACH:
-            args = *args, spread
+            args = *args, spread, *((0, 1) if indices is None else (indices.start, indices.step))
         launcher = self._kernels[kernel]._launcher_for(device)
         return launcher, (_size(items), _size(group), None, args + last)
 
@@ -229,20 +292,51 @@ def _size(items: int) -> tuple[int]:
 class ElementwiseKernel(_Generated):
     """The result of `rt.elementwise`."""
 
-    def __call__(self, device: Device | Auto, *args: Any, wait_for: WaitFor = None) -> Op[None]:
+    def __call__(
+        self,
+        device: Device | Auto,
+        *args: Any,
+        range: Span = None,
+        slice: Span = None,
+        wait_for: WaitFor = None,
+    ) -> Op[None]:
         """Run the operation for each element, on `device` or `rt.auto`.
 
         The buffers that it indexes with `[i]` have the same number of elements, or else one. The
         others are tables, of any length. `const` pointers count as read, and others as read and
         written; `In` and `Out` say otherwise.
+
+        With `range`, a slice object gives the values of `i` instead. `slice` does so too, but is
+        clipped to the first of those buffers, and counts negative numbers from its end.
         """
         runtime = self._runtime
-        group, sizes = self._facts_for(device)
-        length, spread = self._measure(args, sizes)
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
-        launcher, call = self._call(device, -(-length // group), group, (*args, length), spread)
-        node = None if after else launcher.recall(*call)
-        return Op(runtime, node or launcher.launch(*call, after))
+        try:
+            launcher, call = self._prepare(device, range, slice, args)
+        except NeedsPacking:
+            pass
+        else:
+            node = None if after else launcher.recall(*call)
+            return Op(runtime, node or launcher.launch(*call, after))
+        describe = functools.partial(self._describe, device, range, slice)
+        return Op(runtime, runtime._views.through_copies(args, describe, after))
+
+    def _prepare(
+        self, device: Device | Auto, span: Span, part: Span, args: tuple[Any, ...]
+    ) -> Launching:
+        group, sizes = self._facts_for(device)
+        if span is None and part is None:
+            indices, (length, spread) = None, self._measure(args, sizes)
+        else:
+            indices, spread = self._measure_span(args, sizes, span, part)
+            length = len(indices)
+        return self._call(device, -(-length // group), group, (*args, length), spread, indices)
+
+    def _describe(
+        self, device: Device | Auto, span: Span, part: Span, args: tuple[Any, ...]
+    ) -> Command:
+        launcher, call = self._prepare(device, span, part, args)
+        return launcher.describe(*call)
 
 
 class ReductionKernel(_Generated, Generic[S]):
@@ -256,14 +350,19 @@ class ReductionKernel(_Generated, Generic[S]):
         code: Expression,
         dtype: np.dtype[Any],
         takes_dtype: bool,
+        shared: list[generation.Argument],
     ) -> None:
-        """With `takes_dtype`, the user has declared no argument, and so chosen no signedness."""
+        """With `takes_dtype`, the user has declared no argument, and so chosen no signedness.
+
+        The final kernel takes the `shared` arguments too.
+        """
         kernels = {k: program[k].declare(aiocl_out="out") for k in (EACH, SPREADING, FINAL)}
         super().__init__(runtime, name, kernels, code, _group_for(dtype))
         self._dtype = dtype
         if takes_dtype and dtype.kind in "iuf":
             self._dtypes[0] = dtype
-        size = kernels[FINAL]._signature()[0].element_size
+        self._shared = [code.arguments.index(each) for each in shared]
+        size = kernels[FINAL]._signature()[len(shared)].element_size
         if size not in (None, dtype.itemsize):
             raise TypeError(
                 f"{name}: the dtype {dtype} has {dtype.itemsize} bytes, but its type in OpenCL C "
@@ -272,12 +371,24 @@ class ReductionKernel(_Generated, Generic[S]):
 
     @overload
     def __call__(
-        self, device: Device | Auto, *args: Any, out: None = None, wait_for: WaitFor = None
+        self,
+        device: Device | Auto,
+        *args: Any,
+        out: None = None,
+        range: Span = None,
+        slice: Span = None,
+        wait_for: WaitFor = None,
     ) -> Op[S]: ...
 
     @overload
     def __call__(
-        self, device: Device | Auto, *args: Any, out: Buffer[S], wait_for: WaitFor = None
+        self,
+        device: Device | Auto,
+        *args: Any,
+        out: Buffer[S],
+        range: Span = None,
+        slice: Span = None,
+        wait_for: WaitFor = None,
     ) -> Op[None]: ...
 
     def __call__(
@@ -285,6 +396,8 @@ class ReductionKernel(_Generated, Generic[S]):
         device: Device | Auto,
         *args: Any,
         out: Buffer[S] | None = None,
+        range: Span = None,
+        slice: Span = None,
         wait_for: WaitFor = None,
     ) -> Op[Any]:
         """Reduce the buffers on `device` or `rt.auto`. They are as for an elementwise kernel.
@@ -295,29 +408,58 @@ class ReductionKernel(_Generated, Generic[S]):
         runtime, planner = self._runtime, self._runtime._open_engine().planner
         if out is None:
             runtime._recorders.refuse(f"{self._name} without out=", "Pass a buffer of one element.")
-        group, sizes = self._facts_for(device)
-        length, spread = self._measure(args, sizes)
         after = () if wait_for is None else prerequisites(self._name, wait_for, runtime)
         result = self._scratch(1) if out is None else self._checked_out(out)
+        reading, scalar = [], None
+        if out is None:
+            array, flat = packing.empty((1,), self._dtype)
+            use, scalar = (result._storage, 0, flat.size, READ), _Scalar([array])
+            reading.append(Read("read", runtime._engine.host, use, array, flat))
+
+        def describe(args: tuple[Any, ...]) -> list[Command]:
+            return [*self._describe(device, range, slice, args, result), *reading]
+
+        try:
+            commands = describe(args)
+        except NeedsPacking:
+            commands = []
+        if commands:
+            node = planner.submit_all(commands, after, in_turn=True)
+        else:
+            node = runtime._views.through_copies(args, describe, after)
+        node.name = self._name
+        return Op(runtime, node, scalar)
+
+    def _describe(
+        self, device: Device | Auto, span: Span, part: Span, args: tuple[Any, ...], result: Buffer
+    ) -> list[Command]:
+        group, sizes = self._facts_for(device)
+        if span is None and part is None:
+            indices, (length, spread) = None, self._measure(args, sizes)
+        else:
+            indices, spread = self._measure_span(args, sizes, span, part)
+            length = len(indices)
+        shared = [
+            In(_buffer_of(args[at])) if at in self._reaches else args[at] for at in self._shared
+        ]
+        for at in self._shared:
+            if at in self._reaches and not _buffer_of(args[at]).size:
+                raise ValueError(
+                    f"{self._label(at)} is a table with no elements. Pass a longer one."
+                )
         groups = 1
         if length > _FOR_ONE_GROUP * group:
             groups = min(-(-length // (_FOR_EACH_ITEM * group)), _MOST_GROUPS)
         parts = self._scratch(groups) if groups > 1 or _overlaps(result, args) else result
-        launcher, call = self._call(device, groups, group, (*args, length), spread, (parts,))
+        launcher, call = self._call(
+            device, groups, group, (*args, length), spread, indices, (parts,)
+        )
         commands = [launcher.describe(*call)]
         if parts is not result:
-            chosen = runtime._devices[device_of(commands[0]).index]
-            final = self._kernels[FINAL]._launcher_for(chosen)
-            size = _size(group)
-            commands.append(final.describe(size, size, None, (parts, groups, result)))
-        if out is not None:
-            return Op(runtime, planner.submit_all(commands, after, in_turn=True))
-        array, flat = packing.empty((1,), self._dtype)
-        use = result._storage, 0, flat.size, READ
-        commands.append(Read("read", runtime._engine.host, use, array, flat))
-        node = planner.submit_all(commands, after, in_turn=True)
-        node.name = self._name
-        return Op(runtime, node, _Scalar([array]))
+            chosen = self._runtime._devices[device_of(commands[0]).index]
+            final, size = self._kernels[FINAL]._launcher_for(chosen), _size(group)
+            commands.append(final.describe(size, size, None, (*shared, parts, groups, result)))
+        return commands
 
     def _scratch(self, count: int) -> Buffer[Any]:
         storage = Storage(self._runtime._engine.planner, count * self._dtype.itemsize)
@@ -361,12 +503,14 @@ class _Scalar(list[Any]):
 
 
 async def elementwise(
-    runtime: Runtime, build: Build, name: str, arguments: str, operation: str, preamble: str
+    runtime: Runtime, build: Build, name: str, arguments: Arguments, *texts: str
 ) -> ElementwiseKernel:
-    words = {"arguments": arguments, "operation": operation, "preamble": preamble}
+    operation, *others = texts
+    words = {"arguments": (arguments := _declared("elementwise", arguments))}
+    words |= zip(("operation", "preamble", "loop_prep", "after_loop"), texts, strict=True)
     _check_words("elementwise", words | {"name": name})
     code = Expression(generation.arguments_of("elementwise", arguments), "operation", operation)
-    program = await _built(build, generation.elementwise(code, preamble), name, words)
+    program = await _built(build, generation.elementwise(code, *others), name, words)
     kernels = {each: program[each] for each in (EACH, SPREADING, LOOPING)}
     return ElementwiseKernel(runtime, name, kernels, code, _GROUP)
 
@@ -375,11 +519,11 @@ async def reduction(
     runtime: Runtime,
     build: Build,
     name: str,
-    dtype: DTypeLike,
-    neutral: str,
-    reduce_expr: str,
+    dtype: DTypeLike | None,
+    neutral: Any,
+    reduce_expr: Any,
     map_expr: str | None,
-    arguments: str | None,
+    arguments: Arguments | None,
     preamble: str,
 ) -> ReductionKernel[Any]:
     element = checks.dtype_of("reduction", dtype)
@@ -391,17 +535,32 @@ async def reduction(
     takes_dtype = arguments is None
     if arguments is None:
         arguments = f"const {'uchar' if ctype == 'bool' else ctype} *in"
+    arguments = _declared("reduction", arguments)
     _check_words("reduction", {"arguments": arguments, "name": name})
     parsed = generation.arguments_of("reduction", arguments)
     if map_expr is None:
-        map_expr = next(argument.name for argument in parsed if argument.is_pointer) + "[i]"
+        map_expr = next((f"{each.name}[i]" for each in parsed if each.is_pointer), "i")
     words = {"arguments": arguments, "neutral": neutral, "reduce_expr": reduce_expr}
     words |= {"map_expr": map_expr, "preamble": preamble}
     _check_words("reduction", words)
     code = Expression(parsed, "map_expr", map_expr)
-    source = generation.reduction(ctype, neutral, reduce_expr, code, preamble, _group_for(element))
+    source, shared = generation.reduction(
+        ctype, neutral, reduce_expr, code, preamble, _group_for(element)
+    )
     program = await _built(build, source, name, words)
-    return ReductionKernel(runtime, name, program, code, element, takes_dtype)
+    return ReductionKernel(runtime, name, program, code, element, takes_dtype, shared)
+
+
+def _declared(what: str, arguments: Arguments) -> Any:
+    if not isinstance(arguments, list | tuple):
+        return arguments
+    declarations = [arrays.declaration_of(each) or "" for each in arguments]
+    if "" in declarations:
+        raise TypeError(
+            f"{what}: {arguments[declarations.index('')]!r} in arguments is not a str, or a "
+            "VectorArg or ScalarArg of a type that pyopencl knows."
+        )
+    return ", ".join(declarations)
 
 
 def _check_words(what: str, words: dict[str, str]) -> None:

@@ -77,6 +77,9 @@ class Band(Launch):
     def details(self) -> dict[str, object]:
         return {"band": "{}:{}".format(*self._rows)} | super().details()
 
+    def may_be_drawn(self) -> bool:
+        return False
+
     def _second_build(self) -> Node | None:
         return self.build.variant(self.device, self._prelude)
 

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from aiocl._api import checks
-from aiocl._api.buffer import Buffer, Data
+from aiocl._api.buffer import Buffer
+from aiocl._api.data import Data
 from aiocl._api.launcher import Launcher
 from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from aiocl._api import checks
-from aiocl._api.buffer import Data, Image
+from aiocl._api.buffer import Image, NeedsPacking
+from aiocl._api.data import Data
 from aiocl._api.launcher import Launcher
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._api.parameters import DataConverter
@@ -63,26 +65,38 @@ class SplitKernel:
         With `local_size=None`, aiocl picks one local size for all the bands.
         """
         name, runtime = self._kernel.name, self._kernel._runtime
-        engine = runtime._engine
         chosen = runtime._choose(name, None if devices is runtime._auto else devices)  # type: ignore[arg-type]
         if (candidates := self._candidates.get(chosen)) is None:
             candidates = self._candidates[chosen] = self._kernel._candidates(chosen)
-        launcher, launch, entries = candidates.describe_for_any(global_size, local_size, None, args)
         after = prerequisites(name, wait_for, runtime)
+        describe = functools.partial(self._describe, candidates, global_size, local_size)
+        try:
+            commands = describe(args)
+        except NeedsPacking:
+            commands = ()
+        if not commands:
+            return Op(runtime, runtime._views.through_copies(args, describe, after))
+        return Op(runtime, runtime._planner.submit_all(commands, after, in_turn=False))
+
+    def _describe(
+        self, candidates: Candidates, work: Any, group: Any, args: tuple[Any, ...]
+    ) -> Sequence[Command]:
+        runtime = self._kernel._runtime
+        launcher, launch, entries = candidates.describe_for_any(work, group, None, args)
         if not isinstance(launch, Launch):  # It has no work-items.
-            return Op(runtime, engine.planner.submit(launch, after))
+            return [launch]
         split = self._split(launcher, launch, entries, args)
         if split is None:
             self._excuse_one_launch(launch, entries)
-            return Op(runtime, candidates.launch(global_size, local_size, None, args, after))
-        commands: Sequence[Command] = [launch]
+            return [candidates.describe(work, group, None, args)]
         # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
-        if not any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
-            with engine.lock:
-                commands = pieces = cut(runtime._costs, split, entries)
-                if (debugger := runtime._debugger) is not None:
-                    commands = debugger.with_check(split, pieces)
-        return Op(runtime, engine.planner.submit_all(commands, after, in_turn=False))
+        if any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
+            return [launch]
+        with runtime._engine.lock:
+            pieces = cut(runtime._costs, split, entries)
+            return (
+                pieces if runtime._debugger is None else runtime._debugger.with_check(split, pieces)
+            )
 
     def _split(
         self, launcher: Launcher, launch: Launch, entries: list[Entry], args: tuple[Any, ...]

@@ -7,8 +7,8 @@ own, whose arguments are set once, and only the first and the last have an event
   kernel and size share a learnt time. Until that is known, each goes alone. Their numbers or
   their data may make them differ, so those of a batch that takes far too long get a time each.
 - A launch that needs copies made for it, of an image or of an unaligned view, always goes alone,
-  as the ordinary command that it is. So does a fill that takes several commands, and every step
-  while its buffers are paged.
+  as the ordinary command that it is. So do a call, a fill that takes several commands, an array
+  expression until it is built, and every step while its buffers are paged.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 from aiocl._commands.compute import Computed, Copy, Fill
 from aiocl._commands.device_state import DeviceState
 from aiocl._commands.entry import Entry
-from aiocl._commands.launch import Launch
+from aiocl._commands.launch import Launch, Pending
 from aiocl._commands.work import device_of
 from aiocl._core.node import Command, Node
 from aiocl._core.pace import UNKNOWN, Pace, share
@@ -41,19 +41,31 @@ _SPARE_BATCHES = 32
 
 
 class Step:
-    __slots__ = ("_borrowed", "_bound_in", "_lender", "arguments", "command", "halves", "pace")
+    __slots__ = (
+        "_borrowed",
+        "_bound_in",
+        "_lender",
+        "arguments",
+        "batched",
+        "command",
+        "halves",
+        "pace",
+    )
 
     def __init__(self, command: Command, pace: Pace) -> None:
         self.pace = pace
         self.command = command
-        self.halves = 1 if isinstance(command, Launch) else 2
+        self.batched = command  # What stands for it in a batch.
+        self.halves = 1 if isinstance(command, Launch | Pending) else 2
         self.arguments: bare.Arguments = ()  # Of a launch that has been bound.
         self._borrowed: Entry | None = None
         self._lender: Entry
         self._bound_in = -1
 
     def joins_batches(self) -> bool:
-        launch = self.command
+        if isinstance(self.batched, Pending):
+            self.batched = self.batched.as_launch() or self.batched
+        launch = self.batched
         if self._borrowed is not None or type(launch) is Copy:
             return True
         if type(launch) is Fill:
@@ -69,7 +81,7 @@ class Step:
 
     def bind(self, node: Node, queue: bare.Queue) -> None:
         """Give its buffers memory, and set a launch's arguments unless that is where it was."""
-        launch, memory = self.command, device_of(self.command).memory
+        launch, memory = self.batched, device_of(self.command).memory
         for storage, lo, _, _ in launch.uses:
             memory.block_of(storage, node, lo)
         if not isinstance(launch, Launch) or self._bound_in == memory.generation:
@@ -126,7 +138,7 @@ class Batch(Computed):
         self.timeline = device.compute
         self.pace = steps[0].pace if len(steps) == 1 else _Together(steps)
         self._steps = steps
-        self._launches = sum(isinstance(step.command, Launch) for step in steps)
+        self._launches = sum(isinstance(step.batched, Launch) for step in steps)
         self._bare_queue = queue
         self._bound_in = -1
         # The steps between the first and the last: launches in a row, and fills and copies.
@@ -193,6 +205,8 @@ def _end_of(queue: api.Queue) -> api.Event | None:
 def _kind_of(command: Command) -> object:
     if isinstance(command, Launch):
         return command.entry, command.sizes
+    if isinstance(command, Pending):
+        return command.pace
     return type(command), command.device, sum(hi - lo for _, lo, hi, _ in command.uses)
 
 

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 from aiocl._commands.compute import Copy, Fill, Idle
+from aiocl._commands.foreign import Call
 from aiocl._commands.transfers import Write
-from aiocl._core.node import RETIRED, Command, Node
+from aiocl._core.node import RETIRED, WRITE, Command, Node
+from aiocl._core.storage import Storage
 from aiocl._runtime.engine import Engine
 
 RECORDED = Command("recorded")
@@ -20,13 +22,14 @@ _entered: ContextVar[tuple[Tape, ...]] = ContextVar("aiocl.tapes", default=())  
 class Tape:
     def __init__(self) -> None:
         self.commands: list[Command] = []
+        self.writers: dict[Storage, object] = {}  # The device that last wrote to each.
         self.is_empty = True  # It has seen no call, not even one on no elements.
 
     def add(self, commands: Sequence[Command], wait_for: Sequence[object]) -> Node:
         """Returns a node that stands for them, and is in no graph."""
         for command in commands:
             if not _can_be_repeated(command):
-                raise _refusal("call" if command.kind == "call" else command.name, None)
+                raise _refusal(command.name, None)
         # Within a recording, buffers give all the order that could matter.
         if not all(isinstance(each, Node) and is_recorded(each) for each in wait_for):
             raise ValueError(
@@ -34,6 +37,10 @@ class Tape:
                 "Pass it to replay()."
             )
         self.commands += [command for command in commands if command.kind != "join"]
+        for command in commands:
+            self.writers |= {use[0]: command.device for use in command.uses if use[3] & WRITE}
+            if isinstance(command, Call):
+                command.result = None
         self.is_empty = False
         node = Node(commands[0])
         node.command, node.state = RECORDED, RETIRED
@@ -42,12 +49,12 @@ class Tape:
 
 def _can_be_repeated(command: Command) -> bool:
     is_fill = isinstance(command, Fill) or (type(command) is Write and command.name == "fill")
-    return is_fill or isinstance(command, Copy | Idle) or command.kind == "kernel"
+    return is_fill or isinstance(command, Copy | Idle) or command.kind in ("kernel", "call")
 
 
 def _refusal(what: str, remedy: str | None) -> ValueError:
     return ValueError(
-        f"{what} cannot be recorded: a replay repeats only launches, fills and copies. "
+        f"{what} cannot be recorded: a replay repeats only launches, calls, fills and copies. "
         f"{remedy or 'Do it before or after the block.'}"
     )
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Recording:
-    """The launches, fills and copies of a `with rt.record()` block. It keeps their buffers alive.
+    """The work of a `with rt.record()` block. It keeps its buffers alive.
 
     Numbers, views and the choices of `rt.auto` stay as they were recorded.
     """
@@ -56,6 +56,7 @@ class Recording:
         if error is None:
             self._script = Script(tape.commands)
         tape.commands.clear()
+        tape.writers.clear()
 
     def replay(self, repeat: Integer = 1, *, wait_for: WaitFor = None) -> Op[None]:
         """Run the recorded calls `repeat` times, as one Op that is ordered as they would be.

@@ -1,0 +1,1 @@
+"""NumPy's operators, functions and reductions on Buffers, and strided views."""

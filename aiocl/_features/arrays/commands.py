@@ -1,0 +1,153 @@
+"""The launch of an array expression, whose program is built in the background."""
+
+from __future__ import annotations
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from aiocl._build.scan import Source
+from aiocl._commands.builds import Builds
+from aiocl._commands.device_state import DeviceState
+from aiocl._commands.launch import Launch, Pending
+from aiocl._core.node import READ, READ_WRITE, WRITE, Command, Node, Use
+from aiocl._core.pace import UNKNOWN, Pace
+from aiocl._core.queued import Detour
+from aiocl._core.storage import Storage
+from aiocl._core.timeline import Timeline
+from aiocl._driver import api
+from aiocl._driver.quirks import exact_division_flags
+from aiocl._errors import copy_error
+from aiocl._features.arrays.sweeps import GROUP, Origins, Sweep
+
+_pack_origins = struct.Struct("=4q").pack
+
+
+class Program:
+    """One text on one device. Make it under the lock."""
+
+    def __init__(self, builds: Builds, device: DeviceState, text: str) -> None:
+        self.device = device
+        self.build = builds.get(
+            [device], Source(text, [], {}), exact_division_flags(device.hardware)
+        )
+        # By kernel and size.
+        self.paces: dict[object, Pace] = defaultdict(lambda: Pace(UNKNOWN, depth=1))
+
+
+class Call:
+    """What is prepared for launching one sweep of one program."""
+
+    __slots__ = ("entry", "pace", "program", "sizes", "sweep", "values")
+
+    def __init__(self, program: Program, sweep: Sweep) -> None:
+        self.program = program
+        self.sweep = sweep
+        self.pace = program.paces[sweep.kernel, sweep.size_class]
+        self.entry: Any = None  # Until the program is built.
+
+    def prepare(self) -> None:
+        device, build = self.program.device, self.program.build
+        if (node := build.node(device.graph)) is not None:
+            raise Detour(lambda waiting: device.graph.wait_for(waiting, (node,)))
+        if build.error is not None:
+            raise copy_error(build.error)
+        entry = build.entries[device][self.sweep.kernel]
+        group = 1 << (min(entry.limits.group_size, GROUP).bit_length() - 1)
+        items, self.values = self.sweep.call(group)
+        self.entry, self.sizes = entry, ((items,), (group,), None)
+
+
+class Generated(Pending):
+    """It takes whole blocks, and finds its elements by their origins. So no view costs a copy."""
+
+    __slots__ = ("_call", "_numbers", "_origins", "_storages", "copied")
+
+    def __init__(
+        self,
+        name: str,
+        call: Call,
+        storages: Sequence[Storage],
+        origins: Origins,
+        numbers: Sequence[bytes] = (),
+    ) -> None:
+        """The last of `storages` is written. That range is an input's, or else overlaps none."""
+        self.name = name
+        self.device = device = call.program.device
+        self.timeline = device.compute
+        self.pace = call.pace
+        self.copied = 0  # The bytes of a view that it packs for a kernel or a call.
+        self._call = call
+        self._storages = storages
+        self._origins = origins
+        self._numbers = numbers
+        sweep = call.sweep
+        uses: list[Use] = []
+        for storage, origin, itemsize, (lo, hi) in zip(
+            storages, origins, sweep.itemsizes, sweep.spans, strict=False
+        ):
+            uses.append((storage, origin * itemsize + lo, origin * itemsize + hi, READ))
+        written = uses.pop()
+        keeps = sweep.leaves_gaps or written in uses or (len(storages) < 4 and origins[3])
+        self.uses = [use for use in dict.fromkeys(uses) if use != written]
+        self.uses.append((*written[:3], READ_WRITE if keeps else WRITE))
+
+    def details(self) -> dict[str, object]:
+        return {}
+
+    def way_to_need_less(self) -> str:
+        return "Work on fewer rows at a time"
+
+    def parts(self, nbytes: int) -> Iterator[Command]:
+        def is_too_large(sweep: Sweep) -> bool:
+            sizes = [hi - lo for lo, hi in sweep.spans]
+            return max(sizes) > nbytes or sum(sizes) > 2 * nbytes
+
+        copied = self.copied
+        for sweep, origins in self._call.sweep.pieces(self._origins, is_too_large):
+            call = Call(self._call.program, sweep)
+            part = Generated(self.name, call, self._storages, origins, self._numbers)
+            part.copied, copied = copied, 0
+            yield part
+
+    def as_launch(self) -> Launch | None:
+        call, build = self._call, self._call.program.build
+        if build.unfinished or build.error is not None or self.copied:
+            return None
+        call.prepare()
+        values = [*self._storages, *self._numbers, _pack_origins(*self._origins), *call.values]
+        return Launch(self.name, build, call.entry, call.sizes, self.uses, values, ())
+
+    def submit(self, node: Node, timeline: Timeline) -> api.Event:
+        call, device, origins = self._call, self.device, self._origins
+        if call.entry is None:
+            call.prepare()
+        kernel, memory, at = call.entry.kernels[call.entry.name], device.memory, 0
+        for storage in self._storages:
+            block = storage.blocks.get(memory)
+            if block is None:
+                itemsize = call.sweep.itemsizes[at]
+                block = memory.block_of(storage, node, origins[at] * itemsize)
+                if block.lo:
+                    origins = *origins[:at], origins[at] - block.lo // itemsize, *origins[at + 1 :]
+            api.set_object(kernel, at, block.mem)
+            at += 1
+        block.image_is_current = False  # type: ignore[union-attr]
+        for value in (*self._numbers, _pack_origins(*origins), *call.values):
+            api.set_bytes(kernel, at, value)
+            at += 1
+        event = api.launch(timeline.queue, kernel, *call.sizes)
+        counters = device.counters
+        counters.kernels += 1
+        if self.copied:
+            counters.view_copies += 1
+            counters.view_copy_bytes += self.copied
+        return event
+
+
+class Accumulating(Generated):
+    """The first stage of a reduction. Its parts add to each other's results."""
+
+    __slots__ = ()
+    is_series: ClassVar[bool] = True
