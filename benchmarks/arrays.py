@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 from pyopencl import array as cl_array
+from pyopencl import tools
 
 import aiocl
 from benchmarks.everyday import Everyday, repeated
@@ -32,6 +34,10 @@ LARGE: dict[str, Callable[[Any, Any], object]] = {
 
 
 class Arrays(Everyday):
+    @functools.cached_property
+    def pool(self) -> tools.MemoryPool:
+        return tools.MemoryPool(tools.ImmediateAllocator(self.raw.queue))
+
     async def small(self, count: int = 1000) -> None:
         rt, queue, cupy = self.rt, self.raw.queue, cupy_for(self.device.cl)
 
@@ -40,13 +46,20 @@ class Arrays(Everyday):
 
         host = np.ones(1024, "float32")
         theirs = axpy(cl_array.to_device(queue, host), cl_array.to_device(queue, host))
+        pooled = axpy(*(cl_array.to_device(queue, host, self.pool) for _ in range(2)))
         ways = {
             "aiocl": repeated(axpy(rt.array(host), rt.array(host)), count, rt.finish),
+            "pyopencl.array, pooled": repeated(pooled, count, queue.finish),
             "pyopencl.array": repeated(theirs, count, queue.finish),
         }
         if cupy is not None:
             ways["CuPy"] = repeated(axpy(cupy.array(host), cupy.array(host)), count, cupy.finish)
-        await self.against("a * x + y on 4 KiB", ways, count, {"pyopencl.array": 0.6, "CuPy": 1.5})
+        await self.against(
+            "a * x + y on 4 KiB",
+            ways,
+            count,
+            {"pyopencl.array, pooled": 0.6, "pyopencl.array": 0.6, "CuPy": 1.5},
+        )
 
     async def large(self) -> None:
         """On a CPU, the rival is NumPy."""
@@ -92,7 +105,9 @@ class Arrays(Everyday):
         improve = iteration(self.device, *map(rt.array, hosts))
         with rt.record() as step:
             improve()
-        observed, transfer, estimate = (cl_array.to_device(queue, host) for host in hosts)
+        observed, transfer, estimate = (
+            cl_array.to_device(queue, host, self.pool) for host in hosts
+        )
 
         def blurred(planes: Any) -> Any:
             spectrum = planes.astype(np.complex64)

@@ -77,6 +77,30 @@ async def test_with_another_queue_about_the_inputs_are_complete(brief, rt, progr
     assert seen == [(k, 0) for k in range(10)]
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+async def test_a_queue_that_is_made_within_a_trip_finds_the_inputs_complete(
+    brief, rt, program, gates, keeps
+):
+    device, kept, seen, armed = rt.devices[0], [], [], []
+
+    def through_a_new_queue(x):
+        kept.append(cl.CommandQueue(device.context, device.cl))
+        seen.append(x.get(kept[-1] if keeps else kept.pop())[0])
+
+    def look(queue, x):
+        if armed and armed.pop():
+            through_a_new_queue(x)
+
+    _, x = await warmed(rt, program, look)
+    armed += [True, False]
+    device.call(look, x, wait_for=gates.new())
+    program.spin(device, (1,), None, x, 20_000_000)
+    device.call(look, x)
+    gates.open()
+    await rt.finish()
+    assert seen == [1]
+
+
 async def test_a_function_that_blocks_keeps_nothing_else_waiting(brief, rt, program, gates):
     go_on, blocks = threading.Event(), []
 

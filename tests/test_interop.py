@@ -177,8 +177,11 @@ LIBRARIES = """
 import logging, numpy as np, pyopencl as cl, aiocl
 from scipy import ndimage
 logging.disable()
+from silx.opencl import ocl
 device = aiocl.find_devices()[0]
 platform = cl.get_platforms().index(device.platform)
+for at, each in enumerate(ocl.platforms):  # silx goes by names, which two PoCLs share.
+    each.name += "" if at == platform else " (unused)"
 """
 CONVOLVING = """
 import gputools
@@ -190,11 +193,11 @@ host, weights = rng.random((64, 96), "float32"), np.ones((3, 3), "float32") / 9
 with aiocl.Runtime(gputools.get_device().queue) as rt:
     device, h = rt.devices[0], rt.array(weights)
     options = {"dont_use_textures": True}
-    silx = Convolution(host.shape, weights, None, "constant", device.context, extra_options=options)
-    for library in (
-        lambda queue, x, h, y: gputools.convolve(x, h, res_g=y) is None,
-        lambda queue, x, h, y: silx(x, output=y) is None,
-    ):
+    silx = Convolution(host.shape, weights, None, "reflect", device.context, extra_options=options)
+    for mode, library in {
+        "constant": lambda queue, x, h, y: gputools.convolve(x, h, res_g=y) is None,
+        "reflect": lambda queue, x, h, y: silx(x, output=y) is None,
+    }.items():
         x, y, expected = rt.array(host), rt.empty_like(host), host
 
         def step():
@@ -206,7 +209,7 @@ with aiocl.Runtime(gputools.get_device().queue) as rt:
         step()
         recording.replay(5)
         for _ in range(6):
-            expected = ndimage.convolve(expected + 1, weights, mode="constant")[::-1]
+            expected = ndimage.convolve(expected + 1, weights, mode=mode)[::-1]
         np.testing.assert_allclose(x.get(), expected, rtol=1e-5)
 """
 DEFINITIONS = """

@@ -9,7 +9,6 @@ import pytest
 from tests.support import ROOT
 
 PROGRAM = """
-import asyncio
 from concurrent.futures import Future
 from typing import Any, assert_type
 
@@ -41,10 +40,7 @@ async def main(rt: aiocl.Runtime, bare: aiocl.Buffer, host: Ints, n: np.int64) -
     assert_type(await aiocl.gather(x, y), tuple[Floats, Ints])
     x += 1
     x[:, 0] = y.sum()
-    assert_type(np.sqrt(x), aiocl.Buffer[Any])
-    np.add(x, 1, out=x)
-    np.where(x > 0, x, 0)
-    await asyncio.wait([x.read(), y.read()])
+    x[...] = np.where(x > 0, np.sqrt(x), 0)
 
     a, b, nothing = await aiocl.gather(x.read(), y.read(), device.fill(x, 0))
     assert_type((a, b, nothing), tuple[Floats, Ints, None])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
@@ -186,7 +187,7 @@ class Device:
         and must not call aiocl. The Op is done when all that `fn` enqueued is, and its result
         is `fn`'s. In a recording, `fn` is called in each round of a replay.
         """
-        if not callable(fn) or inspect.iscoroutinefunction(fn):
+        if not callable(fn) or _is_async(fn):
             raise TypeError(f"call: fn must be a plain function fn(queue, *args), not {fn!r}.")
         result: list[Any] = []
         values = *args, *kwargs.values()
@@ -241,6 +242,12 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.kind}{', lost' if self.lost else ''})>"
+
+
+def _is_async(fn: Any) -> bool:
+    """`inspect` takes as long as a launch, above all for an object with `__call__`."""
+    may_be = hasattr(fn, "__code__") or isinstance(fn, functools.partial)
+    return may_be and inspect.iscoroutinefunction(fn)
 
 
 def _converted(guess: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

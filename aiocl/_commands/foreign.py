@@ -7,8 +7,8 @@ A function runs in its device's call thread, and enqueues on the call queue. Tha
 2. When the function has returned, the call is submitted to the call timeline like any command. Held
    commands of the device that wait only for that timeline are *drawn* onto it, and follow by queue
    order. A command that is not drawn starts in the usual way, once its prerequisites are over.
-3. A call is drawn only if its function is sure to use the call queue alone. Otherwise its inputs
-   are complete before it starts, and the thread waits for all the queues of the context.
+3. A function may use another queue of the context. If there is one, its inputs are complete before
+   it starts, and the thread waits for that queue afterwards.
 4. No other thread enqueues on the call queue, so a function that blocks keeps no launch waiting.
 """
 
@@ -141,7 +141,7 @@ class Caller:
                 device.refuse(node, api.code_of(error))
             return False
         self._graph.submitted(node)
-        self._next = _Execution(node, device, binding, memories)
+        self._next = _Execution(node, device, binding, memories, is_drawn)
         return True
 
     def _travel(self) -> None:
@@ -152,22 +152,27 @@ class Caller:
             self._next = None
             while line.inflight and (line.count >= line.limit or line.load >= line.window):
                 self._wait_for_oldest()
-            run.invoke()
-            if run.is_plain and run.mark():
-                with self._lock:
-                    if self.device.lost or progress.is_stopped:
-                        run.is_plain = False
-                    else:
-                        self._go_on(run)
-            if not run.is_plain:
-                run.finish()
+            if run.is_drawn and run.needs_its_inputs():
+                self._drain()
+            if not any(source.failure for source in run.node.sources):
+                run.invoke(line.inflight[-1:] if run.is_drawn else ())
+            if not (run.enclose() and self._go_on(run)):
+                run.wait()
                 self._drain()
                 progress.deliver(self._conclude, run)
             del run
         if not self._drain(self._end_trip):
             progress.deliver(self._end_trip)
 
-    def _go_on(self, run: _Execution) -> None:
+    def _go_on(self, run: _Execution) -> bool:
+        """The call thread. Returns False if the timeline takes nothing any more."""
+        with self._lock:
+            if self.device.lost or self._progress.is_stopped:
+                return False
+            self._submit(run)
+        return True
+
+    def _submit(self, run: _Execution) -> None:
         """Rule 2."""
         node, line, calls = run.node, self._line, self.device.calls
         call = run.call
@@ -201,7 +206,7 @@ class Caller:
                 if command.device is not self.device or not self._could_follow(node):
                     continue
                 if isinstance(command, Call):
-                    follower = follower or (node if self._keeps_to_its_queue(command) else None)
+                    follower = follower or node
                 elif isinstance(command, Computed) and command.may_be_drawn():
                     if line.load >= line.window or line.count >= line.limit + FEW:
                         return follower
@@ -222,11 +227,6 @@ class Caller:
             if source.failure or (source.timeline is not self._line and source.state != RETIRED):
                 return False
         return True
-
-    def _keeps_to_its_queue(self, call: Call) -> bool:
-        """Rule 3."""
-        is_known = call.kind == "call" and not queues.may_be_made_by(call.function_kind)
-        return is_known and not queues.beside(self.device.call_queue, self.device.context.raw)
 
     def _wait_for_oldest(self, then: Callable[[], None] | None = None) -> bool:
         """The call thread. If that empties the timeline, it calls `then` and returns True."""
@@ -293,14 +293,19 @@ class _Execution:
     """
 
     def __init__(
-        self, node: Node, device: DeviceState, binding: Binding, memories: list[api.Memory]
+        self,
+        node: Node,
+        device: DeviceState,
+        binding: Binding,
+        memories: list[api.Memory],
+        is_drawn: bool,
     ) -> None:
         self.node = node
         self.call: Call = node.command  # type: ignore[assignment]
         self.events: list[api.Event] = []  # Of the call queue.
         self.raised: BaseException | None = None
         self.status = self.began = 0
-        self.is_plain = False  # It has returned, and all its work is in the call queue.
+        self.is_drawn = is_drawn
         self._device = device
         self._binding = binding
         self._memories = memories
@@ -309,22 +314,34 @@ class _Execution:
         self._own_arrays: list[arrays.Array] = []
         self._new_queues: list[object] = []
 
-    def invoke(self) -> None:
+    def needs_its_inputs(self) -> bool:
+        """Rule 3."""
+        return self.call.kind != "call" or bool(self._other_queues())
+
+    def _other_queues(self) -> list[api.Queue]:
+        return queues.beside(self._device.call_queue, self._device.context.raw)
+
+    def invoke(self, ahead: Sequence[Node]) -> None:
+        """`ahead` has the newest command that it follows, unless that is retired."""
+        call = self.call
+
         def run() -> object:
-            return self.call.function(self._device.call_queue, *self._args, **self._kwargs)
+            return call.function(self._device.call_queue, *self._args, **self._kwargs)
 
         self.began = perf_counter_ns()
         try:
             self._prepare()
-            if self.call.kind != "call":  # The function is aiocl's own.
+            if call.kind != "call":  # The function is aiocl's own.
                 run()
                 return
-            (self.call.result if self.call.result is not None else []).append(
-                queues.watching(self.call.function_kind, run, self._new_queues)
-            )
-            self.is_plain = True
+            inputs = next((node.event for node in ahead if api.status_of(node.event) > 0), None)
+            result = queues.watching(call.function_kind, run, self._new_queues, inputs)
+            if call.result is not None:
+                call.result.append(result)
         except BaseException as error:
             self.raised = error
+        finally:
+            ahead, call = (), None  # type: ignore[assignment]
 
     def _prepare(self) -> None:
         context, queue = self._device.context.raw, self._device.call_queue
@@ -344,52 +361,46 @@ class _Execution:
             api.flush(queue)
             wait_quietly(self.events[-1], self._device.quirks.wait_after)
 
-    def _events_of_arrays(self) -> list[api.Event]:
-        given = (*self._args, *self._kwargs.values())
-        return [event for arg in given if isinstance(arg, arrays.Array) for event in arg.events]
+    def enclose(self) -> bool:
+        """End its work with a marker. Returns whether all has gone well so far.
 
-    def mark(self) -> bool:
-        """End its work with a marker, unless that turns out not to be plain."""
-        queue, theirs = self._device.call_queue, self._events_of_arrays()
+        Even after an exception, what the function enqueued must end before the memory is anyone
+        else's. That may be in any queue of the context, or one that an array names.
+        """
+        queue, after = self._device.call_queue, self._device.quirks.wait_after
         try:
-            self.is_plain = not queues.beside(queue, self._device.context.raw) and all(
-                event.command_queue == queue for event in theirs
-            )
-            if self.is_plain:
-                self._binding.copy_out(queue, theirs)
-                self.events += [*theirs, api.marker(queue)]
-                api.flush(queue)
-        except api.Error as error:
-            self.is_plain, self.status = False, api.code_of(error)
-        return self.is_plain
-
-    def finish(self) -> None:
-        """Even after an exception, what the function enqueued must end before the memory is
-        anyone else's. That may be in any queue of the context, or one that an array names."""
-        queue, after, status = self._device.call_queue, self._device.quirks.wait_after, self.status
-        try:
-            theirs = self._events_of_arrays()
-            for event in theirs:
-                api.flush_queue_of(event)
+            elsewhere: list[api.Event] = []
+            for arg in (*self._args, *self._kwargs.values()):
+                for event in arg.events if isinstance(arg, arrays.Array) else ():
+                    # The queue of an event that is over may be gone.
+                    is_ours = api.query(event, api.STATUS) <= 0 or event.command_queue == queue
+                    (self.events if is_ours else elsewhere).append(event)
             if self.call.kind == "call":
-                for other in queues.beside(queue, self._device.context.raw):
-                    theirs.append(api.marker(other))
-                    api.flush(other)
-            if self.raised is None and not status and self._binding.has_copies():
-                status = min((wait_quietly(event, after) for event in theirs), default=0)
+                elsewhere += map(api.marker, self._other_queues())
+            if elsewhere:
+                api.flush(queue)
+                for event in elsewhere:
+                    api.flush_queue_of(event)
+                self.status = min(wait_quietly(event, after) for event in elsewhere)
+            if self.raised is None and not self.status:
                 self._binding.copy_out(queue, self.events)
+        except api.Error as error:
+            self.status = api.code_of(error)
+        try:
             self.events.append(api.marker(queue))
             api.flush(queue)
-            # The marker first, so that the thread usually sleeps only once.
-            for event in reversed(theirs + self.events):
-                status = min(status, wait_quietly(event, after))
         except api.Error as error:
-            status = api.code_of(error)
-        if api.is_vague(status):
-            self._device.check_up(queue)
+            self.status = api.code_of(error)
+        return self.raised is None and not self.status and self.call.kind == "call"
+
+    def wait(self) -> None:
+        # The marker first, so that the thread usually sleeps only once.
+        for event in reversed(self.events):
+            self.status = min(self.status, wait_quietly(event, self._device.quirks.wait_after))
+        if api.is_vague(self.status):
+            self._device.check_up(self._device.call_queue)
         for array in self._own_arrays if self.raised is not None else ():
             arrays.detach(array)
-        self.status = status
 
     def let_go(self) -> Callable[[], None]:
         """The function and its arguments are the user's, and may have finalisers. So they are kept

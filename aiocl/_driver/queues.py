@@ -19,10 +19,12 @@ from typing import Any, TypeVar
 import pyopencl as cl
 
 from aiocl._driver import api
+from aiocl._driver.threads import wait_quietly
 
 T = TypeVar("T")
 
 _ATTRIBUTE = "_aiocl_handle"
+_PATIENCE = 0.1  # Seconds of polling, before the driver's own wait.
 
 
 class _Handle:
@@ -39,7 +41,7 @@ _shared: weakref.WeakSet[_Handle] = weakref.WeakSet()  # Those that have a queue
 _lock = threading.RLock()
 _unexplained = -1  # The references to the class that were no queues, at the last search.
 _newest: list[object] = [_Handle]  # Made at the last search. `gc.freeze()` hides it, as any queue.
-# Whether each kind of function, in its first call, made a queue or ran code that could.
+# Whether each kind of function has made a queue. It is missing while that is in doubt.
 _makes_queues: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -59,39 +61,45 @@ def beside(queue: api.Queue, context: api.Context) -> list[api.Queue]:
         return [h.queue for h in _shared if h.context == mine and h.queue and h.queue != queue]
 
 
-def may_be_made_by(kind: Hashable) -> bool:
-    return _makes_queues.get(kind, True)
-
-
-def watching(kind: Hashable, function: Callable[[], T], kept: list[object]) -> T:
-    """Call it, and add the queues that it makes to `kept`, for `beside` to find them.
+def watching(
+    kind: Hashable, function: Callable[[], T], kept: list[object], inputs: api.Event | None
+) -> T:
+    """Call it, and add the queues that it makes to `kept`, for `beside` to find them. It gets to
+    use a new queue only once the event of its `inputs` is over.
 
     A queue may be released while its work goes on, and then nothing can wait for that. Only a
-    profiling hook can step in before. That is slow, so it is used in a function's first call,
-    and after that only if that call made a queue or ran code that names their class.
+    profiling hook can step in before. That is slow. So it is used while the inputs are on their
+    way, and otherwise only until a call of the function has neither made a queue nor named
+    their class.
     """
-    if not may_be_made_by(kind):
+    is_suspect = _makes_queues.get(kind) is not False
+    if not is_suspect and inputs is None:
         return function()
     with _lock:
         _search()
     count, former = sys.getrefcount(api.Queue), sys.getprofile()
-    names_the_class = False
+    names_the_class, steps = False, 0
 
     def look(frame: FrameType, event: str, _: object) -> None:
-        nonlocal count, names_the_class
+        nonlocal count, names_the_class, steps
         if event == "call" and "CommandQueue" in frame.f_code.co_names:
             names_the_class |= not str(frame.f_globals.get("__name__")).startswith("pyopencl")
         if sys.getrefcount(api.Queue) != count:
             with _lock:
                 kept.extend(_search())
             count = sys.getrefcount(api.Queue)
+            if kept and inputs is not None:
+                wait_quietly(inputs, _PATIENCE)
+        elif not (is_suspect or kept or (steps := steps + 1) % 16 or api.status_of(inputs) > 0):  # type: ignore[arg-type]
+            sys.setprofile(former)
 
     sys.setprofile(look)
     try:
         result = function()
     finally:
         sys.setprofile(former)
-    _makes_queues.setdefault(kind, names_the_class or bool(kept))
+    if kept or not (names_the_class or kind in _makes_queues):
+        _makes_queues[kind] = bool(kept)
     return result
 
 

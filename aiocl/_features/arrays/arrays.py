@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -59,11 +60,12 @@ class Arrays:
     ) -> Buffer:
         """One of `FUNCTIONS`. Returns NotImplemented if an operand is no array and no number."""
         key: list[object] = [name, dtype, casting]
-        buffers, values = [], []
+        buffers, storages, values = [], [], []  # It lists the storages of whole buffers only.
         for each in operands:
             if type(each) is Buffer and each._whole is not None:
                 key += each._whole, each._shape
                 buffers.append(each)
+                storages.append(each._storage)
             elif type(each) in _NUMBERS:
                 key.append(type(each))
                 values.append(each)
@@ -80,24 +82,30 @@ class Arrays:
             if name == "power":
                 _check_exponent(operands[1], plan.dtype)
             try:
-                values = [pack(value) for pack, value in zip(plan.packers, values, strict=True)]
+                values = [*map(operator.call, plan.packers, values)]
             except OverflowError:
-                if name not in COMPARISONS or buffers[0]._dtype.kind not in "iu":
+                if name not in COMPARISONS or not buffers or buffers[0]._dtype.kind not in "iu":
                     raise
                 return self._compare_beyond(name, operands, out)
+        device = self.homes.only or self.homes.choose(name, buffers or [out], plan.needs_doubles)
         if out is None:
-            out = self.new(plan.shape, plan.dtype, plan.nbytes)
-        elif _is_in_the_way(out, buffers):
-            between = self.new(plan.shape, plan.dtype, plan.nbytes)
+            storage = Storage(self._planner, plan.nbytes)
+            result: Buffer = Buffer(self._runtime, storage, plan.shape, plan.dtype, 0, plan.nbytes)
+        else:
+            result = out
+        if out is not None and _is_in_the_way(out, buffers):
+            between = self.like(out)
             plan = plans.for_function(name, operands, between, dtype, casting)
-            device = self.homes.choose(name, buffers, plan.needs_doubles)
             first = self.commands(name, plan, device, [*buffers, between], values)
             self.submit(first + self.copying(device, out, between))
-            return out  # type: ignore[no-any-return]
-        device = self.homes.choose(name, buffers or [out], plan.needs_doubles)
-        buffers.append(out)
-        self.submit(self.commands(name, plan, device, buffers, values))
-        return out  # type: ignore[no-any-return]
+            return result
+        call = plan.calls.get(device)
+        if call and call.entry and len(storages) == len(buffers) and result._whole is not None:
+            storages.append(result._storage)
+            call.enqueue(self._planner, storages, values)
+        else:
+            self.submit(self.commands(name, plan, device, [*buffers, result], values))
+        return result
 
     def _apply_to_others(
         self, name: str, operands: Sequence[Any], out: Any, *options: Any
@@ -233,11 +241,11 @@ class Arrays:
             return [Idle(name, device)]
         call = plan.calls.get(device)
         if call is None or call.program.build.error is not None:
-            call = plan.calls[device] = Call(self._program(device, plan.text), sweep)
+            call = plan.calls[device] = Call(name, self._program(device, plan.text), sweep)
         if sweep.items <= sweeps.NARROW // 2:
-            return [kind(name, call, storages, tuple(origins), values)]
+            return [kind(call, storages, tuple(origins), values)]
         pieces = sweep.pieces(tuple(origins), lambda piece: piece.items > sweeps.NARROW // 2)
-        return [kind(name, Call(call.program, each), storages, at, values) for each, at in pieces]
+        return [kind(Call(name, call.program, each), storages, at, values) for each, at in pieces]
 
     def submit(self, commands: list[Command]) -> None:
         if len(commands) == 1:

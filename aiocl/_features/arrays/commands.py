@@ -5,15 +5,17 @@ from __future__ import annotations
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from time import perf_counter
 from typing import Any, ClassVar
 
 from aiocl._build.scan import Source
 from aiocl._commands.builds import Builds
 from aiocl._commands.device_state import DeviceState
 from aiocl._commands.launch import Launch, Pending
-from aiocl._core.node import READ, READ_WRITE, WRITE, Command, Node, Use
+from aiocl._core.node import GIVEN, READ, READ_WRITE, WRITE, Command, Node, Use
 from aiocl._core.pace import UNKNOWN, Pace
-from aiocl._core.queued import Detour
+from aiocl._core.planner import Planner
+from aiocl._core.queued import Detour, Prepared
 from aiocl._core.storage import Storage
 from aiocl._core.timeline import Timeline
 from aiocl._driver import api
@@ -22,6 +24,7 @@ from aiocl._errors import copy_error
 from aiocl._features.arrays.sweeps import GROUP, Origins, Sweep
 
 _pack_origins = struct.Struct("=4q").pack
+_AT_THE_START = 0, 0, 0, 0
 
 
 class Program:
@@ -36,16 +39,84 @@ class Program:
         self.paces: dict[object, Pace] = defaultdict(lambda: Pace(UNKNOWN, depth=1))
 
 
-class Call:
+class Call(Prepared):
     """What is prepared for launching one sweep of one program."""
 
-    __slots__ = ("entry", "pace", "program", "sizes", "sweep", "values")
+    __slots__ = ("entry", "program", "sizes", "sweep", "values")
 
-    def __init__(self, program: Program, sweep: Sweep) -> None:
+    device: DeviceState
+    timeline: Timeline
+
+    def __init__(self, name: str, program: Program, sweep: Sweep) -> None:
+        super().__init__(name, program.device)
+        self.timeline = program.device.compute
+        self.pace = program.paces[sweep.kernel, sweep.size_class]
         self.program = program
         self.sweep = sweep
-        self.pace = program.paces[sweep.kernel, sweep.size_class]
         self.entry: Any = None  # Until the program is built.
+
+    def command_for(self, call: tuple[Sequence[Storage], Sequence[bytes]]) -> Generated:
+        return Generated(self, call[0], _AT_THE_START, call[1])
+
+    def enqueue(self, planner: Planner, storages: list[Storage], numbers: list[bytes]) -> None:
+        """On whole buffers, once it has an entry. If it can follow, it makes no command."""
+        timeline, call, out = self.timeline, (storages, numbers), storages[-1]
+        inputs = storages[:-1]
+        may_follow = planner.begin()
+        try:
+            may_follow = may_follow and timeline.makes_room()
+            for storage in inputs if may_follow else ():
+                if storage.read_lane is not timeline and not planner.opens(self, storage, READ):
+                    may_follow = False
+                    break
+            if not (may_follow and (out.write_lane is timeline or planner.opens(self, out, WRITE))):
+                planner.plan(self.command_for(call))
+                return
+            now = perf_counter()
+            try:
+                event = self.launch(GIVEN, timeline, storages, _AT_THE_START, numbers)
+            except Exception as error:
+                planner.refused(self.command_for(call), error)
+                return
+            node = timeline.push(self, call, event, now)
+            for storage in inputs:
+                storage.reader = node
+            out.whole.replicas = {self.device: node}  # type: ignore[union-attr]
+            out.open_lanes()
+        finally:
+            planner.lock.leave()
+
+    def launch(
+        self,
+        node: Node,
+        timeline: Timeline,
+        storages: Sequence[Storage],
+        origins: Origins,
+        numbers: Sequence[bytes],
+    ) -> api.Event:
+        entry, memory, at = self.entry, self.device.memory, 0
+        kernel = entry.kernels[entry.name]
+        for storage in storages:
+            block = storage.blocks.get(memory)
+            if block is None:
+                itemsize = self.sweep.itemsizes[at]
+                block = memory.block_of(storage, node, origins[at] * itemsize)
+                if block.lo:
+                    origins = *origins[:at], origins[at] - block.lo // itemsize, *origins[at + 1 :]
+            api.set_object(kernel, at, block.mem)
+            at += 1
+        block.image_is_current = False  # type: ignore[union-attr]
+        for value in numbers:
+            api.set_bytes(kernel, at, value)
+            at += 1
+        if entry.kept.get(at) != (layout := (origins, self.values)):
+            entry.kept.clear()
+            for position, value in enumerate((_pack_origins(*origins), *self.values), at):
+                api.set_bytes(kernel, position, value)
+            entry.kept[at] = layout
+        event = api.launch(timeline.queue, kernel, *self.sizes)
+        self.device.counters.kernels += 1
+        return event
 
     def prepare(self) -> None:
         device, build = self.program.device, self.program.build
@@ -66,16 +137,15 @@ class Generated(Pending):
 
     def __init__(
         self,
-        name: str,
         call: Call,
         storages: Sequence[Storage],
         origins: Origins,
         numbers: Sequence[bytes] = (),
     ) -> None:
         """The last of `storages` is written. That range is an input's, or else overlaps none."""
-        self.name = name
-        self.device = device = call.program.device
-        self.timeline = device.compute
+        self.name = call.name
+        self.device = call.device
+        self.timeline = call.timeline
         self.pace = call.pace
         self.copied = 0  # The bytes of a view that it packs for a kernel or a call.
         self._call = call
@@ -106,8 +176,8 @@ class Generated(Pending):
 
         copied = self.copied
         for sweep, origins in self._call.sweep.pieces(self._origins, is_too_large):
-            call = Call(self._call.program, sweep)
-            part = Generated(self.name, call, self._storages, origins, self._numbers)
+            call = Call(self.name, self._call.program, sweep)
+            part = Generated(call, self._storages, origins, self._numbers)
             part.copied, copied = copied, 0
             yield part
 
@@ -120,26 +190,10 @@ class Generated(Pending):
         return Launch(self.name, build, call.entry, call.sizes, self.uses, values, ())
 
     def submit(self, node: Node, timeline: Timeline) -> api.Event:
-        call, device, origins = self._call, self.device, self._origins
+        call, counters = self._call, self.device.counters
         if call.entry is None:
             call.prepare()
-        kernel, memory, at = call.entry.kernels[call.entry.name], device.memory, 0
-        for storage in self._storages:
-            block = storage.blocks.get(memory)
-            if block is None:
-                itemsize = call.sweep.itemsizes[at]
-                block = memory.block_of(storage, node, origins[at] * itemsize)
-                if block.lo:
-                    origins = *origins[:at], origins[at] - block.lo // itemsize, *origins[at + 1 :]
-            api.set_object(kernel, at, block.mem)
-            at += 1
-        block.image_is_current = False  # type: ignore[union-attr]
-        for value in (*self._numbers, _pack_origins(*origins), *call.values):
-            api.set_bytes(kernel, at, value)
-            at += 1
-        event = api.launch(timeline.queue, kernel, *call.sizes)
-        counters = device.counters
-        counters.kernels += 1
+        event = call.launch(node, timeline, self._storages, self._origins, self._numbers)
         if self.copied:
             counters.view_copies += 1
             counters.view_copy_bytes += self.copied

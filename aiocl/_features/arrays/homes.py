@@ -24,6 +24,8 @@ class Homes:
         self._engine = runtime._engine
         self._devices = self._engine.devices
         self._with_doubles = [each for each in self._devices if has_doubles(each.hardware)]
+        # Set if there is nothing to choose.
+        self.only = self._devices[0] if len(self._devices) == len(self._with_doubles) == 1 else None
 
     def choose(self, what: str, operands: Sequence[Data], needs_doubles: bool) -> DeviceState:
         able = self._with_doubles if needs_doubles else self._devices
@@ -47,7 +49,8 @@ class Homes:
         self, operands: Sequence[Data], able: Sequence[DeviceState] = ()
     ) -> DeviceState | None:
         """The one that has most of it, if any has some."""
-        able, tape = able or self._devices, self._runtime._recorders.callers()
+        able, recorders = able or self._devices, self._runtime._recorders
+        tape = recorders.callers() if recorders.tapes else None
         if tape is None:
             for device in able:
                 for data in operands:
