@@ -230,6 +230,7 @@ for name in ("deconv.deconv_rl", "deconv.deconv_rl_spatial", "fft.oclfft_convolv
     importlib.reload(importlib.import_module("gputools." + name))
 from silx.opencl import reconstruction, statistics
 statistics.Statistics(1000, "float32", ctx=gputools.get_device().context)
+reconstruction.Backprojection.is_cpu = False  # silx 3.1 reads this, and never sets it.
 reconstruction.TV((16, 16), ctx=gputools.get_device().context)
 
 rng, queue, compared = np.random.default_rng(0), gputools.get_device().queue, set()

@@ -85,6 +85,19 @@ async def test_in_a_queue_that_it_makes_and_drops_only_in_a_later_call(rt, launc
     await check(device, library)
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+async def test_in_a_queue_whose_arguments_take_calls_to_work_out(rt, launch, keeps):
+    """Meanwhile the class is on the stack, and that reference then becomes the queue's."""
+    device, seen = rt.devices[0], []
+
+    def library(queue, x, y):
+        seen.append(cl.CommandQueue(device.context, device.cl))
+        seen.append(launch(seen[0] if keeps else seen.pop(), x, y))
+
+    await device.call(library, rt.array(ints(40)), rt.zeros(40, "int32"))
+    assert seen[-1].command_execution_status == cl.command_execution_status.COMPLETE
+
+
 async def test_in_a_queue_that_the_collector_has_frozen(rt, launch):
     theirs = new_queue(rt.devices[0])
     gc.freeze()

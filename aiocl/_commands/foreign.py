@@ -20,7 +20,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import perf_counter_ns
+from time import perf_counter, perf_counter_ns
 from typing import Any, ClassVar
 
 import numpy as np
@@ -161,8 +161,8 @@ class Caller:
                 self._drain()
                 progress.deliver(self._conclude, run)
             del run
-        if not self._drain(self._end_trip):
-            progress.deliver(self._end_trip)
+        self._drain()
+        progress.deliver(self._end_trip)
 
     def _go_on(self, run: _Execution) -> bool:
         """The call thread. Returns False if the timeline takes nothing any more."""
@@ -187,15 +187,21 @@ class Caller:
             self._graph.doom((node,), Spoils())
         self._lock.outside(run.let_go())
         if self._timed or self._graph.observers or calls.is_paused():  # Each has a trip of its own.
+            self._flush()
             return
         follower = self._draw_after(node)
-        if line.inflight[-1] is not node:
-            with contextlib.suppress(api.Error):  # A poll meets it again.
-                api.flush(line.queue)
+        self._flush()
         waiting = calls.take()
         if (waiting and self._claim(waiting)) or (follower and self._claim(follower, True)):
             self._progress.chores[self] = None
-            self._progress.attend(True)
+            if perf_counter() > self._progress.poll_by:  # It keeps the progress thread away.
+                self._progress.attend(True)
+
+    def _flush(self) -> None:
+        if self._line.unflushed:
+            with contextlib.suppress(api.Error):  # A poll meets it again.
+                api.flush(self._line.queue)
+                self._line.unflushed = False
 
     def _draw_after(self, first: Node) -> Node | None:
         """Returns a call that could come next."""
@@ -228,35 +234,26 @@ class Caller:
                 return False
         return True
 
-    def _wait_for_oldest(self, then: Callable[[], None] | None = None) -> bool:
-        """The call thread. If that empties the timeline, it calls `then` and returns True."""
+    def _wait_for_oldest(self) -> None:
+        """The call thread. Tasks are woken as soon as the lock is left."""
         line = self._line
-        emptied: list[object] = []
-
-        def look(status: int) -> None:
-            if line.inflight:
-                line.waited(event, status)
-                line.poll(True)
-            if not line.inflight:
-                emptied.append(then and then())
-
-        oldest = line.inflight[:1]
-        event: Any = oldest and oldest[0].event
-        self._progress.deliver(
-            look, wait_quietly(event, self.device.quirks.wait_after) if oldest else 0
-        )
-        if self._progress.is_stopped:  # The interpreter is exiting.
-            del line.inflight[:1]
-        elif not (emptied or line.limit):  # A failure is being examined.
+        for node in line.inflight[:1]:
+            event = node.event
+            status = wait_quietly(event, self.device.quirks.wait_after)
+            with self._lock:
+                if self._progress.is_stopped:  # The interpreter is exiting.
+                    del line.inflight[:1]
+                elif line.inflight:
+                    line.waited(event, status)
+                    line.poll(True)
+                    self._progress.nudge()  # For what that has set going.
+        if line.inflight and not line.limit:  # A failure is being examined.
             time.sleep(SHORTEST_NAP)
-        return bool(emptied)
 
-    def _drain(self, then: Callable[[], None] | None = None) -> bool:
+    def _drain(self) -> None:
         """The call thread. Each command is retired when it ends, since somebody may be waiting."""
         while self._line.inflight:
-            if self._wait_for_oldest(then):
-                return True
-        return False
+            self._wait_for_oldest()
 
     def _conclude(self, run: _Execution) -> None:
         """Of a call whose work is over, like all before it."""
@@ -388,12 +385,15 @@ class _Execution:
             self.status = api.code_of(error)
         try:
             self.events.append(api.marker(queue))
-            api.flush(queue)
         except api.Error as error:
             self.status = api.code_of(error)
         return self.raised is None and not self.status and self.call.kind == "call"
 
     def wait(self) -> None:
+        try:
+            api.flush(self._device.call_queue)
+        except api.Error as error:
+            self.status = api.code_of(error)
         # The marker first, so that the thread usually sleeps only once.
         for event in reversed(self.events):
             self.status = min(self.status, wait_quietly(event, self._device.quirks.wait_after))

@@ -24,6 +24,7 @@ from aiocl._driver.threads import wait_quietly
 T = TypeVar("T")
 
 _ATTRIBUTE = "_aiocl_handle"
+_DOUBTS = 32  # Steps of one frame between taking the class and calling it.
 _PATIENCE = 0.1  # Seconds of polling, before the driver's own wait.
 
 
@@ -39,7 +40,10 @@ class _Handle:
 _handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
 _shared: weakref.WeakSet[_Handle] = weakref.WeakSet()  # Those that have a queue.
 _lock = threading.RLock()
-_unexplained = -1  # The references to the class that were no queues, at the last search.
+# The references to the class that are no queues. One may be only on its way to making a queue,
+# which will take its place. So a greater number is believed only after two searches.
+_unexplained = _proposed = -1
+_alone: set[int] = set()  # Queues that are alone in their contexts, as of the last search.
 _newest: list[object] = [_Handle]  # Made at the last search. `gc.freeze()` hides it, as any queue.
 # Whether each kind of function has made a queue. It is missing while that is in doubt.
 _makes_queues: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -56,9 +60,14 @@ def keep_private(queue: api.Queue) -> api.Queue:
 def beside(queue: api.Queue, context: api.Context) -> list[api.Queue]:
     """The other queues of this context in which a function may have left work."""
     with _lock:
-        _search()
+        _keep_up()
         mine = context.int_ptr
-        return [h.queue for h in _shared if h.context == mine and h.queue and h.queue != queue]
+        if (key := queue.int_ptr) in _alone:
+            return []
+        found = [h.queue for h in _shared if h.context == mine and h.queue and h.queue != queue]
+        if not found:
+            _alone.add(key)
+        return found
 
 
 def watching(
@@ -76,38 +85,56 @@ def watching(
     if not is_suspect and inputs is None:
         return function()
     with _lock:
-        _search()
+        _keep_up()
     count, former = sys.getrefcount(api.Queue), sys.getprofile()
     names_the_class, steps = False, 0
+    holder, doubts = None, 0  # A frame that has taken the class, perhaps to call it.
 
     def look(frame: FrameType, event: str, _: object) -> None:
-        nonlocal count, names_the_class, steps
+        nonlocal count, names_the_class, steps, holder, doubts
         if event == "call" and "CommandQueue" in frame.f_code.co_names:
             names_the_class |= not str(frame.f_globals.get("__name__")).startswith("pyopencl")
-        if sys.getrefcount(api.Queue) != count:
+        acting = frame.f_back if event == "call" else frame
+        if (now := sys.getrefcount(api.Queue)) != count or (doubts and acting is holder):
             with _lock:
-                kept.extend(_search())
+                kept.extend(new := _search())
+            holder, doubts = (acting, _DOUBTS) if now > count else (holder, max(doubts - 1, 0))
             count = sys.getrefcount(api.Queue)
-            if kept and inputs is not None:
+            if new:
+                doubts = 0
+            if new and inputs is not None:
                 wait_quietly(inputs, _PATIENCE)
-        elif not (is_suspect or kept or (steps := steps + 1) % 16 or api.status_of(inputs) > 0):  # type: ignore[arg-type]
-            sys.setprofile(former)
+        elif inputs is not None and not (is_suspect or kept or doubts):
+            steps += 1
+            if not steps % 16 and api.status_of(inputs) <= 0:
+                sys.setprofile(former)
 
     sys.setprofile(look)
     try:
         result = function()
     finally:
         sys.setprofile(former)
+        holder = None
     if kept or not (names_the_class or kind in _makes_queues):
         _makes_queues[kind] = bool(kept)
     return result
 
 
+def _keep_up() -> None:
+    """Under the lock, between functions."""
+    global _unexplained, _proposed
+    if _count() != _unexplained:
+        _search()
+        if (count := _count()) <= _unexplained or count == _proposed:
+            _unexplained = count
+        _proposed = count
+
+
 def _search() -> list[api.Queue]:
     """Under the lock. Returns the objects of the queues that are new."""
-    global _unexplained
     if _count() == _unexplained:
         return []
+    _alone.clear()
     known, new = {handle.pointer: handle.queue for handle in _handles}, []
     known |= {handle.pointer: handle.queue for handle in _shared}
     for queue in _queue_objects():
@@ -123,7 +150,6 @@ def _search() -> list[api.Queue]:
         _handles.add(handle)
         if handle.queue is not None:
             _shared.add(handle)
-    _unexplained = _count()
     return new
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import gc
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from IPython.lib.pretty import pretty
 
 import aiocl
 from aiocl._build import compiler
@@ -20,6 +20,13 @@ pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::aiocl.Perfo
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+def pretty(buffer):
+    """As a notebook asks for it."""
+    lines = []
+    buffer._repr_pretty_(SimpleNamespace(text=lines.append), False)
+    return "".join(lines)
 
 
 @pytest.fixture

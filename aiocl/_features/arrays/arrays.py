@@ -91,18 +91,17 @@ class Arrays:
         if out is None:
             storage = Storage(self._planner, plan.nbytes)
             result: Buffer = Buffer(self._runtime, storage, plan.shape, plan.dtype, 0, plan.nbytes)
-        else:
+        elif not _is_in_the_way(out, buffers):
             result = out
-        if out is not None and _is_in_the_way(out, buffers):
+        else:
             between = self.like(out)
             plan = plans.for_function(name, operands, between, dtype, casting)
             first = self.commands(name, plan, device, [*buffers, between], values)
             self.submit(first + self.copying(device, out, between))
-            return result
+            return out  # type: ignore[no-any-return]
         call = plan.calls.get(device)
         if call and call.entry and len(storages) == len(buffers) and result._whole is not None:
-            storages.append(result._storage)
-            call.enqueue(self._planner, storages, values)
+            call.enqueue(self._planner, storages, result._storage, out is None, values)
         else:
             self.submit(self.commands(name, plan, device, [*buffers, result], values))
         return result

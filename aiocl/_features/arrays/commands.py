@@ -58,18 +58,27 @@ class Call(Prepared):
     def command_for(self, call: tuple[Sequence[Storage], Sequence[bytes]]) -> Generated:
         return Generated(self, call[0], _AT_THE_START, call[1])
 
-    def enqueue(self, planner: Planner, storages: list[Storage], numbers: list[bytes]) -> None:
+    def enqueue(
+        self,
+        planner: Planner,
+        inputs: list[Storage],
+        out: Storage,
+        is_new: bool,
+        numbers: list[bytes],
+    ) -> None:
         """On whole buffers, once it has an entry. If it can follow, it makes no command."""
-        timeline, call, out = self.timeline, (storages, numbers), storages[-1]
-        inputs = storages[:-1]
-        may_follow = planner.begin()
+        timeline, storages = self.timeline, (*inputs, out)
+        call, may_follow = (storages, numbers), planner.begin()
         try:
             may_follow = may_follow and timeline.makes_room()
-            for storage in inputs if may_follow else ():
-                if storage.read_lane is not timeline and not planner.opens(self, storage, READ):
-                    may_follow = False
-                    break
-            if not (may_follow and (out.write_lane is timeline or planner.opens(self, out, WRITE))):
+            for storage in inputs:
+                if storage.read_lane is not timeline:
+                    may_follow = may_follow and planner.opens(self, storage, READ)
+            if is_new and not planner.graph.is_rationed:
+                out.lane = timeline
+            elif out.write_lane is not timeline:
+                may_follow = may_follow and planner.opens(self, out, WRITE)
+            if not may_follow:
                 planner.plan(self.command_for(call))
                 return
             now = perf_counter()
@@ -82,7 +91,7 @@ class Call(Prepared):
             for storage in inputs:
                 storage.reader = node
             out.whole.replicas = {self.device: node}  # type: ignore[union-attr]
-            out.open_lanes()
+            out.read_lane = out.write_lane = timeline
         finally:
             planner.lock.leave()
 
@@ -97,23 +106,25 @@ class Call(Prepared):
         entry, memory, at = self.entry, self.device.memory, 0
         kernel = entry.kernels[entry.name]
         for storage in storages:
-            block = storage.blocks.get(memory)
-            if block is None:
-                itemsize = self.sweep.itemsizes[at]
-                block = memory.block_of(storage, node, origins[at] * itemsize)
+            if (block := storage.blocks.get(memory)) is None:
+                first = origins[at] and origins[at] * self.sweep.itemsizes[at]
+                block = memory.block_of(storage, node, first)
                 if block.lo:
-                    origins = *origins[:at], origins[at] - block.lo // itemsize, *origins[at + 1 :]
+                    origin = (first - block.lo) // self.sweep.itemsizes[at]
+                    origins = *origins[:at], origin, *origins[at + 1 :]
             api.set_object(kernel, at, block.mem)
             at += 1
         block.image_is_current = False  # type: ignore[union-attr]
         for value in numbers:
             api.set_bytes(kernel, at, value)
             at += 1
-        if entry.kept.get(at) != (layout := (origins, self.values)):
+        # A kernel keeps its arguments.
+        if origins is not _AT_THE_START or entry.kept.get(at) is not self.values:
             entry.kept.clear()
             for position, value in enumerate((_pack_origins(*origins), *self.values), at):
                 api.set_bytes(kernel, position, value)
-            entry.kept[at] = layout
+            if origins is _AT_THE_START:
+                entry.kept[at] = self.values
         event = api.launch(timeline.queue, kernel, *self.sizes)
         self.device.counters.kernels += 1
         return event

@@ -10,15 +10,22 @@ goes there once staying has cost twice the move.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from time import perf_counter
 
 from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
-from aiocl._core.node import WRITE, Command
+from aiocl._core.node import WRITE, Command, Node
 from aiocl._features.placing import trials
-from aiocl._features.placing.costs import HAND_OVER, Costs, Holders, holders_of, rough_backlog
+from aiocl._features.placing.costs import (
+    HAND_OVER,
+    Costs,
+    Holders,
+    holders_of,
+    rough_backlog,
+    rough_backlog_after,
+)
 from aiocl._features.speed import LEAST_HELP, Speed
 
 _TIE = 1.15
@@ -81,10 +88,16 @@ class Choice:
 _STAYS = Choice("it has the data, and the launch is brief", [])
 
 
-def is_brief(entry: Entry) -> bool:
-    """Whether a kernel has not become slow on a device, and that has little else to do."""
+def is_brief(entry: Entry, writers: Iterable[Node]) -> bool:
+    """Whether a kernel has not become slow on a device, and that has little to do beyond the work
+    of its data's `writers`."""
     device = entry.device
-    return entry.seconds < _SHORT_WAIT > rough_backlog(device.compute) and not device.lost
+    if entry.seconds >= _SHORT_WAIT or device.lost:
+        return False
+    timeline, serial = device.compute, device.graph.serial
+    return rough_backlog(timeline) < _SHORT_WAIT or any(
+        rough_backlog_after(timeline, writer, serial) < _SHORT_WAIT for writer in writers
+    )
 
 
 def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | None:
@@ -95,22 +108,28 @@ def stay(costs: Costs, launch: Launch, entries: Sequence[Entry]) -> Launch | Non
         speed, device, has_some = costs.known_speed(entry, items), entry.device, False
         if speed is None or not speed.is_measured or speed.seconds * items > _NEGLIGIBLE:
             continue
-        if not (costs.is_awake or is_brief(entry)):
-            continue
         for storage, lo, hi, _ in launch.uses:
             segment = storage.whole or storage.containing(lo, hi)
             if segment is None or (segment.replicas and device not in segment.replicas):
                 break
             has_some = has_some or bool(segment.replicas)
         else:
-            now = perf_counter()
-            if (wait := costs.backlog(device, now)) > _SHORT_WAIT:
-                wait -= _TIE * costs.ready_in(holders_of(launch.uses), now)
-            if has_some and wait <= _SHORT_WAIT and launch.suits(entry, ()):
+            if has_some and _waits_little(costs, launch, entry) and launch.suits(entry, ()):
                 if costs.engine.graph.observers:  # A trace shows the reason.
                     return Placed(launch, entry, _STAYS)
                 return launch if entry is launch.entry else launch.with_sizes(entry, launch.sizes)
     return None
+
+
+def _waits_little(costs: Costs, launch: Launch, entry: Entry) -> bool:
+    now, device = perf_counter(), entry.device
+    if not costs.is_awake:
+        writers = (replicas[device] for replicas, _, _ in holders_of(launch.uses))
+        is_stuck = device.compute.inflight and device.compute.running_for(now) > _SHORT_WAIT
+        return not is_stuck and is_brief(entry, writers)
+    if (wait := costs.backlog(device, now)) > _SHORT_WAIT:
+        wait -= _TIE * costs.ready_in(holders_of(launch.uses), now)
+    return wait <= _SHORT_WAIT
 
 
 def place(costs: Costs, launch: Launch, entries: Sequence[Entry], priority: int | None) -> Launch:

@@ -103,16 +103,18 @@ class Candidates:
         for launcher, (last_work, positions) in self._stayed.items():
             if type(work) is not type(last_work) or work != last_work:
                 continue
-            device = launcher.entry.device
+            device, writers = launcher.entry.device, []
             try:
                 for at in positions:
                     data = args[at] if type(args[at]) is Buffer else args[at]._data
-                    if device not in data._storage.whole.replicas:
+                    if (writer := data._storage.whole.replicas.get(device)) is None:
                         break
+                    writers.append(writer)
                 else:
-                    if self._engine.graph.follow_until and is_brief(launcher.entry):
+                    if self._engine.graph.follow_until and is_brief(launcher.entry, writers):
                         break
-            except (AttributeError, IndexError):  # It has other arguments, or several segments.
+            # It has other arguments or several segments, or another thread has polled.
+            except (AttributeError, IndexError, ValueError, ZeroDivisionError):
                 return None
         else:
             return None

@@ -25,9 +25,9 @@ from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch
 from aiocl._commands.transfers import Transfer
 from aiocl._commands.work import device_of
-from aiocl._core.node import FEW, WRITE, Node, Use
+from aiocl._core.node import FEW, HELD, SUBMITTED, WRITE, Node, Use
 from aiocl._core.pace import UNKNOWN, times_of
-from aiocl._core.queued import Queued
+from aiocl._core.queued import Queued, command_of
 from aiocl._core.storage import Storage
 from aiocl._core.timeline import Timeline
 from aiocl._features.placing.band import Band
@@ -64,6 +64,17 @@ def rough_backlog(timeline: Timeline) -> float:
     ends = line[0][2].command, line[-1][2].command
     each = max(command.pace.seconds if isinstance(command, Queued) else 0.0 for command in ends)
     return timeline.load + len(line) * each
+
+
+def rough_backlog_after(timeline: Timeline, writer: Node, serial: int) -> float:
+    """The part of it that comes after a node, for whose data a launch must wait anyway."""
+    inflight, line, whole = timeline.inflight, timeline.line, rough_backlog(timeline)
+    if writer.state == HELD and writer.command.timeline is timeline and line:
+        return (serial - writer.serial) * (whole - timeline.load) / len(line)
+    if writer.state == SUBMITTED and writer in inflight:
+        earlier = inflight[: inflight.index(writer) + 1]
+        return whole - sum(command_of(node).pace.seconds for node in earlier)
+    return whole
 
 
 class Costs:
