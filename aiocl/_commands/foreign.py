@@ -156,10 +156,14 @@ class Caller:
                 self._drain()
             if not any(source.failure for source in run.node.sources):
                 run.invoke(line.inflight[-1:] if run.is_drawn else ())
-            if not (run.enclose() and self._go_on(run)):
+            has_company = (
+                bool(line.inflight or run.node.successors) or self.device.calls.has_a_line()
+            )
+            if not (run.enclose() and has_company and self._go_on(run)):
                 run.wait()
                 self._drain()
                 progress.deliver(self._conclude, run)
+                return
             del run
         self._drain()
         progress.deliver(self._end_trip)
@@ -256,7 +260,7 @@ class Caller:
             self._wait_for_oldest()
 
     def _conclude(self, run: _Execution) -> None:
-        """Of a call whose work is over, like all before it."""
+        """End the trip with a call whose work is over, like all before it."""
         node, device, raised = run.node, self.device, run.raised
         node.event, node.cleanup = run.events[-1] if run.events else None, run.clean_up
         node.times = run.began, perf_counter_ns()
@@ -275,6 +279,7 @@ class Caller:
             self._graph.fail_with(node, raised)
         else:
             self._graph.retire((node,))
+        self._end_trip()
 
     def _end_trip(self) -> None:
         if self._progress.chores.pop(self, True) is None:

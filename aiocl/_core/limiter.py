@@ -48,6 +48,9 @@ class Limiter:
             pass
         return node
 
+    def has_a_line(self) -> bool:
+        return bool(self._line.entries)
+
     def is_paused(self) -> bool:
         return bool(self._pauses)
 
