@@ -6,6 +6,7 @@ replayed. The result is then checked against SciPy.
 
 import argparse
 import asyncio
+import io
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -88,15 +89,39 @@ def with_scipy(planes: Planes, sigma: float, rounds: int) -> NDArray[np.float64]
 def load(path: Path) -> Image.Image:
     """In a mode whose channels are intensities, and perhaps a last one of opacity."""
     with Image.open(path) as file:
+        if getattr(file, "n_frames", 1) > 1 and file.format != "MPO":  # A JPEG with a preview.
+            raise ValueError(f"{path} has {file.n_frames} frames. Save each as a file of its own.")
+        if file.mode.startswith("RGB") and any(";16" in str(tile[3]) for tile in file.tile):
+            raise ValueError(f"{path} has 16-bit colours, which Pillow cuts. Save each as grey.")
         picture = ImageOps.exif_transpose(file)
     if picture.mode.startswith(("I", "F")):
         return picture
     is_grey = picture.mode in ("1", "L", "LA")
+    if picture.mode in ("CMYK", "LAB"):
+        picture.info.pop("icc_profile", None)
     return picture.convert(("L" if is_grey else "RGB") + "A" * picture.has_transparency_data)
+
+
+def encoded(picture: Image.Image, like: Image.Image, target: Path) -> bytes:
+    """In memory, so that a format which refuses the picture spoils no older file."""
+    kind, file = Image.registered_extensions().get(target.suffix.lower()), io.BytesIO()
+    if kind not in Image.SAVE:
+        raise ValueError(f"{target} must end in a picture's extension, such as .png.")
+    if (
+        picture.mode.startswith(("I", "F"))
+        and kind != "TIFF"
+        and (kind, picture.mode) != ("PNG", "I;16")
+    ):
+        raise ValueError(f"{target} could not hold all the picture's bits. Use .tif.")
+    picture.save(
+        file, kind, **{key: like.info[key] for key in ("icc_profile", "dpi") if key in like.info}
+    )
+    return file.getvalue()
 
 
 async def main(source: Path, target: Path, sigma: float, rounds: int) -> None:
     picture = load(source)
+    encoded(picture.crop((0, 0, 1, 1)), picture, target)  # For its refusals.
     pixels = np.atleast_3d(np.array(picture))
     colours = pixels[..., :-1] if picture.mode.endswith("A") else pixels
     if not np.isfinite(colours).all():
@@ -127,7 +152,7 @@ async def main(source: Path, target: Path, sigma: float, rounds: int) -> None:
         sharp = sharp.astype("float64").round().clip(limits.min, limits.max)
     colours[...] = sharp.transpose(1, 2, 0)
     result = Image.frombytes(picture.mode, picture.size, pixels.tobytes())
-    result.save(target)
+    target.write_bytes(encoded(result, picture, target))
 
 
 if __name__ == "__main__":
@@ -142,8 +167,6 @@ if __name__ == "__main__":
     try:
         if options.target.exists() and options.target.samefile(options.source):
             parser.error("OUT is the same file as IN")
-        if options.target.suffix.lower() not in Image.registered_extensions():
-            parser.error("OUT must end in a picture's extension, such as .png")
         asyncio.run(main(options.source, options.target, options.sigma, options.iterations))
     except (
         aiocl.Error,

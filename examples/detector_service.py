@@ -49,6 +49,8 @@ class Detector:
         roi = (frame[region] - self.dark[region]) / self.flat[region]
         roi[(roi < 0) | ~np.isfinite(roi)] = 0  # A dead pixel has a flat of zero.
         peak, at, profile = await aiocl.gather(roi.max(), roi.argmax(), roi.sum(axis=0))
+        if not np.isfinite(profile).all():
+            return {"error": "The sums overflow. Check the flat."}
         where = [int(each) for each in np.unravel_index(at, roi.shape)]
         return {"peak": float(peak), "at": where, "profile": profile.tolist()}
 
@@ -65,7 +67,7 @@ class Service:
         self._listening: set[anyio.CancelScope] = set()
 
     async def serve(self, listener: Listener[SocketStream]) -> None:
-        """Until `stop`, and until every frame that has arrived by then is answered."""
+        """Until `stop`, and until every frame that has been taken is answered."""
         async with anyio.create_task_group() as clients, listener:
             with self._until_stopped():
                 await listener.serve(self._attend, clients)
@@ -131,8 +133,10 @@ class Service:
             except anyio.IncompleteRead:
                 yield "The stream has ended within a frame."
             if frame is None:
-                return
+                break
             yield frame
+        if self._stopping:
+            yield "The service is stopping. Send this frame and the later ones again."
 
     async def _receive(self, stream: BufferedByteReceiveStream) -> Frame | None:
         """None at the end of the stream."""

@@ -33,6 +33,26 @@ def test_it_undoes_a_blur_and_keeps_the_kind_of_picture(tmp_path, capsys, dtype,
 
 
 @pytest.mark.parametrize(
+    ("mode", "frames", "target", "cause"),
+    [
+        ("RGBA", 1, "out.jpg", "cannot write mode RGBA"),
+        ("I;16", 1, "out.gif", "all the picture's bits"),
+        ("L", 1, "out.psd", "extension"),
+        ("L", 3, "out.png", "has 3 frames"),
+    ],
+)
+def test_nothing_is_lost_to_a_format(tmp_path, mode, frames, target, cause):
+    from examples.deconvolution import main
+
+    picture = Image.new(mode, (8, 8))
+    picture.save(tmp_path / "in.tif", save_all=True, append_images=[picture] * (frames - 1))
+    (tmp_path / target).write_text("older")
+    with pytest.raises((ValueError, OSError), match=cause):
+        asyncio.run(main(tmp_path / "in.tif", tmp_path / target, 1.5, 1))
+    assert (tmp_path / target).read_text() == "older"
+
+
+@pytest.mark.parametrize(
     ("target", "cause"), [("in.png", "same file"), ("out.png", "cannot identify")]
 )
 def test_bad_input_is_refused(tmp_path, target, cause):

@@ -109,7 +109,8 @@ async def test_busy_devices_hold_a_client_back_and_stopping_answers_what_was_tak
                 assert await answers_of(another) == [{"error": "There are too many clients."}]
             service.stop()
             gates.open()
-            answers = await answers_of(stream)
+            *answers, last = await answers_of(stream)
+    assert "is stopping" in last["error"]
     assert held_back.cancelled_caught and len(answers) == len(taken) < 200
     check(answers[-1], FRAMES[0])
 

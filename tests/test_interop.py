@@ -1,5 +1,6 @@
 """pyopencl's queues, arrays and forms of expressions, and libraries that are built on it."""
 
+import sys
 from importlib.util import find_spec
 
 import anyio
@@ -47,7 +48,6 @@ async def test_borrowed_data_comes_back_from_any_device(either_driver, rt, progr
         assert_array_equal(b.get(), np.hstack([host[:, :1], host[:, 1:] + 5 * turn]))
         with pytest.raises(ValueError, match="released"):
             x.read()
-        a += 0
 
 
 async def test_it_comes_back_after_a_cancellation_too(rt, program, queue, gates):
@@ -65,6 +65,35 @@ async def test_it_comes_back_after_a_cancellation_too(rt, program, queue, gates)
                 scope.cancel()
                 await x
         assert scope.cancelled_caught and (a.get() == ints(4) + 5).all()
+
+
+async def test_it_comes_back_if_the_runtime_closes_in_the_block(rt, program, queue):
+    a = cla.to_device(queue, ints(4))
+    async with rt.borrow(a) as (x,):
+        await program.add(rt.devices[1], 4, (1,), x, 5)
+        await rt.aclose()
+    assert_array_equal(a.get(), ints(4) + 5)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_ctrl_c_waits_until_it_has_come_back():
+    result = run_python("""
+        import os, signal, time, aiocl, pyopencl as cl, pyopencl.array as cla
+
+        def slowly(queue, x):
+            time.sleep(0.1), os.kill(os.getpid(), signal.SIGINT), time.sleep(0.2)
+            x.fill(5)
+
+        with aiocl.Runtime(aiocl.find_devices()[:1]) as rt:
+            device = rt.devices[0]
+            a = cla.zeros(cl.CommandQueue(device.context, device.cl), 2, "int32")
+            try:
+                with rt.borrow(a) as (x,):
+                    device.call(slowly, x)
+            except KeyboardInterrupt:
+                print(a.get())
+    """)
+    assert result.stdout == "[5 5]\n", result.stderr
 
 
 async def test_two_blocks_may_borrow_one_array(rt, queue):

@@ -23,7 +23,7 @@ from aiocl._commands.transfers import Read, ReadInto
 from aiocl._core.node import READ, Command
 from aiocl._core.planner import refuse_buffer
 from aiocl._core.storage import Storage
-from aiocl._driver import packing
+from aiocl._driver import arrays, packing
 from aiocl._driver.threads import in_helper_thread
 
 if TYPE_CHECKING:
@@ -146,6 +146,8 @@ class Data(Generic[S]):
         return op._outcome()
 
     def _checked_out(self, out: NDArray[Any]) -> NDArray[Any]:
+        if isinstance(out, arrays.Array):
+            raise TypeError("read: out is a pyopencl array. Use to_pyopencl(), or rt.borrow() it.")
         array = checks.matching_array("read: out", out, self._shape, self._dtype)
         if not isinstance(out, np.ndarray) or not array.flags.writeable:
             raise ValueError("read: out is read-only. Pass a writable array, or none.")

@@ -114,7 +114,7 @@ class Factory:
         """
         (runtime := self._runtime)._open_unrecorded("rt.array")
         if dtype is not None:
-            host = making.converted(host, dtype, copy)
+            return making.converted(runtime, host, dtype, copy)
         return making.from_host(runtime, host, copy)
 
     def image(self, array: ArrayLike, *, channels: int = 1, normalized: bool = False) -> Image:

@@ -12,6 +12,7 @@ from aiocl._api import checks
 from aiocl._api.buffer import Buffer, Image
 from aiocl._api.data import Data
 from aiocl._checks import count_of
+from aiocl._core.node import Node
 from aiocl._core.storage import HostSource, Storage
 from aiocl._driver import images, packing
 
@@ -50,11 +51,21 @@ def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
     )
 
 
-def converted(host: ArrayLike, dtype: DTypeLike, copy: bool) -> NDArray[Any]:
+def converted(rt: Runtime, host: ArrayLike, dtype: DTypeLike, copy: bool) -> Buffer:
     element, array = checks.dtype_of("array", dtype), checks.host_array("array", host)
-    if not copy and packing.native(array.dtype) != element:
+    if packing.native(array.dtype) == element:
+        return from_host(rt, array, copy)
+    if not copy:
         raise ValueError(f"array: with copy=False, {array.dtype} cannot become {element}.")
-    return np.asarray(host, element) if copy else array
+    writer = rt._engine.buffers.writer_of(array)
+    return written_by(writer, from_host(rt, np.asarray(host, element), True))
+
+
+def written_by(writer: Node, snapshot: Buffer) -> Buffer:
+    """For one of a converted array. It is spoiled if the original's writer has failed."""
+    replicas = snapshot._storage.segments[0].replicas
+    replicas.update(dict.fromkeys(replicas, writer))
+    return snapshot
 
 
 def image(rt: Runtime, host: ArrayLike, channels: int, normalized: bool) -> Image:

@@ -172,6 +172,7 @@ class Runtime(Factory):
         if not self._lifecycle.closed:
             self._engine.admission.check_home()
         try:
+            self._interop.close()
             await self._lifecycle.close(finish=error is None)
         finally:
             self._balancer.close()

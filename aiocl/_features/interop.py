@@ -30,6 +30,12 @@ class Interop:
         self._runtime = runtime
         # How many blocks have borrowed each storage. One that is adopted has no end of them.
         self._borrowers: weakref.WeakKeyDictionary[Storage, float] = weakref.WeakKeyDictionary()
+        self.open: set[Borrowing] = set()
+
+    def close(self) -> None:
+        """The runtime is about to close, perhaps in the middle of some blocks."""
+        for borrowing in list(self.open):
+            borrowing._leave()
 
     def adopt(self, source: Any, shape: checks.Shape | None, dtype: DTypeLike | None) -> Buffer:
         if isinstance(source, arrays.Memory):
@@ -82,6 +88,7 @@ class Interop:
     def bring_back(self, buffer: Buffer) -> Op[None]:
         """To its own memory. The Op comes after every use of it, and fails if it is spoiled."""
         runtime, storage = self._runtime, buffer._storage
+        runtime._open_engine()
         with runtime._engine.lock:
             homes = [each.place for each, block in storage.blocks.items() if block.adopted]
         if storage.released:
@@ -141,6 +148,7 @@ class Borrowing:
         self._runtime = runtime
         self._arrays = arrays
         self._buffers: list[Buffer] | None = None
+        self._left: tuple[list[Op[None]], list[Exception], Node] | None = None
 
     async def __aenter__(self) -> tuple[Buffer, ...]:
         self._runtime._home_engine()
@@ -167,7 +175,14 @@ class Borrowing:
         traceback: TracebackType | None,
     ) -> None:
         ops, problems, end = self._leave()
-        self._runtime._engine.waiting.block(end.is_done, end.waiting_list, math.inf)
+        interrupt = None
+        while not end.is_done():
+            try:
+                self._runtime._engine.waiting.block(end.is_done, end.waiting_list, math.inf)
+            except (KeyboardInterrupt, SystemExit) as caught:  # The arrays are still being written.
+                interrupt = caught
+        if interrupt is not None:
+            raise interrupt
         self._report(ops, problems, error)
 
     def _enter(self) -> tuple[Buffer, ...]:
@@ -176,9 +191,13 @@ class Borrowing:
         if self._buffers is not None:
             raise ValueError("This block is entered already. Call rt.borrow() for each.")
         self._buffers = [runtime._interop.take("borrow", array, 1) for array in self._arrays]
+        self._left = None
+        runtime._interop.open.add(self)
         return tuple(self._buffers)
 
     def _leave(self) -> tuple[list[Op[None]], list[Exception], Node]:
+        if self._left is not None:
+            return self._left
         buffers, self._buffers = self._buffers or [], None
         interop, ops = self._runtime._interop, []
         problems: list[Exception] = []
@@ -187,7 +206,9 @@ class Borrowing:
                 ops += [interop.bring_back(buffer)] if buffer.nbytes else []
             except (ValueError, Error) as problem:
                 problems.append(problem)
-        return ops, problems, interop.let_go(buffers, ops)
+        interop.open.discard(self)
+        self._left = ops, problems, interop.let_go(buffers, ops)
+        return self._left
 
     def _report(self, ops: list[Op[None]], problems: list[Exception], error: object) -> None:
         """With an exception on its way, a failure is left for `finish` to raise."""

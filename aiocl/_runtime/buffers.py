@@ -42,7 +42,7 @@ class Buffers:
 
     def from_host(self, array: NDArray[Any], dtype: np.dtype[Any], copy: bool) -> Storage:
         """A buffer whose first replica is on the host. `dtype` is the array's, in native order."""
-        nbytes, node = array.nbytes, self._writer_of(array) if self._graph.loans.writes else GIVEN
+        nbytes, node = array.nbytes, self.writer_of(array) if self._graph.loans.writes else GIVEN
         if copy and nbytes <= routes.INLINE and array.dtype is dtype and dtype.names is None:
             source = HostSource(np.frombuffer(array.tobytes(), _BYTE))
         elif copy or not nbytes:
@@ -56,13 +56,13 @@ class Buffers:
             return storage
         return Storage(self._planner, nbytes, source, node)
 
-    def _writer_of(self, array: NDArray[Any]) -> Node:
+    def writer_of(self, array: NDArray[Any]) -> Node:
         """One that has failed spoils the buffer."""
         with self._lock:
             writers = self._graph.loans.writers(array)
             if any(node.state < FAILED for node in writers):
                 raise ValueError(
-                    "rt.array: a pending read is still writing this array. Await that "
+                    "A pending read is still writing this array. Await that "
                     "Op first, or use device.write(), which waits for it."
                 )
         return writers[-1] if writers else GIVEN

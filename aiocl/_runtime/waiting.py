@@ -124,9 +124,10 @@ class Waiting:
 
     async def wait_shielded(self, node: Node) -> None:
         """Until it is done, holding back any cancellation."""
-        with self._lock:
-            self._progress.hand_over()
-        await self.loop().wait_shielded(node.waiting_list(), node.is_done)
+        if not node.is_done():
+            with self._lock:
+                self._progress.hand_over()
+            await self.loop().wait_shielded(node.waiting_list(), node.is_done)
 
     def block(
         self, done: Callable[[], object], waiters: Callable[[], Waiters], deadline: float

@@ -232,3 +232,22 @@ async def test_an_op_works_where_asyncio_wants_a_future(rt, gates):
     await until(lambda: len(called) == 2)
     assert called == [slow, quick] and slow.exception() is None and slow.result()[2] == 2
     assert [each.tolist() for each in await asyncio.gather(x, x + 1)] == [[0, 1, 2], [1, 2, 3]]
+
+
+async def test_a_host_array_that_a_read_is_still_writing_is_refused(rt, gates):
+    host, x = np.zeros(3, "int32"), rt.zeros(3, "float32")
+    reading = rt.array(ints(3)).read(out=host, wait_for=gates.new())
+    uses = [
+        lambda: rt.array(host, "float32"),
+        lambda: x + host[1, ...],
+        lambda: x.__setitem__(..., host) or x,
+        lambda: x.__setitem__(..., host[1, ...]) or x,
+    ]
+    for use in uses:
+        with pytest.raises(ValueError, match="still writing"):
+            use()
+    gates.open(status=-1)
+    await until(reading.done)
+    for spoiled in [use().read() for use in uses]:
+        with pytest.raises(aiocl.DeviceError):
+            await spoiled

@@ -302,6 +302,7 @@ def test_numpys_errors_come_at_the_call(one, attempt):
         lambda x: x.view("datetime64[s]") + 1,
         lambda x: x[[0, 1]],
         lambda x: x[x],
+        lambda x: x.view("S4") == b"text",
     ],
 )
 def test_what_is_not_supported_names_the_way(one, attempt):

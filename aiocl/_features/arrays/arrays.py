@@ -22,7 +22,7 @@ from aiocl._api.buffer import Buffer, Strided
 from aiocl._api.data import Data
 from aiocl._commands.compute import Copy, Idle
 from aiocl._commands.device_state import DeviceState
-from aiocl._core.node import READ, WRITE, Command
+from aiocl._core.node import GIVEN, READ, WRITE, Command
 from aiocl._core.planner import refuse_buffer
 from aiocl._core.storage import Storage
 from aiocl._driver import arrays
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _MOST_PLANS = 1024
 _NUMBERS = frozenset({bool, int, float, complex, *(np.dtype(c).type for c in "?bBhHiIlLqQefdFD")})
-_ON_THE_HOST = np.ndarray, np.generic, numbers.Number, list, tuple, range, arrays.Array
+_ON_THE_HOST = np.ndarray, np.generic, numbers.Number, list, tuple, range, str, bytes, arrays.Array
 
 
 class Arrays:
@@ -119,7 +119,8 @@ class Arrays:
                     plans.refuse(f"{name} of {each.dtype}")
                 if name == "power" and at:
                     _check_exponent(each.min(initial=0), np.result_type(*map(_type_of, operands)))
-                each = making.from_host(self._runtime, each, True) if each.ndim else each[()]
+                is_number = not each.ndim and self._engine.buffers.writer_of(each) is GIVEN
+                each = each[()] if is_number else making.from_host(self._runtime, each, True)
             converted.append(each)
         return self.apply(name, converted, out, *options)
 
@@ -161,13 +162,15 @@ class Arrays:
     def _snapshot_for(self, target: Buffer, value: Any) -> Buffer | None:
         """None if it was one number, and a fill has served."""
         host = checks.host_array("assignment", value)
+        writer = self._engine.buffers.writer_of(host)
         if host.dtype != target._dtype:
             # A tuple is one record.
             shape = np.array(value, target._dtype).shape if target._dtype.names else host.shape
             host = np.empty(shape, target._dtype)
             host[...] = value  # NumPy's own conversion, and its refusals.
-        if host.ndim or type(target) is Strided or not elements.is_number(host.dtype):
-            return making.from_host(self._runtime, host, True)
+        is_number = not host.ndim and writer is GIVEN and elements.is_number(host.dtype)
+        if type(target) is Strided or not is_number:
+            return making.written_by(writer, making.from_host(self._runtime, host, True))
         self._runtime._devices[self.homes.choose("fill", [target], False).index].fill(target, host)
         return None
 

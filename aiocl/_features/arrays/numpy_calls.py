@@ -53,7 +53,7 @@ class NumPyCalls:
             np.copy: Buffer.copy,
             np.real: operator.attrgetter("real"),
             np.imag: operator.attrgetter("imag"),
-            np.angle: lambda z: np.arctan2(z.imag, z.real),
+            np.angle: lambda z: np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real),
             np.reshape: lambda a, shape: a.reshape(shape),
             np.transpose: lambda a, axes=None: a.transpose(axes),
             np.flip: _flip,
@@ -155,6 +155,8 @@ class NumPyCalls:
             return apply("rint", (a,), out)
         if out is None:
             return result.astype(a._dtype, copy=result is a)
+        if not np.can_cast(a._dtype, out._dtype, "same_kind"):
+            raise TypeError(f"round: cannot cast {a._dtype} to the {out._dtype} of out.")
         self._arrays.assign(out, result)
         return out
 

@@ -225,7 +225,11 @@ def _fold(name: str, used: DType, result: DType) -> tuple[sources.Fold, int]:
     if not name.startswith("arg"):
         definitions = f"typedef T V;\nstatic V aiocl_reduce(V a, V b) {{ return {combined}; }}\n"
         value = (
-            "v" if name != "mean" else "(v / (R)divisor)" if used.kind in "fc" else "(v / divisor)"
+            "v"
+            if name != "mean" or used.kind == "b"
+            else "(v / (R)divisor)"
+            if used.kind in "fc"
+            else "(v / divisor)"
         )
         return sources.Fold(
             definitions, neutral, "a", elements.convert(value, used, result)

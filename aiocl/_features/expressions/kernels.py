@@ -195,7 +195,10 @@ class _Generated:
     def _indices(self, span: Span, part: Span, counts: dict[int, int]) -> range:
         """As in pyopencl, a slice is of the first buffer."""
         given = span if part is None else part
-        if not isinstance(given, slice | range) or (span is not None and part is not None):
+        if not isinstance(given, slice | range if part is None else slice) or None not in (
+            span,
+            part,
+        ):
             raise TypeError(f"{self._name}: pass one slice object, as either range= or slice=.")
         if part is not None and counts:
             first = min(self._sizing)
