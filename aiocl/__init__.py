@@ -31,6 +31,7 @@ from aiocl._errors import (
 from aiocl._features.expressions.kernels import ElementwiseKernel, ReductionKernel
 from aiocl._features.jobs.batcher import Batcher
 from aiocl._features.placing.candidates import Auto
+from aiocl._features.placing.sliced import SlicedKernel
 from aiocl._features.placing.split import Rows, SplitKernel
 from aiocl._features.replay.recording import Recording
 from aiocl._features.trace.recorder import Trace
@@ -69,6 +70,7 @@ __all__ = [
     "Rows",
     "Runtime",
     "Sampler",
+    "SlicedKernel",
     "SplitKernel",
     "Stats",
     "Trace",

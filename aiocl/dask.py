@@ -9,8 +9,9 @@ if _find_spec("distributed") is None:
         name="distributed",
     )
 
+from aiocl._features.dask.blocks import map_blocks
 from aiocl._features.dask.maps import imap, map
 from aiocl._features.dask.sharing import Shared, share
 from aiocl._features.dask.worker import RuntimePlugin
 
-__all__ = ["RuntimePlugin", "Shared", "imap", "map", "share"]
+__all__ = ["RuntimePlugin", "Shared", "imap", "map", "map_blocks", "share"]

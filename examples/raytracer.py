@@ -1,6 +1,7 @@
 """Ray-trace one scene in tiles, on every device of this host or of a Dask cluster.
 
-Saves the picture, and a second one that shows which device drew each tile.
+Saves the picture, and a second one that shows which device drew each tile. With --sliced, one
+device draws it all in one long launch, which shows its progress and yields to Ctrl-C.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
+from tqdm import tqdm
 
 import aiocl
 
@@ -46,21 +48,40 @@ def tiles(width: int, height: int, size: int, samples: int = 16) -> list[Tile]:
     ]
 
 
-async def render_tile(device: aiocl.Device, tile: Tile) -> Pixels:
-    """The job. It has no side effect, so it may run twice."""
+async def launch(
+    device: aiocl.Device, tile: Tile, sliced: bool = False
+) -> tuple[aiocl.Op[None], aiocl.Buffer]:
     rt = device.runtime
     program = await rt.build(SOURCE)  # Compiled once; later calls share that build.
+    render = program.render.sliced() if sliced else program.render
     rgb = rt.empty((tile.height, tile.width, 3), "uint8")
     grid = [-(-length // GROUP) * GROUP for length in (tile.width, tile.height)]
-    program.render(
-        device, grid, (GROUP, GROUP), aiocl.Out(rgb), tile[:4], tile.picture, tile.samples
-    )
+    op = render(device, grid, (GROUP, GROUP), aiocl.Out(rgb), tile[:4], tile.picture, tile.samples)
+    return op, rgb
+
+
+async def render_tile(device: aiocl.Device, tile: Tile) -> Pixels:
+    """The job. It has no side effect, so it may run twice."""
+    _, rgb = await launch(device, tile)
     return await rgb.read()
 
 
+def signature_of(device: aiocl.Device) -> str:
+    return f"{socket.gethostname()}/{os.getpid()} device {device.index}: {device.name}"
+
+
 async def render_and_sign(device: aiocl.Device, tile: Tile) -> tuple[Pixels, str]:
-    signature = f"{socket.gethostname()}/{os.getpid()} device {device.index}: {device.name}"
-    return await render_tile(device, tile), signature
+    return await render_tile(device, tile), signature_of(device)
+
+
+async def in_one_launch(whole: Tile, selector: str | None) -> tuple[Pixels, str]:
+    async with aiocl.Runtime(aiocl.find_devices(selector)[:1]) as rt:
+        op, rgb = await launch(rt.devices[0], whole, sliced=True)
+        with tqdm(total=100, unit="%") as bar:
+            while not op.done():
+                await asyncio.wait([op], timeout=0.1)
+                bar.update(int(100 * op.progress) - bar.n)
+        return await rgb.read(), signature_of(rt.devices[0])
 
 
 async def on_this_host(work: list[Tile], selector: str | None) -> list[tuple[Pixels, str]]:
@@ -135,12 +156,16 @@ async def main() -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--scheduler", metavar="ADDRESS", help="use this Dask cluster")
     where.add_argument("--local-cluster", type=positive, metavar="N", help="start N Dask workers")
+    where.add_argument("--sliced", action="store_true", help="one launch, on one device")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
-    work = tiles(options.width, options.height, options.tile, options.samples)
+    side = max(options.width, options.height) if options.sliced else options.tile
+    work = tiles(options.width, options.height, side, options.samples)
     start = time.perf_counter()
-    if options.scheduler or options.local_cluster:
+    if options.sliced:
+        results = [await in_one_launch(work[0], options.devices)]
+    elif options.scheduler or options.local_cluster:
         results = await on_a_cluster(
             work, options.devices, options.scheduler, options.local_cluster
         )

@@ -6,6 +6,7 @@ import itertools
 import threading
 
 import anyio
+import h5py
 import numpy as np
 import pytest
 import pytest_asyncio
@@ -23,6 +24,7 @@ from tests.dask_support import (
     marks,
     pids,
 )
+from tests.large.support import noise, plus_one, smear, smearing
 from tests.support import run_python, until
 
 pytestmark = pytest.mark.asyncio
@@ -345,3 +347,29 @@ async def test_results_that_are_read_after_the_block_are_an_error(client):
         assert await anext(results) == 0
     with pytest.raises(aiocl.ClosedError, match="inside the `async with`"):
         await anext(results)
+
+
+@pytest.mark.parametrize("block", [None, 5])
+async def test_map_blocks_goes_from_one_zarr_array_to_another(client, tmp_path, block):
+    zarr, a = pytest.importorskip("zarr"), noise((60, 40))
+    source = zarr.create_array(tmp_path / "in", data=a, chunks=(16, 16))
+    out = zarr.create_array(tmp_path / "out", data=0 * a, chunks=(12, 20))
+    run = functools.partial(aiocl.dask.map_blocks, client, smearing(2, 1), halo=(2, 1), block=block)
+    assert await run(source, out=out) is out
+    np.testing.assert_array_equal(out[...], smear(a, (2, 1)))
+    np.testing.assert_array_equal(await run(source), smear(a, (2, 1)), strict=True)
+
+
+async def test_map_blocks_refuses_what_workers_cannot_open_or_may_compute_twice(client, tmp_path):
+    zarr, a = pytest.importorskip("zarr"), noise(8)
+    source = zarr.create_array(tmp_path / "in", data=a)
+    with h5py.File(tmp_path / "h", "w") as file:
+        for local in a, zarr.array(a), file.create_dataset("a", data=a):
+            with pytest.raises(TypeError, match="where the workers cannot open it"):
+                await aiocl.dask.map_blocks(client, plus_one, local)
+        await aiocl.dask.map_blocks(client, plus_one, source, out=file["a"])
+        np.testing.assert_array_equal(file["a"][...], a + 1)
+    with pytest.raises(ValueError, match="computed twice"):
+        await aiocl.dask.map_blocks(client, plus_one, source, out=source)
+    with pytest.raises(ValueError, match="must keep the shape"):
+        await aiocl.dask.map_blocks(client, lambda _, x: x[1:], source)

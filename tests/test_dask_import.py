@@ -14,7 +14,8 @@ def test_dask_is_imported_at_the_first_use_of_aiocl_dask():
         assert not {"dask", "distributed"} & set(sys.modules)
         print(aiocl.dask.map.__name__, sorted(aiocl.dask.__all__))
     """)
-    assert child.stdout == "map ['RuntimePlugin', 'Shared', 'imap', 'map', 'share']\n", child.stderr
+    names = ["RuntimePlugin", "Shared", "imap", "map", "map_blocks", "share"]
+    assert child.stdout == f"map {names}\n", child.stderr
 
 
 def test_a_missing_extra_says_what_to_install():

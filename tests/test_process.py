@@ -40,7 +40,8 @@ def test_the_exports_are_these():
         Auto Batcher Buffer BuildError ClosedError Device DeviceError DeviceLostError DeviceStats
         Error Image In InOut Kernel LocalMemory NoDeviceError Op Out OutOfMemoryError
         OverloadedError PerformanceWarning Profile Program Rows Runtime Sampler SplitKernel Stats
-        Trace WithdrawnError WrongLoopError as_completed find_devices gather wrap""".split()  # noqa: SIM905
+        SlicedKernel Trace WithdrawnError WrongLoopError as_completed find_devices
+        gather wrap""".split()  # noqa: SIM905
     )
     assert {name for name in vars(aiocl) if name[0] != "_"} - {"dask"} == set(aiocl.__all__)
     for name in aiocl.__all__:

@@ -89,3 +89,10 @@ def test_bad_arguments_are_named(tmp_path, arguments, words):
     assert child.returncode != 0
     assert words in child.stderr
     assert "Traceback" not in child.stderr
+
+
+def test_one_sliced_launch_draws_the_same(tmp_path, whole):
+    child = run(tmp_path, "--sliced")
+    assert child.returncode == 0, child.stderr
+    assert "100/100" in child.stderr
+    assert_alike(pixels_of(tmp_path / "out/scene.png"), whole)

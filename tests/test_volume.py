@@ -3,14 +3,17 @@
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from scipy import ndimage
 
 import aiocl
-from examples.volume import main, median
 from tests.support import ROOT, two_devices
+
+zarr = pytest.importorskip("zarr")
+from examples.volume import clean, main  # noqa: E402
 
 pytestmark = pytest.mark.asyncio
 
@@ -20,7 +23,9 @@ def noise(shape, dtype="float32"):
 
 
 def filtered(volume):
-    return ndimage.median_filter(volume, size=3, mode="nearest")
+    for step in ndimage.median_filter, ndimage.minimum_filter, ndimage.maximum_filter:
+        volume = step(volume, size=3, mode="nearest")
+    return volume
 
 
 @pytest.mark.parametrize(
@@ -46,10 +51,37 @@ async def test_a_file_of_several_times_the_limit_equals_scipy(tmp_path, volume):
 async def test_a_nan_spreads_to_its_neighbours_and_nothing_is_written_back():
     volume = noise((60, 16, 64))
     expected, out = filtered(volume), np.empty_like(volume)
-    volume[30, 5, 5] = expected[29:32, 4:7, 4:7] = np.nan
-    async with aiocl.Runtime(two_devices(), memory_limit=1 << 16, spill_limit=0) as rt:
-        await median(rt, volume, out, 1 << 16)
+    volume[30, 5, 5] = expected[27:34, 2:9, 2:9] = np.nan
+    async with aiocl.Runtime(two_devices(), memory_limit=1 << 17, spill_limit=0) as rt:
+        await rt.map_blocks(clean, volume, out=out, halo=3)
     assert_array_equal(out, expected)
+
+
+async def test_it_goes_from_any_format_to_any_other(tmp_path):
+    volume = noise((40, 20, 30), "uint16")
+    with h5py.File(tmp_path / "scan.nxs", "w") as file:
+        file["angles"], file["lost"] = np.arange(5), h5py.SoftLink("/nowhere")
+        file.create_dataset("entry/data", data=volume, chunks=(7, 20, 30), compression="gzip")
+    for source, target in ("scan.nxs", "a.zarr"), ("a.zarr", "b.h5"), ("b.h5", "a.zarr"):
+        await main(tmp_path / source, tmp_path / target, 1 << 20)
+        volume = filtered(volume)
+    assert_array_equal(zarr.open_array(tmp_path / "a.zarr")[...], volume, strict=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.zarr", "b.h5", "scan.nxs"]
+
+
+async def test_one_of_several_volumes_is_named_and_a_group_is_never_replaced(tmp_path):
+    group = zarr.create_group(source := tmp_path / "in.zarr")
+    for name, side in ("0", 8), ("small/1", 4):
+        group.create_array(name, data=noise((side,) * 3))
+    with pytest.raises(ValueError, match="has the volumes .*small/1.* --dataset"):
+        await main(source, tmp_path / "out.npy", 1 << 20)
+    await main(source, tmp_path / "out.npy", 1 << 20, "small/1")
+    assert_array_equal(np.load(tmp_path / "out.npy"), filtered(noise((4, 4, 4))))
+    for pair in (source, source / "0"), (source / "0", source):
+        with pytest.raises(ValueError, match="overlaps it"):
+            await main(*pair, 1 << 20)
+    with pytest.raises(ValueError, match="no plain file or zarr array"):
+        await main(tmp_path / "out.npy", source, 1 << 20)
 
 
 @pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])
@@ -71,9 +103,8 @@ async def test_the_input_is_never_overwritten(tmp_path, link):
         (noise((4, 4, 4), "complex64"), None, ValueError, "holds complex64"),
         (noise((4, 4, 4)), 200, ValueError, "not a whole .npy file"),
         (noise((4, 4, 4)), 0, ValueError, "not a whole .npy file"),
-        (noise((4, 100, 100)), None, ValueError, "160,000 bytes. Raise --memory"),
     ],
-    ids=["2-d", "empty", "complex", "cut short", "no bytes", "huge planes"],
+    ids=["2-d", "empty", "complex", "cut short", "no bytes"],
 )
 async def test_bad_input_is_named_and_keeps_an_older_output(tmp_path, volume, kept, kind, message):
     source, target = tmp_path / "in.npy", tmp_path / "out.npy"
@@ -91,5 +122,5 @@ async def test_it_runs_from_the_command_line_with_a_progress_bar(tmp_path):
     command = [sys.executable, ROOT / "examples" / "volume.py", "in.npy", "out.npy", "--memory=1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert "200/200" in done.stderr
+    assert "100%" in done.stderr
     assert_array_equal(np.load(tmp_path / "out.npy"), filtered(volume))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, SupportsIndex
@@ -62,6 +64,14 @@ def way_to_a_buffer(given: object) -> str:
     if isinstance(given, arrays.Array | arrays.Memory):
         return "Make one of pyopencl's a Buffer with rt.adopt(), or for a block with rt.borrow()."
     return "Make a Buffer with rt.array() or rt.empty()."
+
+
+def seconds_of(what: str, seconds: object) -> float:
+    if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool):
+        raise TypeError(f"{what} must be a number, not {seconds!r}.")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"{what} must be positive and finite, not {seconds}.")
+    return float(seconds)
 
 
 def priority_of(what: str, priority: object) -> int:

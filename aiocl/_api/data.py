@@ -19,11 +19,12 @@ from numpy.typing import NDArray
 from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._commands.compute import Evict
+from aiocl._commands.saving import Save
 from aiocl._commands.transfers import Read, ReadInto
-from aiocl._core.node import READ, Command
+from aiocl._core.node import READ, Command, Use
 from aiocl._core.planner import refuse_buffer
 from aiocl._core.storage import Storage
-from aiocl._driver import arrays, packing
+from aiocl._driver import arrays, datasets, packing
 from aiocl._driver.threads import in_helper_thread
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ else:
     S = TypeVar("S", bound=np.generic)
 
 Other = TypeVar("Other", bound=np.generic)
+
+_LENT = (
+    "read: out is lent to a buffer by rt.array(copy=False), and still holds its data. Read into "
+    "another array, or release that buffer."
+)
 
 
 class Data(Generic[S]):
@@ -114,7 +120,8 @@ class Data(Generic[S]):
 
         Args:
             out: An array of the same shape and element type to read into, in any layout. It
-                is lent until the Op is done. By default a new one is made.
+                is lent until the Op is done. By default a new one is made. An h5py or zarr array
+                is written in pieces.
             wait_for: Ops or pyopencl events that must succeed first.
         """
         storage, runtime = self._storage, self._runtime
@@ -128,9 +135,7 @@ class Data(Generic[S]):
                 return Op(runtime, node, [out])
             command: Command = Read("read", engine.host, (storage, lo, hi, READ), out, flat)
         else:
-            array = self._checked_out(out)
-            use = storage, lo, hi, READ
-            command = ReadInto("read", engine.host, use, array, packing.as_bytes(array))
+            command = self._reading_into(out, (storage, lo, hi, READ))
         if self._lo == self._hi:
             command = Command("read")
         after = () if wait_for is None else prerequisites("read", wait_for, runtime)
@@ -145,6 +150,18 @@ class Data(Generic[S]):
         self._runtime._engine.waiting.block(op._node.is_done, op._node.waiting_list, math.inf)
         return op._outcome()
 
+    def _reading_into(self, out: Any, use: Use) -> Command:
+        engine = self._runtime._engine
+        if isinstance(out, np.ndarray) or not datasets.is_dataset(out):
+            array = self._checked_out(out)
+            return ReadInto("read", engine.host, use, array, packing.as_bytes(array))
+        stand_in = np.broadcast_to(np.zeros((), out.dtype), out.shape)
+        checks.matching_array("read: out", stand_in, self._shape, self._dtype)
+        datasets.check_writable("read: out", out)
+        if engine.buffers.is_dataset_lent(datasets.identity_of(out)):
+            raise ValueError(_LENT)
+        return Save(engine.host, use, out)
+
     def _checked_out(self, out: NDArray[Any]) -> NDArray[Any]:
         if isinstance(out, arrays.Array):
             raise TypeError("read: out is a pyopencl array. Use to_pyopencl(), or rt.borrow() it.")
@@ -152,10 +169,7 @@ class Data(Generic[S]):
         if not isinstance(out, np.ndarray) or not array.flags.writeable:
             raise ValueError("read: out is read-only. Pass a writable array, or none.")
         if array.size and self._runtime._engine.buffers.is_lent(array):
-            raise ValueError(
-                "read: out is lent to a buffer by rt.array(copy=False), and still holds its "
-                "data. Read into another array, or release that buffer."
-            )
+            raise ValueError(_LENT)
         return array
 
     def evict(self) -> Op[None]:

@@ -109,6 +109,8 @@ class Device:
         self._check("write", "buffer", buffer)
         if isinstance(array, Data):
             raise TypeError("write: array is not on the host. Use device.copy(dst, src).")
+        if type(array) is not np.ndarray:
+            making.is_settled_dataset(self._runtime, array)
         host = checks.host_array("write", array)
         if type(array) in (list, tuple, range, bool, int, float, complex):
             host = _converted(host, buffer._dtype)
@@ -225,6 +227,16 @@ class Device:
 
     def _matches(self, selector: str) -> bool:
         return discovery.matches(self._state.hardware, self.index, selector)
+
+    def _memory_marks(self) -> tuple[int, int, int]:
+        """Its limit, what is taken or claimed, and the most of that since the last look."""
+        memory = self._state.memory
+        with self._planner.lock:
+            memory.collect()
+            self._runtime._engine.pager.collect()
+            now = memory.taken + memory.claimed
+            peak, memory.peak = max(memory.peak, now), now
+        return memory.limit, now, peak
 
     def _job_scope(self, priority: int | None = None) -> ScopeManager:
         return ScopeManager(self._runtime._engine, priority, True)

@@ -110,7 +110,8 @@ class Factory:
         With a `dtype`, NumPy converts it first.
 
         With `copy=False` there is no snapshot: the array is lent for the buffer's life and
-        must not be changed. The buffer may be written; the array never is.
+        must not be changed. The buffer may be written; the array never is. An h5py or zarr
+        array is then read only as its rows are needed, in helper threads.
         """
         (runtime := self._runtime)._open_unrecorded("rt.array")
         if dtype is not None:

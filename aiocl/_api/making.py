@@ -14,7 +14,7 @@ from aiocl._api.data import Data
 from aiocl._checks import count_of
 from aiocl._core.node import Node
 from aiocl._core.storage import HostSource, Storage
-from aiocl._driver import images, packing
+from aiocl._driver import datasets, images, packing
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
@@ -44,6 +44,8 @@ def layout_of(
 def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
     if type(host) is np.ndarray and host.dtype in _PLAIN and host.nbytes <= checks.MOST_BYTES:
         array, dtype = host, host.dtype
+    elif is_settled_dataset(rt, host) and not copy:
+        return _from_dataset(rt, datasets.Reader(host))
     else:
         array, dtype = _host_array("array", host)
     return Buffer(
@@ -51,8 +53,24 @@ def from_host(rt: Runtime, host: ArrayLike, copy: bool) -> Buffer:
     )
 
 
-def converted(rt: Runtime, host: ArrayLike, dtype: DTypeLike, copy: bool) -> Buffer:
-    element, array = checks.dtype_of("array", dtype), checks.host_array("array", host)
+def is_settled_dataset(rt: Runtime, host: object) -> bool:
+    """It raises for one that a pending read is writing."""
+    if is_one := datasets.is_dataset(host):
+        rt._engine.buffers.check_saved(datasets.identity_of(host))
+    return is_one
+
+
+def _from_dataset(rt: Runtime, reader: datasets.Reader) -> Buffer:
+    dtype = checks.dtype_of("array", reader.dtype)
+    nbytes = checks.fitting("array", math.prod(reader.shape) * dtype.itemsize)
+    return Buffer(
+        rt, rt._engine.buffers.from_dataset(reader, nbytes), reader.shape, dtype, 0, nbytes
+    )
+
+
+def converted(rt: Runtime, host: Any, dtype: DTypeLike, copy: bool) -> Buffer:
+    element = checks.dtype_of("array", dtype)
+    array = host if is_settled_dataset(rt, host) and not copy else checks.host_array("array", host)
     if packing.native(array.dtype) == element:
         return from_host(rt, array, copy)
     if not copy:

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 from aiocl._api import checks
+from aiocl._core.composite import share_done_of
 from aiocl._core.node import FAILED, HELD, RETIRED, Node
 from aiocl._core.pace import times_of
 from aiocl._driver import api
@@ -161,6 +162,24 @@ class Op(Generic[T_co]):
         engine = self._runtime._engine
         engine.admission.check_caller()
         return engine.planner.withdraw(self._node)
+
+    def stop(self) -> Self:
+        """End a replay after the round that has begun, or after its first. Returns the Op.
+
+        Its data is valid, what depends on it runs, and its result is the number of rounds.
+        """
+        raise ValueError(
+            f"{self._node.describe()} is no replay, so it has no point at which its data is valid. "
+            "To take it back, use withdraw()."
+        )
+
+    @property
+    def progress(self) -> float:
+        """The share that is done, of a sliced or split launch or a replay; otherwise 0 or 1."""
+        engine = self._runtime._engine
+        self.done()
+        with engine.lock:
+            return 0.0 if is_recorded(self._node) else share_done_of(self._node)
 
     @property
     def event(self) -> pyopencl.Event | None:

@@ -22,6 +22,7 @@ from aiocl._core.node import READ, READ_WRITE, WRITE
 from aiocl._driver import api
 from aiocl._errors import BuildError, Error
 from aiocl._features.placing.candidates import Auto, Candidates
+from aiocl._features.placing.sliced import SlicedKernel
 from aiocl._features.placing.split import Rows, SplitKernel
 
 if TYPE_CHECKING:
@@ -171,6 +172,14 @@ class Kernel:
         if reason := self._build.why_no_bands:
             raise ValueError(f"{self._name} cannot be split, because of its program: {reason}.")
         return SplitKernel(self, None if dim is None else int(dim), rows)
+
+    def sliced(self, seconds: float = 0.05) -> SlicedKernel:
+        """The same kernel, launched as a series of whole work-groups that take about `seconds`.
+
+        Between the parts other work gets its turn, and Ctrl-C and `op.withdraw()` take effect.
+        `op.progress` tells how far it has come. The kernel is unchanged, and so is its result.
+        """
+        return SlicedKernel(self, seconds)
 
     def _parameter(self, name: str) -> Parameter:
         known = {

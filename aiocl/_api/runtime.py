@@ -10,10 +10,11 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import NoReturn, Self, TypeAlias, TypeVar
+from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
+from numpy.typing import DTypeLike
 
 from aiocl._api import checks, stats
 from aiocl._api.device import Device, Devices
@@ -29,6 +30,8 @@ from aiocl._features.arrays.arrays import Arrays
 from aiocl._features.arrays.numpy_calls import NumPyCalls
 from aiocl._features.arrays.reductions import Reductions
 from aiocl._features.arrays.views import Views
+from aiocl._features.blocks.mapping import BlockFunction, BlockMap
+from aiocl._features.blocks.operands import Lengths, Operands
 from aiocl._features.debug.debugger import Debugger
 from aiocl._features.interop import Interop
 from aiocl._features.jobs import mapping
@@ -342,7 +345,8 @@ class Runtime(Factory):
             fn: An `async def fn(device, item)`. Each job runs in a `scope`.
             items: Any iterable, or async iterable.
             devices: Use these only.
-            per_device: Jobs in flight on each device. The default overlaps copies with kernels.
+            per_device: Jobs in flight on each device. The default overlaps copies with kernels,
+                as far as the device has memory for that many.
             idempotent: A job may run twice, so a straggler or a lost device's job is redone.
             progress: `True` for a tqdm bar, or a function that takes `(done, total)`. The
                 total is `None` while it is unknown.
@@ -359,6 +363,7 @@ class Runtime(Factory):
         items: Iterable[T] | AsyncIterable[T],
         *,
         ordered: bool = True,
+        ahead: int | None = None,
         devices: Devices = None,
         per_device: int | None = None,
         idempotent: bool = False,
@@ -372,11 +377,59 @@ class Runtime(Factory):
         as they finish. If `items` raises, its error comes after the results of the earlier items.
         The block holds a task group, so close an async generator that yields inside it with
         `contextlib.aclosing`.
+
+        At most `ahead` items are taken before their results are; by default, 8 for each job that
+        the devices may have in flight.
         """
         self._home_engine()
         chosen = self._choose("imap", devices)
         terms = Terms(chosen, per_device, idempotent, self._rank("imap", priority))
-        return mapping.stream(mapping.Plan(self._balancer, fn, items, terms, progress), ordered)
+        plan = mapping.Plan(self._balancer, fn, items, terms, progress, ahead)
+        return mapping.stream(plan, ordered)
+
+    async def map_blocks(
+        self,
+        fn: BlockFunction,
+        *arrays: Any,
+        out: Any = None,
+        halo: Lengths = 0,
+        block: Lengths | None = None,
+        dtype: DTypeLike | None = None,
+        devices: Devices = None,
+        per_device: int | None = None,
+        idempotent: bool = False,
+        progress: Progress = False,
+        priority: int | None = None,
+    ) -> Any:
+        """Run `fn(device, *blocks)` over arrays of any size, block by block. Returns `out`.
+
+        After a failure or a cancellation, each block of `out` is whole or untouched.
+
+        Args:
+            fn: Async or plain. It gets a Buffer for each array, and returns one of that shape.
+            arrays: Of one shape: NumPy's, mapped files, h5py's, zarr's, or any that slice so.
+            out: Another such array. By default, a NumPy array is made.
+            halo: The elements that each block has on either side, as one number or one for each
+                axis. It is clipped at the arrays' edges, and is cut off the results.
+            block: The shape without the halo, likewise. By default it follows the files' chunks,
+                gives each device work, and fits the memory that `fn` turns out to need.
+            dtype: Of `out`. The results are converted to it.
+            devices: As for `map`.
+            per_device: As for `map`.
+            idempotent: As for `map`. No block is written twice.
+            progress: As for `map`, in blocks.
+            priority: As for `map`.
+
+        Raises:
+            OutOfMemoryError: Even the smallest block, with its halo, does not fit a device.
+        """
+        self._home_engine()
+        chosen, rank = self._choose("map_blocks", devices), self._rank("map_blocks", priority)
+        jobs = None if per_device is None else count_of("per_device", per_device)
+        operands = Operands(arrays, out, halo, block, dtype)
+        return await BlockMap(self, fn, operands, Terms(chosen, jobs, idempotent, rank)).run(
+            progress
+        )
 
     def scope(self, *, priority: int | None = None) -> ScopeManager:
         """Tie the Ops enqueued in an `async with` block, by child tasks too, to a request.

@@ -146,6 +146,12 @@ class DeviceState:
         if self.quirks.allocates_lazily:  # No other thread uses this queue, and it takes no turn.
             api.migrate(self.upload.queue, [block.mem])
 
+    def groups_to_fill(self, items: int) -> int:
+        """About how many work-groups of this size keep all of it busy."""
+        hardware = self.hardware
+        each = 1 if self.kind == "cpu" else min(max(hardware.max_work_group_size // items, 1), 16)
+        return hardware.max_compute_units * each
+
     def is_busy(self) -> bool:
         return any(timeline.inflight for timeline in self.timelines) or any(
             limiter.running for limiter in self.limiters

@@ -16,7 +16,6 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aiocl._commands.device_state import DeviceState
 from aiocl._core.limiter import Limiter
@@ -32,7 +31,7 @@ from aiocl._memory.pinned import SLAB, PinnedMemory, is_pinned
 _SMALLEST_PIECE = 1 << 20
 _PIECES = 4
 
-Conversion = tuple[NDArray[Any], NDArray[Any]]  # Target and source, for `numpy.copyto`.
+Conversion = Callable[[], object]  # It takes the bytes on to an array of another kind.
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +120,8 @@ class StagedCopy:
             done(Trouble(lost[0], api.DEVICE_NOT_AVAILABLE), None)
             return
         total = sum(move.size for move in self._moves)
-        if total <= small and all(end.block.host is not None for end in ends):
+        is_filed = any(type(m.source) is Unpacked and m.source.dataset for m in self._moves)
+        if total <= small and not is_filed and all(end.block.host is not None for end in ends):
             for move in self._moves:
                 self._copy(move)
             self._convert(self._last)
@@ -173,7 +173,7 @@ class StagedCopy:
     def _convert(self, conversion: Conversion | None) -> None:
         if conversion is not None and self._trouble is None:
             try:
-                np.copyto(*conversion, casting="equiv")
+                conversion()
             except Exception as error:
                 self._trouble = Trouble(None, error)
 

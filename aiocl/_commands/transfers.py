@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from time import perf_counter_ns
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
+import numpy as np
 from numpy.typing import NDArray
 
 from aiocl._commands import routes
@@ -46,6 +48,8 @@ class Host:
     bounces: BouncePool
     threads: CopyThreads
     lent: LentArrays
+    # The last read into each dataset, while something refers to it.
+    saves: WeakValueDictionary[Hashable, Node] = field(default_factory=WeakValueDictionary)
 
 
 class Transfer(Routed):
@@ -381,7 +385,7 @@ class Read(Transfer):
         flat, last = self._flat, None
         if flat is None:
             packed, flat = packing.packed_like(self._array)
-            last = self._array, packed
+            last = functools.partial(np.copyto, self._array, packed, casting="equiv")
         moves = []
         for place, lo, hi in self._ranges:
             moves += moves_from(place, node, (storage, lo, hi, mode), flat, start)
@@ -403,8 +407,7 @@ class ReadInto(Read):
     def plan(self, node: Node, planner: Planner, after: list[Node], sources: list[Node]) -> None:
         # A buffer that the array was lent to may have pending uses that are yet to read it.
         for source in self._host.lent.within(self._array):
-            if (storage := source.lent_to() if source.lent_to else None) is not None:
-                after += [storage.release] if storage.release else storage.unfinished()
+            after += source.borrowers_work()
         super().plan(node, planner, after, sources)
         node.loan = planner.graph.loans.write(node, self._array, after)
 

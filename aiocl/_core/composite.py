@@ -50,7 +50,7 @@ class Composite(Command):
         return self.feed is not None or any(member.state == HELD for member in node.members)
 
     def drop(self, node: Node) -> None:
-        self.feed = None
+        node.share_done, self.feed = self.share_done(), None
 
     def start(self, node: Node) -> bool:
         failures = [member.failure for member in node.members if member.failure is not None]
@@ -74,9 +74,26 @@ class Composite(Command):
 
 
 class AllOrNothing(Composite):
-    """It can be withdrawn only until its first member has started."""
+    """It can be withdrawn only until its first member has started, or while one is a composite that
+    can be."""
 
-    __slots__ = ()
+    __slots__ = ("parts",)
+
+    parts: list[tuple[Node, int]]  # Its members, each with its `extent`.
 
     def can_be_withdrawn(self, node: Node) -> bool:
-        return all(member.state == HELD for member in node.members)
+        held = [member for member in node.members if member.state == HELD]
+        return len(held) == len(node.members) or any(
+            isinstance(each.command, Composite) and each.command.can_be_withdrawn(each)
+            for each in held
+        )
+
+    def share_done(self) -> float:
+        done = sum(extent * share_done_of(member) for member, extent in self.parts)
+        return done and done / sum(extent for _, extent in self.parts)
+
+
+def share_done_of(node: Node) -> float:
+    if node.failure is not None:
+        return node.share_done
+    return 1.0 if node.state == RETIRED else node.command.share_done()

@@ -46,6 +46,7 @@ class Command:
     kind: ClassVar[str] = "join"
     may_ride: ClassVar[bool] = False  # It can use its `timeline` only right behind a prerequisite.
     is_precondition: ClassVar[bool] = False  # The later members of its Op run only if it succeeds.
+    extent: int = 0  # Its rows, if it is a part of a launch.
     migrates: bool = False  # It makes a replica of what it reads.
 
     def __init__(
@@ -86,6 +87,10 @@ class Command:
     def can_be_withdrawn(self, node: Node) -> bool:
         """If its node is held."""
         return True
+
+    def share_done(self) -> float:
+        """While its node is pending."""
+        return 0.0
 
     # For errors and traces.
 
@@ -131,6 +136,7 @@ class Node:
     internal = False  # Made by the runtime, so no Op stands for it.
     op: Node | None = None  # Of a member: the node of the Op that it works for,
     members: Sequence[Node] = ()  # and of that Op: those that are withdrawn with it.
+    share_done = 0.0  # Of a composite that has failed.
     waiters: Waiters | None = None  # Made by the first task that sleeps.
     loan: Loan | None = None  # Its use of a host array.
     has_moved_data = False  # It has needed a migration between devices.

@@ -203,12 +203,13 @@ class Planner:
         if in_turn or len(commands) == 1:
             return self._plan_in_turn(commands, wait_for)
         graph, awaited = self.graph, self.nodes_of(wait_for)
-        op = graph.new_node(AllOrNothing(graph, commands[0].name))
+        op = graph.new_node(whole := AllOrNothing(graph, commands[0].name))
         members = op.members = []
         for command in commands:
             members.append(self._plan_member(command, awaited, op))
             if command.is_precondition:
                 awaited = members[-1:]
+        whole.parts = [*zip(members, (command.extent for command in commands), strict=True)]
         graph.add(op, members.copy(), [])
         graph.advance()
         return op

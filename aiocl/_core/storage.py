@@ -37,6 +37,12 @@ class HostSource:
         storage = self.lent_to() if self.lent_to else None
         return storage is not None and any(self in s.replicas for s in storage.segments)
 
+    def borrowers_work(self) -> list[Node]:
+        """Nodes that together come after every pending use of the buffer that it is lent to."""
+        if (storage := self.lent_to() if self.lent_to else None) is None:
+            return []
+        return [storage.release] if storage.release else list(storage.unfinished())
+
 
 ZEROS = HostSource(None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocl._driver.blocks import Bytes
+from aiocl._driver.datasets import Box, Reader
 
 _BYTE = np.dtype(np.uint8)
 
@@ -44,22 +46,28 @@ class Unpacked:
 
     __slots__ = ("_array", "_hi", "_lo")
 
-    def __init__(self, array: NDArray[Any], lo: int, hi: int) -> None:
+    def __init__(self, array: NDArray[Any] | Reader, lo: int, hi: int) -> None:
         self._array = array
         self._lo = lo
         self._hi = hi
+
+    @property
+    def dataset(self) -> Reader | None:
+        """If it is in one, only a copy thread may read it."""
+        return self._array if isinstance(self._array, Reader) else None
 
     def __getitem__(self, span: slice) -> Unpacked:
         start, stop, _ = span.indices(self._hi - self._lo)
         return Unpacked(self._array, self._lo + start, self._lo + stop)
 
     def copy_to(self, target: Bytes) -> None:
-        size, dtype = self._array.itemsize, native(self._array.dtype)
+        size, dtype = self._array.dtype.itemsize, native(self._array.dtype)
         first, last = self._lo // size, -(-self._hi // size)
         cuts_an_element = (last - first) * size != target.size
         packed = np.empty((last - first) * size, _BYTE) if cuts_an_element else target
         at = 0
-        for part in _elements(self._array, first, last):
+        for box in _boxes(self._array.shape, first, last):
+            part = self._array[box] if box else np.asarray(self._array[...])
             np.copyto(packed[at : at + part.nbytes].view(dtype).reshape(part.shape), part)
             at += part.nbytes
         if cuts_an_element:
@@ -71,18 +79,19 @@ def source_of(array: NDArray[Any]) -> Bytes | Unpacked:
     return Unpacked(array, 0, array.nbytes) if flat is None else flat
 
 
-def _elements(array: NDArray[Any], first: int, last: int) -> Iterator[NDArray[Any]]:
-    """Views that together are `array.flat[first:last]`, which would copy under the GIL."""
-    if last - first == array.size:
-        yield array
-        return
-    length = array.size // len(array)
-    while first < last:
+def _boxes(shape: tuple[int, ...], first: int, last: int) -> Iterator[Box]:
+    """Their elements together are `flat[first:last]`, which would copy under the GIL."""
+    if not shape:
+        yield ()
+    length = math.prod(shape[1:])
+    while shape and first < last:
         row, start = divmod(first, length)
         rows = 0 if start else (last - first) // length
         count = rows * length or min(length - start, last - first)
         if rows:
-            yield array[row : row + rows]
+            yield (slice(row, row + rows),)
         else:
-            yield from _elements(array[row], start, start + count)
+            yield from (
+                (slice(row, row + 1), *box) for box in _boxes(shape[1:], start, start + count)
+            )
         first += count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,6 +20,15 @@ class LentArrays:
         self._sources: FootprintMap[weakref.ref[HostSource]] = FootprintMap()
         self._footprints: dict[weakref.ref[HostSource], Footprint] = {}
         self._dead: deque[weakref.ref[HostSource]] = deque()
+        self._of_datasets: weakref.WeakKeyDictionary[HostSource, Hashable] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def add_dataset(self, source: HostSource, identity: Hashable) -> None:
+        self._of_datasets[source] = identity
+
+    def of_dataset(self, identity: Hashable) -> list[HostSource]:
+        return [source for source, its in self._of_datasets.items() if its == identity]
 
     def add(self, source: HostSource, array: NDArray[Any]) -> None:
         self._forget_dead()

@@ -70,6 +70,7 @@ class DeviceMemory:
         self.pool: Pool[Block] = Pool(size // (4 if in_place else 8), sweeper, release)
         self.grants: dict[Node, list[Grant]] = {}
         self.claimed = 0
+        self.peak = 0  # The most that has been wanted at once, since somebody reset this.
         self.is_rationed = False  # The pager decides who gets memory, so nobody claims any.
         self.generation = 0  # While it stays the same, a live buffer keeps its block.
         self.dropped: deque[_Owner] = deque()
@@ -246,7 +247,9 @@ class DeviceMemory:
     # Blocks.
 
     def _has_room(self, nbytes: int) -> bool:
-        return nbytes <= self.max_allocation and self.taken + self.claimed + nbytes <= self.limit
+        if (wanted := self.taken + self.claimed + nbytes) > self.peak:
+            self.peak = wanted
+        return nbytes <= self.max_allocation and wanted <= self.limit
 
     def take(self, nbytes: int, image: ImageSpec | None = None) -> Block:
         """Drivers allocate lazily or overcommit, and report a shortage too late. So this counts."""

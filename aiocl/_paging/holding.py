@@ -90,6 +90,8 @@ class Holding:
         self.latest: Node | None = None  # The last pending one that brings it here or evicts it.
         self.gone = False
         self.calm_uses = 0  # Since it was last loaded, and while memory was not short.
+        # The bytes that commands have used, less those that were loaded only for lying beside them.
+        self.credit = 0
         self._store = store
         self._spills: Labels[Spill] = Labels(storage.nbytes)
         # The serials of the nodes that are yet to be admitted: all, and those of each range.

@@ -150,10 +150,12 @@ class MemoryLine:
         return layout.nbytes <= total and layout.largest <= self.room.memory.max_allocation
 
     def _goes_whole(self, holding: Holding) -> bool:
-        """A large buffer would be moved for the sake of a few rows. But extents are joined only
-        through the store, so without room there it is safer whole."""
+        """A large buffer would be moved for the sake of a few rows, and so would one whose last
+        load has not paid off. But extents are joined only through the store, so without room there
+        it is safer whole."""
         nbytes, memory = holding.nbytes, self.room.memory
         if nbytes > min(self._ceiling, memory.max_allocation):
             return False
         free = self._ceiling - memory.taken
-        return nbytes <= max(self._ceiling // 4, free) or nbytes > self._store.room
+        is_cheap = nbytes <= max(self._ceiling // 4, free) and holding.credit >= 0
+        return is_cheap or nbytes > self._store.room

@@ -146,9 +146,13 @@ class Room:
                 holding.add(extent)
             self.lend(request, extent, plot.lo, plot.hi)
             for lo, hi, mode in plot.uses:
+                holding.credit = min(holding.credit + hi - lo, holding.nbytes)
                 if mode & WRITE:
                     self.let_write(request, extent, lo, hi)
             if plot.extent is None:
+                homes = holding.homes.within(plot.lo, plot.hi)
+                loaded = sum(hi - lo for lo, hi, home in homes if home is not None)
+                holding.credit -= max(loaded - sum(hi - lo for lo, hi, _ in plot.uses), 0)
                 self._load(extent, request.node.name)
             if extent.loads:
                 loading.append(extent)

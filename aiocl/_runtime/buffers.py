@@ -6,6 +6,7 @@ The user's threads call these, without the lock.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from aiocl._core.priorities import LOWEST
 from aiocl._core.storage import HostSource, Storage
 from aiocl._driver import api, packing
 from aiocl._driver.blocks import Block, host_memory
+from aiocl._driver.datasets import Reader
 from aiocl._memory.host import HostPool
 from aiocl._paging.pager import Pager
 
@@ -55,6 +57,24 @@ class Buffers:
                 self._host.lent.add(source, array)
             return storage
         return Storage(self._planner, nbytes, source, node)
+
+    def from_dataset(self, reader: Reader, nbytes: int) -> Storage:
+        """Its rows are read when they are needed."""
+        source = HostSource(packing.Unpacked(reader, 0, nbytes))
+        storage = Storage(self._planner, nbytes, source)
+        source.lent_to = weakref.ref(storage)
+        with self._lock:
+            self._host.lent.add_dataset(source, reader.identity)
+        return storage
+
+    def check_saved(self, identity: Hashable) -> None:
+        """Before a dataset is read."""
+        if (node := self._host.saves.get(identity)) is not None and not node.is_done():
+            raise ValueError("A pending read is still writing this dataset. Await that Op first.")
+
+    def is_dataset_lent(self, identity: Hashable) -> bool:
+        with self._lock:
+            return any(source.is_current() for source in self._host.lent.of_dataset(identity))
 
     def writer_of(self, array: NDArray[Any]) -> Node:
         """One that has failed spoils the buffer."""

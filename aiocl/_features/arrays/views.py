@@ -18,7 +18,7 @@ from aiocl._api.buffer import Buffer, Strided
 from aiocl._api.data import Data
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._commands.device_state import DeviceState
-from aiocl._commands.transfers import Read, ReadInto
+from aiocl._commands.transfers import Read
 from aiocl._commands.work import device_of
 from aiocl._core.node import READ, WRITE, Command, Node, Use
 from aiocl._core.planner import Prerequisites
@@ -42,10 +42,9 @@ class Views:
         host, use = self._runtime._engine.host, (packed._storage, 0, packed.nbytes, READ)
         if out is None:
             out, flat = packing.empty(view._shape, view._dtype)
-            command = Read("read", host, use, out, flat)
+            command: Command = Read("read", host, use, out, flat)
         else:
-            array = view._checked_out(out)
-            command = ReadInto("read", host, use, array, packing.as_bytes(array))
+            command = view._reading_into(out, use)
         device = self._arrays.homes.choose("read", [view], False)
         first = self._arrays.copying(self._home(view, device), packed, view)
         return self._op("read", [*first, command], wait_for, [out])

@@ -13,6 +13,7 @@ from aiocl._core.node import Command, Node
 from aiocl._features.debug.checking import Checked
 from aiocl._features.debug.inspection import Site
 from aiocl._features.placing.band import Band, Split
+from aiocl._features.placing.series import Series
 from aiocl._runtime.engine import Engine
 
 _STANDARD_ERROR = 2
@@ -20,6 +21,7 @@ _PUBLIC = (
     "aiocl._api.",
     "aiocl._features.expressions.",
     "aiocl._features.placing.split",
+    "aiocl._features.placing.sliced",
     "aiocl._features.replay.recording",
 )
 
@@ -43,7 +45,7 @@ class Debugger:
             for command in commands
         ]
 
-    def with_check(self, split: Split, bands: list[Launch]) -> list[Command]:
+    def with_check(self, split: Split, bands: list[Launch | Series]) -> list[Command]:
         """The check comes first. There is none if no band's device has room for all the rows."""
         launch = split.launch
         for band in bands:

@@ -23,11 +23,13 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from itertools import islice
 from time import perf_counter
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio.lowlevel
 
 from aiocl._errors import ClosedError, DeviceLostError, Error, OverloadedError
+from aiocl._features.jobs.appetite import Appetite
 from aiocl._features.jobs.choice import (
     RECHECK_SECONDS,
     choose,
@@ -47,6 +49,13 @@ _MOST_RENEWALS = 15
 _FEW_LEFT = 4
 
 
+class _Kind(NamedTuple):
+    """What is known of one function's jobs."""
+
+    speeds: dict[Device, Speed]
+    appetites: dict[DeviceLoad, Appetite]
+
+
 class Balancer:
     def __init__(self, devices: Sequence[Device], distances: Distances) -> None:
         self.distances = distances
@@ -54,23 +63,29 @@ class Balancer:
         self._shared: WeakValueDictionary[Hashable, JobLine] = WeakValueDictionary()
         self._alike: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
         self._workloads: OrderedDict[Workload, None] = OrderedDict()  # Those that may want a slot.
-        self._speeds: OrderedDict[Hashable, dict[Device, Speed]] = OrderedDict()
+        self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
         # So that they outlast a pause in a service.
         self._recent: deque[JobLine] = deque(maxlen=FEW)
         self._rechecks_on: Loop | None = None  # The loop that is to call `_recheck`.
         self._closed = False
 
-    def _speeds_of(self, kind: Hashable) -> dict[Device, Speed]:
-        if kind not in self._speeds:
-            self._speeds[kind] = {device: Speed() for device in self.loads}
-            if len(self._speeds) > _KINDS_REMEMBERED:
-                self._speeds.popitem(last=False)
-        self._speeds.move_to_end(kind)
-        return self._speeds[kind]
+    def _kind(self, kind: Hashable) -> _Kind:
+        if kind not in self._kinds:
+            speeds = {device: Speed() for device in self.loads}
+            self._kinds[kind] = _Kind(
+                speeds, {load: Appetite(load.device) for load in self.loads.values()}
+            )
+            if len(self._kinds) > _KINDS_REMEMBERED:
+                self._kinds.popitem(last=False)
+        self._kinds.move_to_end(kind)
+        return self._kinds[kind]
+
+    def appetites_of(self, kind: Hashable) -> dict[DeviceLoad, Appetite]:
+        return self._kind(kind).appetites
 
     def new_line(self, kind: Hashable, terms: Terms) -> JobLine:
         devices, per_device, idempotent, priority = terms
-        key, speeds = (kind, devices, per_device, idempotent), self._speeds_of(kind)
+        key, speeds = (kind, devices, per_device, idempotent), self._kind(kind).speeds
         workload = self._alike.get(key)
         if workload is None:
             loads = [self.loads[device] for device in devices]
@@ -172,6 +187,8 @@ class Balancer:
         slot.ticket.slots.remove(slot)
         line.held[load] -= 1
         line.running -= 1
+        if line.appetites:
+            line.appetites[load].end(finished)
         if workload.idempotent:
             line.unrepeated[load].pop(slot, None)
             _note_attempts(slot.ticket)
@@ -254,7 +271,7 @@ class Balancer:
             return False
         passes = 0
         for line in workload.waiting:
-            if not (free := [load for load in roomy if may_have_more(line, load, len(loads))]):
+            if not (free := self._free_for(line, roomy, len(loads), now)):
                 continue
             first = ticket = next(iter(line.tickets))
             load: DeviceLoad | None = free[0]
@@ -276,11 +293,23 @@ class Balancer:
             self._recheck_soon()
         for line in list(islice(workload.repeatable, FEW)):
             workload.repeatable.move_to_end(line)
-            free = [load for load in roomy if may_have_more(line, load, len(loads))]
+            free = self._free_for(line, roomy, len(loads), now)
             if free and not line.tickets and (repeat := straggler(line, free, now)):
                 self._grant(repeat[0], line, repeat[1], now)
                 return True
         return False
+
+    def _free_for(
+        self, line: JobLine, roomy: list[DeviceLoad], choices: int, now: float
+    ) -> list[DeviceLoad]:
+        free = []
+        for load in roomy:
+            if may_have_more(line, load, choices):
+                if not line.appetites or (appetite := line.appetites[load]).allows(now):
+                    free.append(load)
+                elif not appetite.is_known:
+                    self._recheck_soon()
+        return free
 
     def _refuse(self, workload: Workload) -> None:
         for line in list(workload.waiting):
@@ -306,6 +335,8 @@ class Balancer:
         ticket.slots.append(slot)
         line.held[load] += 1
         line.running += 1
+        if line.appetites:
+            line.appetites[load].begin(now)
         if line.workload.idempotent:
             line.workload.repeatable[line] = None
             _note_attempts(ticket)

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from aiocl._errors import Error
+from aiocl._features.jobs.appetite import Appetite
 from aiocl._features.jobs.protocols import Device
 from aiocl._features.speed import Speed
 
@@ -211,4 +212,5 @@ class JobLine:
         self.held = dict.fromkeys(workload.loads, 0)  # Its slots on each device.
         # Its idempotent jobs that have not been repeated, oldest first.
         self.unrepeated: dict[DeviceLoad, OrderedDict[Slot, None]] = {}
+        self.appetites: dict[DeviceLoad, Appetite] | None = None  # If memory is to limit its jobs.
         self.endless = False  # Jobs keep arriving, as in a service.

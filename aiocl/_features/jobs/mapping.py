@@ -34,6 +34,7 @@ class Plan(Generic[T, R]):
     items: Iterable[T] | AsyncIterable[T]
     terms: Terms
     progress: Progress
+    ahead: int | None = None
 
     def __post_init__(self) -> None:
         check_job("map", self.fn)
@@ -41,6 +42,8 @@ class Plan(Generic[T, R]):
         check_progress(self.progress)
         if self.terms.per_device is not None:
             count_of("per_device", self.terms.per_device)
+        if self.ahead is not None:
+            self.ahead = count_of("imap: ahead", self.ahead)
 
 
 class _OnDevices(Results[T, R]):
@@ -52,8 +55,10 @@ class _OnDevices(Results[T, R]):
         self._balancer = balancer
         self._line = balancer.new_line(kind_of(plan.fn), terms)
         self._line.to_come = self._to_come
+        if terms.per_device is None:
+            self._line.appetites = balancer.appetites_of(kind_of(plan.fn))
         self._runner = JobRunner(balancer, self._line, tasks, plan.fn, self._keep, self._fail)
-        self._ahead = _AHEAD * len(terms.devices) * self._line.workload.limit
+        self._ahead = plan.ahead or _AHEAD * len(terms.devices) * self._line.workload.limit
         self._refill_at = self._ahead if bounded else self._ahead // 2
         tasks.start_soon(quietly, self._run, plan.items)
 

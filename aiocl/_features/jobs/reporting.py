@@ -21,7 +21,7 @@ def check_progress(progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def reporter(progress: Progress, total: int | None) -> Iterator[Report]:
+def reporter(progress: Progress, total: int | None, unit: str = "job") -> Iterator[Report]:
     if progress is not True:
         yield (lambda done, total: None) if progress is False else progress
         return
@@ -31,7 +31,7 @@ def reporter(progress: Progress, total: int | None) -> Iterator[Report]:
         raise ImportError(
             'progress=True needs tqdm. Install it, or aiocl\'s "progress" extra.'
         ) from None
-    with tqdm(total=total, unit="job") as bar:
+    with tqdm(total=total, unit=unit) as bar:
 
         def report(done: int, total: int | None) -> None:
             bar.total = total

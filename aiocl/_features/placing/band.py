@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from math import prod
 
@@ -43,6 +44,7 @@ class Split:
     group: Size
     by_rows: list[RowsUsed]
     shared: list[Use]
+    seconds: float | None = None  # What each band should take, if the launch is sliced.
 
     def uses(self, first: int, end: int) -> list[Use]:
         return self.with_shared([argument.use(first, end) for argument in self.by_rows])
@@ -58,7 +60,7 @@ class Split:
 class Band(Launch):
     """The kernel gets pointers to the first rows of its arguments, which the device may lack."""
 
-    __slots__ = ("_prelude", "_rows", "whole_items")
+    __slots__ = ("_prelude", "_rows", "extent", "whole_items")
 
     def __init__(self, split: Split, entry: Entry, first: int, end: int) -> None:
         whole, work = split.launch, split.launch.sizes[0]
@@ -69,9 +71,11 @@ class Band(Launch):
             positions = [argument.position for argument in split.by_rows]
             views += [view for view in whole.views if view[0] not in positions]
         sizes = bands.sizes_of(work, split.group, split.dim, first, end, carries)
+        if (shift := whole.sizes[2]) is not None and not carries:
+            sizes = *sizes[:2], tuple(map(operator.add, sizes[2], shift))
         Launch.__init__(self, whole.name, whole.build, entry, sizes, uses, whole.values, views)
         self._prelude = bands.prelude(split.dim, len(work)) if carries else ""
-        self._rows = first, end
+        self._rows, self.extent = (first, end), end - first
         self.whole_items = prod(work)
 
     def details(self) -> dict[str, object]:

@@ -121,7 +121,7 @@ class Costs:
             self._sleep()
         elif isinstance(launch, Launch):
             items, backlog = prod(launch.sizes[0]), self._backlogs[launch.device]
-            size_class = (launch.whole_items if type(launch) is Band else items).bit_length()
+            size_class = (launch.whole_items if isinstance(launch, Band) else items).bit_length()
             speed = self._speed_of(launch.entry, size_class, items)
             speed.pending += items
             backlog.seconds += speed.seconds * items

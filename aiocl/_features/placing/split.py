@@ -17,6 +17,7 @@ from aiocl._build import preludes as bands
 from aiocl._checks import Integer, count_of
 from aiocl._commands.entry import Entry
 from aiocl._commands.launch import Launch, Size
+from aiocl._commands.work import device_of
 from aiocl._core.node import WRITE, Command, Use
 from aiocl._errors import warn_of_performance
 from aiocl._features.placing.band import RowsUsed, Split
@@ -43,13 +44,14 @@ class Rows:
 class SplitKernel:
     """The result of `kernel.split`. Call it as the kernel, with several devices for the one."""
 
-    __slots__ = ("_candidates", "_dim", "_dimensions", "_kernel", "_rows")
+    __slots__ = ("_candidates", "_dim", "_dimensions", "_kernel", "_rows", "_seconds")
 
     def __init__(self, kernel: Kernel, dim: int | None, rows: dict[str, Rows]) -> None:
         self._kernel = kernel
         self._dim = dim
         self._dimensions = RowDimensions()
         self._rows = rows
+        self._seconds: float | None = None
         self._candidates: dict[tuple[Device, ...], Candidates] = {}
 
     def __call__(
@@ -78,6 +80,12 @@ class SplitKernel:
             return Op(runtime, runtime._views.through_copies(args, describe, after))
         return Op(runtime, runtime._planner.submit_all(commands, after, in_turn=False))
 
+    def sliced(self, seconds: float = 0.05) -> SplitKernel:
+        """The same, with each band run as `kernel.sliced` runs a launch."""
+        sliced = SplitKernel(self._kernel, self._dim, self._rows)
+        sliced._seconds = checks.seconds_of("sliced: seconds", seconds)
+        return sliced
+
     def _describe(
         self, candidates: Candidates, work: Any, group: Any, args: tuple[Any, ...]
     ) -> Sequence[Command]:
@@ -88,7 +96,11 @@ class SplitKernel:
         split = self._split(launcher, launch, entries, args)
         if split is None:
             self._excuse_one_launch(launch, entries)
-            return [candidates.describe(work, group, None, args)]
+            whole = candidates.describe(work, group, None, args)
+            if self._seconds is None:
+                return [whole]
+            device = runtime._devices[device_of(whole).index]
+            return [self._kernel.sliced(self._seconds)._describe(device, work, group, None, args)]
         # A last group that is not full cannot be cut off. Most drivers refuse it, through the Op.
         if any(size % side for size, side in zip(launch.sizes[0], split.group, strict=True)):
             return [launch]
@@ -140,7 +152,7 @@ class SplitKernel:
                 return None
             dim = checked
         group = group or group_for(work, dim, by_rows, entries)
-        return Split(launch, dim, group, by_rows, shared)
+        return Split(launch, dim, group, by_rows, shared, self._seconds)
 
     def _checked_dim(
         self, launch: Launch, written: dict[DataConverter, int], dim: int

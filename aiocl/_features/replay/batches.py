@@ -28,6 +28,7 @@ from aiocl._core.pace import UNKNOWN, Pace, share
 from aiocl._core.timeline import Timeline
 from aiocl._driver import api, bare, fills
 from aiocl._features.placing.band import Band
+from aiocl._features.placing.series import Series
 from aiocl._features.replay.usage import Usage
 
 NAME = "replay"
@@ -239,7 +240,8 @@ class Script:
                 break
             count, halves, seconds = count + 1, halves + step.halves, seconds + step.pace.seconds
         if not count:
-            return steps[start].command, 1
+            command = steps[start].command
+            return command.again() if isinstance(command, Series) else command, 1
         rounds = 1
         if count == len(steps):
             rounds = max(

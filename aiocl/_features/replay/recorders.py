@@ -49,7 +49,9 @@ class Tape:
 
 def _can_be_repeated(command: Command) -> bool:
     is_fill = isinstance(command, Fill) or (type(command) is Write and command.name == "fill")
-    return is_fill or isinstance(command, Copy | Idle) or command.kind in ("kernel", "call")
+    return (
+        is_fill or isinstance(command, Copy | Idle) or command.kind in ("kernel", "series", "call")
+    )
 
 
 def _refusal(what: str, remedy: str | None) -> ValueError:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from aiocl._api import checks
 from aiocl._api.op import Op, WaitFor, prerequisites
 from aiocl._checks import Integer, count_of
-from aiocl._core.node import Command
+from aiocl._core.node import HELD, Command
 from aiocl._core.storage import Storage
 from aiocl._features.replay.batches import NAME, Script
 from aiocl._features.replay.recorders import Tape
@@ -16,6 +16,20 @@ from aiocl._features.replay.rounds import Replay
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
+
+
+class _ReplayOp(Op[int]):
+    __slots__ = ()
+
+    def stop(self) -> Self:
+        node, engine = self._node, self._runtime._engine
+        engine.admission.check_caller()
+        with engine.lock:
+            if node.state == HELD and isinstance(node.command, Replay):
+                self._result = [node.command.stop()]
+                engine.graph.advance()
+                engine.progress.nudge()
+        return self
 
 
 class Recording:
@@ -58,10 +72,11 @@ class Recording:
         tape.commands.clear()
         tape.writers.clear()
 
-    def replay(self, repeat: Integer = 1, *, wait_for: WaitFor = None) -> Op[None]:
+    def replay(self, repeat: Integer = 1, *, wait_for: WaitFor = None) -> Op[int]:
         """Run the recorded calls `repeat` times, as one Op that is ordered as they would be.
 
-        Withdrawing the Op stops it within a few milliseconds, and spoils what it writes.
+        Its result is the number of rounds that ran. `op.stop()` ends it after a whole round.
+        Withdrawing it stops it within a few milliseconds, and spoils what it writes.
         """
         runtime, script = self._runtime, self._script
         engine = runtime._open_engine()
@@ -89,7 +104,7 @@ class Recording:
                 command, count = script.cut(0, steps)  # One batch is an ordinary command.
             if count < steps:
                 command = Replay(engine.graph, engine.mover, script, rounds)
-        return Op(runtime, engine.planner.submit(command, after))
+        return _ReplayOp(runtime, engine.planner.submit(command, after), [rounds])
 
     def __reduce__(self) -> NoReturn:
         checks.refuse_pickling(self, "Record it where it runs.")

@@ -1,0 +1,1 @@
+"""`map_blocks`: a function over arrays of any size, block by block."""

@@ -1,0 +1,161 @@
+"""The arrays of a `map_blocks`: checking them, and reading and writing their blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiocl._api import checks
+from aiocl._api.data import Data
+from aiocl._api.indexing import Layout, share_bytes
+from aiocl._checks import Integer, count_of
+from aiocl._driver import arrays, datasets
+from aiocl._driver.datasets import Box
+from aiocl._driver.packing import native
+from aiocl._features.blocks.tiling import Grid, Ints
+
+WHAT = "map_blocks"
+Lengths: TypeAlias = "Integer | Iterable[Integer]"
+
+
+class Operands:
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        out: Any,
+        halo: Lengths,
+        block: Lengths | None,
+        dtype: DTypeLike | None,
+    ) -> None:
+        if not inputs:
+            raise TypeError(f"{WHAT} takes at least one array after the function.")
+        self.inputs, self.out = inputs, out
+        named = {f"array {at}": each for at, each in enumerate(inputs, 1)}
+        named |= {} if out is None else {"out": out}
+        for name, array in named.items():
+            _check_array(name, array, inputs[0])
+        self.shape = shape = tuple(map(int, inputs[0].shape))
+        self.dtype = None if dtype is None else checks.dtype_of(WHAT, dtype)
+        self.is_forced = dtype is not None  # Any result is converted to it.
+        widths = _lengths("halo", halo, len(shape), 0)
+        self.block = None
+        if block is not None:
+            self.block = tuple(map(min, _lengths("block", block, len(shape), 1), shape))
+        if out is not None:
+            self._check_out(any(widths))
+        self.chunks = (1,) * len(shape) if out is None else datasets.chunks_of(out)
+        every = [datasets.chunks_of(each) for each in named.values()]
+        grains = [tuple(map(math.lcm, *every)), self.chunks, every[0]]
+        strides = getattr(inputs[0], "strides", range(len(shape), 0, -1))
+        order = sorted(range(len(shape)), key=lambda at: (abs(strides[at]), -at))
+        itemsize = sum(each.dtype.itemsize for each in inputs)
+        self.grid = Grid(
+            shape, widths, itemsize, [g for g in grains if max(g, default=1) > 1], (*order,)
+        )
+        self._lock = threading.Lock()
+
+    def _check_out(self, has_halo: bool) -> None:
+        out = self.out
+        datasets.check_writable(f"{WHAT}: out", out)
+        if self.dtype is not None and self.dtype != native(out.dtype):
+            raise TypeError(f"{WHAT}: dtype is {self.dtype}, but out holds {out.dtype}.")
+        self.dtype = native(out.dtype)
+        for number, each in enumerate(self.inputs, 1):
+            overlaps, is_the_same = relation(each, out)
+            if overlaps and (has_halo or not is_the_same):
+                raise ValueError(
+                    f"{WHAT}: out overlaps array {number}, so one block would read what another "
+                    "has written. Write to another array."
+                )
+
+    def read(self, outer: Box) -> list[NDArray[Any]]:
+        """In a thread. What is in a file is copied, so that nothing later waits for the disk."""
+        blocks = [checks.host_array(WHAT, each[outer]) for each in self.inputs]
+        return [np.array(each, order="C") if is_mapped(each) else each for each in blocks]
+
+    def prepare(self, dtype: np.dtype[Any]) -> None:
+        """Make `out`, if it is missing."""
+        if self.out is None:
+            self.dtype, self.out = dtype, np.empty(self.shape, dtype)
+
+    def write(
+        self, box: Box, values: NDArray[Any], copy: Callable[[Any, Any], None] = np.copyto
+    ) -> None:
+        """In a thread. To write a part of a chunk is to rewrite all of it, so those take turns."""
+        if isinstance(self.out, np.ndarray):
+            index: Any = (*box, ...)  # Also of a 0-d array, it gives a view.
+            copy(np.asarray(self.out)[index], values)
+            return
+        with contextlib.nullcontext() if self._has_whole_chunks(box) else self._lock:
+            self.out[box] = values
+
+    def _has_whole_chunks(self, box: Box) -> bool:
+        sides = zip(box, self.chunks, self.shape, strict=True)
+        return hasattr(self.out, "chunks") and all(
+            not part.start % chunk and (part.stop == whole or not part.stop % chunk)
+            for part, chunk, whole in sides
+        )
+
+
+def _check_array(name: str, array: Any, first: Any) -> None:
+    is_array = all(hasattr(array, each) for each in ("shape", "dtype", "__getitem__"))
+    if not is_array or isinstance(array, Data | arrays.Array) or array.shape is None:
+        raise TypeError(
+            f"{WHAT}: {name} must be a NumPy array, a mapped file or a dataset, not "
+            f"{type(array).__name__}. Give fn any other argument with functools.partial."
+        )
+    checks.dtype_of(f"{WHAT}: {name}", array.dtype)
+    if tuple(array.shape) != tuple(first.shape):
+        raise ValueError(
+            f"{WHAT}: {name} has the shape {array.shape}, but array 1 has {first.shape}."
+        )
+
+
+def _lengths(name: str, given: Lengths, ndim: int, least: int) -> Ints:
+    each = list(given) if isinstance(given, Iterable) else [given] * max(ndim, 1)
+    lengths = tuple(count_of(f"{WHAT}: {name}", length, least) for length in each)
+    if isinstance(given, Iterable) and len(lengths) != ndim:
+        raise ValueError(
+            f"{WHAT}: {name} has {len(lengths)} numbers, but the arrays have {ndim} axes."
+        )
+    return lengths[:ndim]
+
+
+def _root_of(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def is_mapped(array: NDArray[Any]) -> bool:
+    return isinstance(_root_of(array).base, mmap.mmap)
+
+
+def relation(a: Any, b: Any) -> tuple[bool, bool]:
+    """Whether two arrays of one shape overlap, and whether they do so element for element."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return (is_same := datasets.identity_of(a) == datasets.identity_of(b)), is_same
+    (place, start), (other_place, other_start) = _where(a), _where(b)
+    if place != other_place or not a.size:
+        return False, False
+    first, second = Layout(start, a.shape, a.strides), Layout(other_start, b.shape, b.strides)
+    overlaps = share_bytes(first, second, (a.itemsize, b.itemsize))
+    return overlaps, first == second and a.itemsize == b.itemsize
+
+
+def _where(array: NDArray[Any]) -> tuple[object, int]:
+    """Its file and its offset there, since one file may be mapped twice. Or else its address."""
+    root, address = _root_of(array), array.ctypes.data
+    with contextlib.suppress(OSError):
+        if isinstance(root, np.memmap) and root.filename is not None:
+            status = Path(root.filename).stat()
+            return (status.st_dev, status.st_ino), root.offset + address - root.ctypes.data
+    return None, address
