@@ -24,6 +24,8 @@ NAMES = [
     "history",
     "streaming",
     "spilling",
+    "blocks",
+    "slicing",
     "stalls",
     "growth",
     "balance",
@@ -71,7 +73,7 @@ def main() -> int:
     for name in options.names or NAMES:
         command = [sys.executable, "-m", "benchmarks", "--here", name]
         # Without this, PoCL's sub-devices share their cores.
-        pinned = name in ("crowded", "balance", "placing", "contexts")
+        pinned = name in ("crowded", "blocks", "balance", "placing", "contexts")
         env = {"POCL_AFFINITY": str(int(pinned)), **os.environ}
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as child:
             for line in child.stdout or ():

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import tempfile
 import time
 from importlib.util import find_spec
 from typing import Any
 
 import aiocl
+from benchmarks.blocks import FILTERS, filters, volume_of
 from benchmarks.harness import SOURCE, Report, Row, race
+from benchmarks.placing import in_ms
 
 JOB_SECONDS = 0.05
 JOBS = 40
@@ -81,6 +84,8 @@ async def run(report: Report) -> None:
             await client.register_plugin(aiocl.dask.RuntimePlugin(one_core))
         await scaling(report, one, two)
         await cost_per_job(report, two)
+        if find_spec("zarr"):
+            await blocks(report, one, two)
 
 
 async def scaling(report: Report, one: Any, two: Any) -> None:
@@ -112,3 +117,21 @@ async def cost_per_job(report: Report, client: Any) -> None:
     ours, theirs = (1e3 * times[name] / TRIVIAL_JOBS for name in ("aiocl", "dask"))
     detail = f"{ours:.2f} and {theirs:.2f} ms"
     report(Row("Dask: cost per empty job / plain Dask's", ours / theirs, detail=detail))
+
+
+async def blocks(report: Report, one: Any, two: Any) -> None:
+    import zarr
+
+    volume, heavy = volume_of((128, 256, 256)), functools.partial(filters, effort=100)
+    with tempfile.TemporaryDirectory() as folder:
+        source, out = (
+            zarr.create_array(f"{folder}/{name}", data=volume, chunks=(16, 128, 256))
+            for name in ("in", "out")
+        )
+
+        async def work(client: Any) -> None:
+            await aiocl.dask.map_blocks(client, heavy, source, out=out, halo=FILTERS)
+
+        times = await race({"one": lambda: work(one), "two": lambda: work(two)}, 3)
+    name = "Dask, map_blocks over zarr: two one-core workers / one"
+    report(Row(name, times["one"] / times["two"], target=">= 1.6", detail=in_ms(times)))

@@ -178,8 +178,13 @@ class BlockMap:
 
     async def _compute(self, device: Device, box: Box) -> NDArray[Any]:
         runtime, (outer, inner) = self._runtime, self._grid.with_halo(box)
-        hosts = await anyio.to_thread.run_sync(self._operands.read, outer)
-        shape, result = hosts[0].shape, None
+        shape, result = tuple(part.stop - part.start for part in outer), None
+        # Pinned memory is pooled, so it has no page faults, and a GPU moves it at full speed.
+        hosts: list[Any] = [
+            None if dtype is None else await runtime.pinned(shape, dtype)
+            for dtype in self._operands.direct
+        ]
+        hosts = await anyio.to_thread.run_sync(self._operands.read, outer, hosts)
         try:
             result = self._fn(device, *[runtime.array(each, copy=False) for each in hosts])
             if not isinstance(result, Buffer) and inspect.isawaitable(result):
@@ -187,7 +192,6 @@ class BlockMap:
             result = self._checked(result, shape)[inner]
             result = result.astype(self._operands.dtype or result.dtype, copy=False)
             self._operands.prepare(result.dtype)
-            # Pinned memory is pooled, and a GPU reads into it at full speed.
             reading = result.read(out=await runtime.pinned(result.shape, result.dtype))
         finally:
             del hosts, result  # An error keeps this frame.

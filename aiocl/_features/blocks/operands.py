@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import mmap
 import threading
@@ -60,6 +61,8 @@ class Operands:
         self.grid = Grid(
             shape, widths, itemsize, [g for g in grains if max(g, default=1) > 1], (*order,)
         )
+        # For each input that can be read straight into a given array, that array's type.
+        self.direct = [native(each.dtype) if _is_direct(each) else None for each in inputs]
         self._lock = threading.Lock()
 
     def _check_out(self, has_halo: bool) -> None:
@@ -76,10 +79,18 @@ class Operands:
                     "has written. Write to another array."
                 )
 
-    def read(self, outer: Box) -> list[NDArray[Any]]:
+    def read(self, outer: Box, places: Sequence[NDArray[Any] | None] = ()) -> list[NDArray[Any]]:
         """In a thread. What is in a file is copied, so that nothing later waits for the disk."""
-        blocks = [checks.host_array(WHAT, each[outer]) for each in self.inputs]
-        return [np.array(each, order="C") if is_mapped(each) else each for each in blocks]
+        blocks = []
+        for each, place in itertools.zip_longest(self.inputs, places):
+            if place is None:
+                place = checks.host_array(WHAT, each[outer])
+            elif isinstance(each, np.ndarray):
+                np.copyto(place, each[outer])
+            else:
+                each.read_direct(place, outer)
+            blocks.append(place)
+        return blocks
 
     def prepare(self, dtype: np.dtype[Any]) -> None:
         """Make `out`, if it is missing."""
@@ -135,8 +146,12 @@ def _root_of(array: Any) -> Any:
     return array
 
 
-def is_mapped(array: NDArray[Any]) -> bool:
-    return isinstance(_root_of(array).base, mmap.mmap)
+def _is_direct(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return type(array) in (np.ndarray, np.memmap) and isinstance(
+            _root_of(array).base, mmap.mmap
+        )
+    return hasattr(array, "read_direct") and bool(array.shape)
 
 
 def relation(a: Any, b: Any) -> tuple[bool, bool]:

@@ -20,6 +20,7 @@ _USUAL = 32 << 20  # Bytes of input. A larger block gains nothing, and takes the
 _LARGEST = 512 << 20  # Even to keep the halos' share small.
 _SMALL_SHARE = 1.15  # Of a block with its halo, to the block alone.
 _FAIR_SHARE = 2.0
+_WISH = 4  # One in so many of the blocks that are asked for is worth a fair share.
 _SEEK = 2048  # The start of a run takes about as long as this many bytes.
 
 
@@ -52,8 +53,10 @@ class Grid:
                 min(halves, key=functools.partial(self._price, block)),
                 self.nbytes(block),
             )
-            is_wanted = nbytes > _LARGEST or self.count(block) < fewest
-            most = _FAIR_SHARE if is_wanted else _SMALL_SHARE if nbytes > _USUAL else 0
+            if nbytes > _LARGEST or _WISH * self.count(block) < fewest:
+                most = _FAIR_SHARE
+            else:
+                most = _SMALL_SHARE if nbytes > _USUAL or self.count(block) < fewest else 0
             if nbytes <= room and self.share(half) > most:
                 break
             block = half
