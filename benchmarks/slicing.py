@@ -63,6 +63,7 @@ def time_to_leave(n: int, after: float) -> float:
                 spin, x = (await rt.build(SOURCE)).spin.sliced(SLICE), rt.zeros(items(), "float32")
                 asyncio.get_running_loop().call_later(after, press)
                 await spin(rt.devices[0], x.shape, GROUP, x, n)
+                await asyncio.sleep(after + 1)
         finally:
             pressed.append(time.perf_counter())
 
@@ -70,11 +71,15 @@ def time_to_leave(n: int, after: float) -> float:
         asyncio.run(work())
     except KeyboardInterrupt:
         return pressed[1] - pressed[0]
-    raise RuntimeError("The kernel has ended before Ctrl-C.")
+    raise RuntimeError("Ctrl-C had no effect.")
 
 
 def run(report: Report) -> None:
     n = asyncio.run(beside(report))
-    times = [time_to_leave(n, after) / SLICE for after in (0.8, 0.82, 0.84)]
-    name, detail = "from Ctrl-C until the runtime is closed", f"at most {max(times):.2f}"
-    report(Row(name, statistics.median(times), "slices", "<= 3", detail))
+    busy, idle = (
+        statistics.median(time_to_leave(each, after) for after in (0.8, 0.82, 0.84))
+        for each in (n, 1)
+    )
+    name, detail = "from Ctrl-C until the runtime is closed", in_ms({"busy": busy, "idle": idle})
+    report(Row(name, busy / SLICE, "slices", "<= 3", detail))
+    report(Row("  less the time to close an idle one", (busy - idle) / SLICE, "slices", "<= 3"))

@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aiocl._commands.device_state import DeviceState
 from aiocl._core.limiter import Limiter
@@ -43,14 +44,19 @@ class CopyThreads:
 
     def copy(self, target: Bytes, source: Bytes) -> None:
         """Any thread, without the lock. Copy now, with the help of the threads that are free."""
-        count = min(source.size // _SMALLEST_PIECE, self.workers.count + 1, _PIECES)
-        if count < 2:
+        if source.size < 2 * _SMALLEST_PIECE:
             target.data[:] = source.data
-            return
-        step = -(-source.size // count)
+        else:
+            self.copy_rows(target, source)
+
+    def copy_rows(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+        """The same, for arrays of one shape in any layout, with at least one row."""
+        count = max(min(source.nbytes // _SMALLEST_PIECE, self.workers.count + 1, _PIECES), 1)
+        step = -(-len(source) // count)
         pieces = deque(
-            (target[at : at + step], source[at : at + step]) for at in range(0, source.size, step)
+            (target[at : at + step], source[at : at + step]) for at in range(0, len(source), step)
         )
+        count = len(pieces)
         done: SimpleQueue[None] = SimpleQueue()
 
         def work() -> None:

@@ -94,6 +94,7 @@ async def test_a_dataset_that_is_lent_or_does_not_match_is_refused(rt, dataset):
     with pytest.raises(ValueError, match="shape"):
         x[1:].read(out=dataset("out", noise(50), (5,)))
     assert_array_equal(await x.read(), noise(50))
+    await rt.finish()
 
 
 async def test_an_error_of_the_file_is_the_cause_of_the_ops(rt, tmp_path):

@@ -1,7 +1,7 @@
 """Running the blocks as jobs.
 
-1. A job reads its block, computes, and writes the result. Files are touched only in threads, and
-   a device has several jobs at once, so the three overlap.
+1. A job reads its block and computes. Its result is written afterwards, so that the device has its
+   next job meanwhile. Files are touched only in threads.
 2. A result is written in one call, which no cancellation interrupts. So a block of `out` is whole
    or untouched.
 3. If the usual block might not fit the devices, a small corner goes first, alone. The memory that
@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
@@ -23,7 +24,7 @@ from numpy.typing import NDArray
 
 from aiocl._api.buffer import Buffer
 from aiocl._api.device import Device
-from aiocl._driver import api, packing
+from aiocl._driver import api
 from aiocl._driver.datasets import Box
 from aiocl._errors import OutOfMemoryError
 from aiocl._features.blocks.checking import check_halo
@@ -32,12 +33,14 @@ from aiocl._features.blocks.tiling import Boxes, Ints
 from aiocl._features.jobs import mapping
 from aiocl._features.jobs.lines import PER_DEVICE, Terms
 from aiocl._features.jobs.reporting import Progress, check_progress, reporter
+from aiocl._features.jobs.running import background
 
 if TYPE_CHECKING:
     from aiocl._api.runtime import Runtime
 
 BlockFunction: TypeAlias = Callable[..., Buffer | Awaitable[Buffer]]
 
+_WRITERS = 3  # Results that are being written, for each device.
 _GREEDY = 32  # Until it has been seen, a function may take this many times its blocks' memory.
 _SPARE = 1.25  # Its memory may not go quite by their size.
 _FOR_EACH_DEVICE = 8  # Blocks, so that all end at about the same time.
@@ -77,24 +80,45 @@ class BlockMap:
             block, corner, jobs = await self._choose()
             terms = terms._replace(per_device=terms.per_device or jobs)
         boxes = Boxes(self._grid, block, corner)
-        done = int(corner is not None)
-        with reporter(progress, total := done + len(boxes), "block") as report:
-            if done:
-                report(done, total)
-            async with self._stream(boxes, terms) as results:
-                async for _ in results:
-                    report(done := done + 1, total)
+        done = itertools.count(first := int(corner is not None))
+        with reporter(progress, total := first + len(boxes), "block") as report:
+            if next(done):
+                report(first, total)
+            await self._run_all(boxes, terms, lambda: report(next(done), total))
         return operands.out
 
-    def _stream(self, boxes: Any, terms: Terms) -> Any:
+    async def _run_all(
+        self, boxes: Iterable[Box], terms: Terms, tell: Callable[[], object]
+    ) -> None:
         @functools.wraps(self._fn)  # The balancer times jobs by their function.
-        async def job(device: Device, task: _Task) -> None:
-            await self._attempt(device, task)
+        async def job(device: Device, box: Box) -> tuple[Box, NDArray[Any]]:
+            values = await self._compute(device, box)
+            if self._runtime._debugger is not None:
+                await check_halo(self._operands, box, functools.partial(self._trial, device))
+            return box, values
 
-        tasks = _Tasks(boxes)
-        return mapping.stream(
-            mapping.Plan(self._runtime._balancer, job, tasks, terms, False), False
-        )
+        async def write(box: Box, values: NDArray[Any]) -> None:
+            try:
+                await anyio.to_thread.run_sync(self._operands.write, box, values, self._copy)
+                tell()
+            except Exception as error:
+                errors.append(error)
+                tasks.cancel_scope.cancel()
+            finally:
+                writers.release()
+
+        errors: list[Exception] = []
+        writers = anyio.Semaphore(_WRITERS * len(terms.devices))
+        ahead = len(terms.devices) * ((terms.per_device or PER_DEVICE) + 1)
+        plan = mapping.Plan(self._runtime._balancer, job, boxes, terms, False, ahead)
+        async with background() as tasks, mapping.stream(plan, ordered=False) as results:
+            async for box, values in results:
+                await writers.acquire()
+                tasks.start_soon(write, box, values)
+            for _ in range(_WRITERS * len(terms.devices)):
+                await writers.acquire()
+        if errors:
+            raise errors.pop(0)
 
     # Sizes.
 
@@ -156,21 +180,12 @@ class BlockMap:
         box, device = tuple(slice(0, side) for side in corner), self._devices[0]
         before = device._memory_marks()[1]
         terms = self._terms._replace(devices=(device,), per_device=1)
-        async with self._stream([box], terms) as results:
-            await anext(results)
+        await self._run_all([box], terms, lambda: None)
         _, after, peak = device._memory_marks()
         sides = [part.stop for part in self._grid.with_halo(box)[0]]
         return max((peak - max(before, after)) / (self._grid.itemsize * math.prod(sides)), 1.0)
 
     # One block.
-
-    async def _attempt(self, device: Device, task: _Task) -> None:
-        values = await self._compute(device, task.box)
-        if self._runtime._debugger is not None:
-            await check_halo(self._operands, task.box, functools.partial(self._trial, device))
-        async with task.writing:
-            if not task.is_written:  # An idempotent job may run twice.
-                await anyio.to_thread.run_sync(self._write, task, values)
 
     async def _trial(self, device: Device, box: Box) -> NDArray[Any]:
         async with self._runtime.scope():  # Its failures are not the job's.
@@ -217,34 +232,7 @@ class BlockMap:
             )
         return result
 
-    def _write(self, task: _Task, values: NDArray[Any]) -> None:
-        self._operands.write(task.box, values, self._copy)
-        task.is_written = True
-
     def _copy(self, target: NDArray[Any], values: NDArray[Any]) -> None:
         """One thread would be slower than a GPU's bus."""
-        flat, source = packing.as_bytes(target), packing.as_bytes(values)
-        if flat is None or source is None:
-            np.copyto(target, values)
-        else:
-            self._runtime._engine.host.threads.copy(flat, source)
-
-
-class _Task:
-    def __init__(self, box: Box) -> None:
-        self.box = box
-        self.writing = anyio.Lock()
-        self.is_written = False
-
-
-class _Tasks:
-    """With a length, by which the balancer keeps the last ones from a slow device."""
-
-    def __init__(self, boxes: Boxes | list[Box]) -> None:
-        self._boxes = boxes
-
-    def __iter__(self) -> Iterator[_Task]:
-        return map(_Task, self._boxes)
-
-    def __len__(self) -> int:
-        return len(self._boxes)
+        threads = self._runtime._engine.host.threads
+        threads.copy_rows(*np.atleast_1d(target.squeeze(), values.squeeze()))

@@ -16,7 +16,7 @@ from aiocl._driver.datasets import Box
 
 Ints = tuple[int, ...]
 
-_USUAL = 32 << 20  # Bytes of input. A larger block gains nothing, and takes the host's memory.
+_USUAL = 96 << 20  # Bytes of input. A larger block gains little, and takes the host's memory.
 _LARGEST = 512 << 20  # Even to keep the halos' share small.
 _SMALL_SHARE = 1.15  # Of a block with its halo, to the block alone.
 _FAIR_SHARE = 2.0
@@ -49,10 +49,8 @@ class Grid:
         clipped = (tuple(map(min, grain, self.shape)) for grain in self.grains)
         grain = next((each for each in clipped if self.nbytes(each) <= min(room, _LARGEST)), ones)
         while halves := self._halves(block, grain):
-            half, nbytes = (
-                min(halves, key=functools.partial(self._price, block)),
-                self.nbytes(block),
-            )
+            half = min(halves, key=functools.partial(self._price, block))
+            nbytes = self.nbytes(block)
             if nbytes > _LARGEST or _WISH * self.count(block) < fewest:
                 most = _FAIR_SHARE
             else:
