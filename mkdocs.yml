@@ -31,9 +31,11 @@ nav:
   - tutorial.md
   - guarantees.md
   - data.md
+  - large-data.md
   - arrays.md
   - kernels.md
   - solvers.md
+  - long-work.md
   - many-devices.md
   - services.md
   - scripts.md
