@@ -107,7 +107,21 @@ def create_like(volume: Any, path: Path, files: ExitStack) -> Any:
     return out
 
 
+def files_of(volume: Any) -> list[Path]:
+    """An HDF5 dataset may have its data in other files than the one that was named."""
+    if not isinstance(volume, h5py.Dataset):
+        return []
+    own, names = Path(volume.file.filename), [name for name, *_ in volume.external or ()]
+    names += [part.file_name for part in volume.virtual_sources()] if volume.is_virtual else []
+    return [
+        own,
+        *(folder / name for name in names if name != "." for folder in (own.parent, Path())),
+    ]
+
+
 def check_target(source: Path, target: Path) -> None:
+    if target.suffix.lower() not in (".npy", ".h5", ".hdf5", ".zarr"):
+        raise ValueError(f"{target} must end in .npy, .h5, .hdf5 or .zarr")
     if not target.parent.is_dir():
         raise ValueError(f"the folder {target.parent} does not exist")
     is_nested = target.is_relative_to(source) or source.is_relative_to(target)
@@ -127,6 +141,8 @@ async def main(source: Path, target: Path, limit: int, dataset: str | None = Non
         draft = Path(folder, f"draft{target.suffix}")
         with ExitStack() as files:
             volume = open_volume(source, dataset, files)
+            if target.exists() and any(p.exists() and target.samefile(p) for p in files_of(volume)):
+                raise ValueError(f"{target} holds the input's data. Name another output")
             out, nbytes = create_like(volume, draft, files), volume.nbytes
             async with aiocl.Runtime(memory_limit=limit) as rt:
                 await rt.map_blocks(clean, volume, out=out, halo=len(RANKS), progress=True)

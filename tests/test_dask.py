@@ -373,3 +373,20 @@ async def test_map_blocks_refuses_what_workers_cannot_open_or_may_compute_twice(
         await aiocl.dask.map_blocks(client, plus_one, source, out=source)
     with pytest.raises(ValueError, match="must keep the shape"):
         await aiocl.dask.map_blocks(client, lambda _, x: x[1:], source)
+
+
+async def test_map_blocks_finds_relative_paths_and_writes_a_zip_itself(
+    client, tmp_path, monkeypatch
+):
+    zarr, a = pytest.importorskip("zarr"), noise(40)
+    monkeypatch.chdir(tmp_path)
+    source, out = (zarr.create_array(name, data=a, chunks=(5,)) for name in ("in", "out"))
+    await aiocl.dask.map_blocks(client, plus_one, source, out=out)
+    np.testing.assert_array_equal(out[...], a + 1)
+    with zarr.storage.ZipStore("out.zip", mode="w") as store:
+        out = zarr.create_array(store, shape=(40,), dtype="int32", chunks=(5,))
+        await aiocl.dask.map_blocks(client, plus_one, source, out=out)
+    with zarr.storage.ZipStore("out.zip") as store:
+        np.testing.assert_array_equal(zarr.open_array(store, mode="r")[...], a + 1)
+    with pytest.raises(FileNotFoundError, match="this worker finds no array"):
+        await aiocl.dask.map_blocks(client, plus_one, zarr.create_array("memory://x", data=a))

@@ -77,11 +77,25 @@ async def test_one_of_several_volumes_is_named_and_a_group_is_never_replaced(tmp
         await main(source, tmp_path / "out.npy", 1 << 20)
     await main(source, tmp_path / "out.npy", 1 << 20, "small/1")
     assert_array_equal(np.load(tmp_path / "out.npy"), filtered(noise((4, 4, 4))))
-    for pair in (source, source / "0"), (source / "0", source):
+    for pair in (source, source / "0.npy"), (source / "0", source):
         with pytest.raises(ValueError, match="overlaps it"):
             await main(*pair, 1 << 20)
     with pytest.raises(ValueError, match="no plain file or zarr array"):
         await main(tmp_path / "out.npy", source, 1 << 20)
+
+
+async def test_a_file_that_the_input_points_to_is_never_overwritten(tmp_path):
+    source, raw = tmp_path / "master.h5", tmp_path / "raw.h5"
+    with h5py.File(raw, "w") as file:
+        file["data"] = noise((3, 3, 3))
+    layout = h5py.VirtualLayout((3, 3, 3), "float32")
+    layout[...] = h5py.VirtualSource("raw.h5", "data", (3, 3, 3))
+    with h5py.File(source, "w") as file:
+        file["linked"] = h5py.ExternalLink("raw.h5", "data")
+        file.create_virtual_dataset("virtual", layout)
+    for name in "linked", "virtual":
+        with pytest.raises(ValueError, match="holds the input's data"):
+            await main(source, raw, 1 << 20, name)
 
 
 @pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])

@@ -228,14 +228,19 @@ class Device:
     def _matches(self, selector: str) -> bool:
         return discovery.matches(self._state.hardware, self.index, selector)
 
-    def _memory_marks(self) -> tuple[int, int, int]:
-        """Its limit, what is taken or claimed, and the most of that since the last look."""
+    def _memory_marks(self, watcher: object = None, stays: bool = False) -> tuple[int, int, int]:
+        """Its limit, what is taken or claimed, and the most of that since this watcher's last look.
+        One that `stays` must look again."""
         memory = self._state.memory
         with self._planner.lock:
             memory.collect()
             self._runtime._engine.pager.collect()
-            now = memory.taken + memory.claimed
-            peak, memory.peak = max(memory.peak, now), now
+            now, peaks = memory.taken + memory.claimed, memory.peaks
+            for each, peak in peaks.items():
+                peaks[each] = max(peak, memory.peak)
+            peak, memory.peak = max(peaks.pop(watcher, 0), now), now
+            if stays:
+                peaks[watcher] = now
         return memory.limit, now, peak
 
     def _job_scope(self, priority: int | None = None) -> ScopeManager:

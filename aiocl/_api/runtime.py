@@ -409,8 +409,8 @@ class Runtime(Factory):
             fn: Async or plain. It gets a Buffer for each array, and returns one of that shape.
             arrays: Of one shape: NumPy's, mapped files, h5py's, zarr's, or any that slice so.
             out: Another such array. By default, a NumPy array is made.
-            halo: The elements that each block has on either side, as one number or one for each
-                axis. It is clipped at the arrays' edges, and is cut off the results.
+            halo: The elements that each block has on either side, as one number, one for each
+                axis, or a dict by axis. It is clipped at the edges, and is cut off the results.
             block: The shape without the halo, likewise. By default it follows the files' chunks,
                 gives each device work, and fits the memory that `fn` turns out to need.
             dtype: Of `out`. The results are converted to it.

@@ -12,6 +12,7 @@ from aiocl._commands.transfers import Host, Read, moves_from
 from aiocl._core.node import Node, Use
 from aiocl._core.planner import Planner
 from aiocl._driver import api, datasets, packing
+from aiocl._errors import WithdrawnError
 
 _SLAB = 16 << 20
 
@@ -65,6 +66,8 @@ class _Slabs:
         def go_on(trouble: Trouble | None, event: api.Event | None) -> None:
             if trouble is not None or is_last:
                 done(trouble, event)
+            elif self._threads.on_host.is_paused():
+                done(Trouble(None, WithdrawnError("The runtime was closed during a read.")), None)
             else:
                 self.start(done, 0)
 
@@ -74,7 +77,7 @@ class _Slabs:
         dataset, first = self._dataset, self._row
         rows, *rest = dataset.shape or (1,)
         row_bytes = math.prod(rest) * dataset.dtype.itemsize
-        height = (*datasets.chunks_of(dataset), 1)[0]
+        height = datasets.rows_together(dataset, datasets.chunks_of(dataset))
         self._row = end = min(first + max(_SLAB // (row_bytes * height), 1) * height, rows)
         slab, flat = packing.empty((end - first, *rest), packing.native(dataset.dtype))
         lo, hi, moves = first * row_bytes, end * row_bytes, []

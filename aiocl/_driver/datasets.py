@@ -22,17 +22,27 @@ def is_dataset(thing: Any) -> bool:
     return is_array and hasattr(thing, "chunks") and isinstance(thing.shape, tuple)
 
 
-def chunks_of(array: Any) -> tuple[int, ...]:
-    """The pieces that are written as a whole. Without any, single elements."""
-    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
+def chunks_of(array: Any, first: str = "shards") -> tuple[int, ...]:
+    """The pieces that are written, or else read, as a whole. Without any, single elements."""
+    chunks = getattr(array, first, None) or getattr(array, "chunks", None)
     is_regular = isinstance(chunks, tuple) and all(type(each) is int for each in chunks)
     return tuple(max(each, 1) for each in chunks) if is_regular else (1,) * len(array.shape)  # type: ignore[union-attr]
 
 
+def rows_together(array: Any, chunks: tuple[int, ...]) -> int:
+    """A row of chunks, or as much of one as the host should hold."""
+    row_bytes: int = math.prod(array.shape[1:]) * array.dtype.itemsize
+    height = chunks[0] if chunks else 1
+    return -(-height // max(-(-height * row_bytes // _MOST_KEPT), 1))
+
+
 def identity_of(array: Any) -> Hashable:
     """It is equal for two objects that are known to stand for the same data."""
+    array = getattr(array, "_dset", array)  # What h5py's `astype` wraps.
     if hasattr(array, "store_path"):  # zarr
-        store, root = array.store_path.store, getattr(array.store_path.store, "root", None)
+        store = array.store_path.store
+        is_local = "file" in getattr(getattr(store, "fs", None), "protocol", ())
+        root = store.path if is_local else getattr(store, "root", None)
         return (Path(root) / array.path).resolve() if root else (str(store), array.path)
     if hasattr(array, "file") and hasattr(array, "id"):  # h5py
         return hash(array)
@@ -47,6 +57,8 @@ def check_writable(what: str, array: Any) -> None:
         is_writable = (
             hasattr(array, "__setitem__") and mode != "r" and not getattr(array, "read_only", False)
         )
+    if hasattr(array, "__dask_graph__"):
+        raise TypeError(f"{what} is a Dask array, which would save nothing. Pass the one it reads.")
     if not is_writable:
         raise ValueError(f"{what} is read-only. Open it for writing, or pass another.")
 
@@ -60,12 +72,9 @@ class Reader:
         self.dtype: np.dtype[Any] = dataset.dtype
         self.identity = identity_of(dataset)
         self._dataset = dataset
-        self._height = chunks_of(dataset)[0] if self.shape else 1
         self._lock = threading.Lock()
-        height = self._height
+        self._height = height = rows_together(dataset, chunks_of(dataset, "chunks"))
         self._rows = functools.lru_cache(2)(lambda at: dataset[at * height : (at + 1) * height])
-        if height * math.prod(self.shape[1:]) * self.dtype.itemsize > _MOST_KEPT:
-            self._height = 1
 
     def __getitem__(self, box: Any) -> NDArray[Any]:
         height = self._height
@@ -77,4 +86,4 @@ class Reader:
                 rows = np.asarray(self._rows(at))
             own = slice(max(box[0].start - at * height, 0), box[0].stop - at * height)
             parts.append(rows[(own, *box[1:])])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=parts[0].dtype)

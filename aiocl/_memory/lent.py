@@ -20,15 +20,16 @@ class LentArrays:
         self._sources: FootprintMap[weakref.ref[HostSource]] = FootprintMap()
         self._footprints: dict[weakref.ref[HostSource], Footprint] = {}
         self._dead: deque[weakref.ref[HostSource]] = deque()
-        self._of_datasets: weakref.WeakKeyDictionary[HostSource, Hashable] = (
-            weakref.WeakKeyDictionary()
-        )
+        # Each set lasts as long as one of its sources.
+        self._of_datasets = weakref.WeakValueDictionary[Hashable, weakref.WeakSet[HostSource]]()
+        self._sets = weakref.WeakKeyDictionary[HostSource, object]()
 
     def add_dataset(self, source: HostSource, identity: Hashable) -> None:
-        self._of_datasets[source] = identity
+        self._sets[source] = sources = self._of_datasets.setdefault(identity, weakref.WeakSet())
+        sources.add(source)
 
     def of_dataset(self, identity: Hashable) -> list[HostSource]:
-        return [source for source, its in self._of_datasets.items() if its == identity]
+        return list(self._of_datasets.get(identity, ()))
 
     def add(self, source: HostSource, array: NDArray[Any]) -> None:
         self._forget_dead()

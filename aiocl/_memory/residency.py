@@ -70,7 +70,8 @@ class DeviceMemory:
         self.pool: Pool[Block] = Pool(size // (4 if in_place else 8), sweeper, release)
         self.grants: dict[Node, list[Grant]] = {}
         self.claimed = 0
-        self.peak = 0  # The most that has been wanted at once, since somebody reset this.
+        self.peak = 0  # The most that has been wanted at once, since the last look,
+        self.peaks: dict[object, int] = {}  # and since each watcher's own.
         self.is_rationed = False  # The pager decides who gets memory, so nobody claims any.
         self.generation = 0  # While it stays the same, a live buffer keeps its block.
         self.dropped: deque[_Owner] = deque()

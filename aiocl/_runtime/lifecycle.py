@@ -107,6 +107,7 @@ class Lifecycle:
             self._withdrawn = True
             for device in self.engine.devices:
                 device.stop_starting()
+            self.engine.host.threads.on_host.pause()
             self.engine.pager.stop()
             self.engine.graph.withdraw_all(", because the runtime was closed")
             self.engine.progress.hand_over()

@@ -1,6 +1,7 @@
 """Buffers that are read from, and into, datasets in pieces."""
 
 import threading
+import time
 
 import h5py
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from aiocl._commands import saving
+from aiocl._driver import datasets
 from tests.large.support import Spy, noise
+from tests.support import two_devices, until
 
 pytestmark = pytest.mark.anyio
 
@@ -109,3 +112,34 @@ async def test_an_error_of_the_file_is_the_cause_of_the_ops(rt, tmp_path):
     with pytest.raises(Exception, match="No space"):
         await y.read(out=Spy(noise(50), (5,), refuse))
     assert_array_equal(await y.read(), noise(50))
+
+
+async def test_tall_chunks_are_read_and_written_in_a_few_parts(rt, monkeypatch):
+    monkeypatch.setattr(datasets, "_MOST_KEPT", 3 << 20)
+    monkeypatch.setattr(saving, "_SLAB", 1 << 20)
+    source, out = (Spy(noise((64, 1 << 15), seed=seed), (64, 128)) for seed in (0, 1))
+    x = rt.array(source, copy=False)
+    for row in range(len(x)):
+        await x[row].read()
+    assert len(source.reads) == 3
+    await x.read(out=out)
+    assert len(out.writes) == 3
+    assert_array_equal(out.array, source.array)
+
+
+async def test_records_keep_their_padding(rt, tmp_path):
+    a = np.zeros(50, np.dtype("u1,f8", align=True))
+    a["f1"] = noise(50)
+    with h5py.File(tmp_path / "h", "w") as file:
+        x = rt.array(file.create_dataset("x", data=a, chunks=(7,)), copy=False)
+        assert_array_equal(await x[3:40].read(), a[3:40])
+
+
+async def test_closing_after_an_error_ends_a_read_between_two_slabs(small_slabs):
+    out = Spy(noise((1000, 500)), (1, 500), lambda box: time.sleep(0.01))
+    with pytest.raises(KeyError):
+        async with aiocl.Runtime(two_devices()) as rt:
+            rt.zeros(out.shape, "int32").read(out=out)
+            await until(lambda: out.writes)
+            raise KeyError
+    assert len(out.writes) < 500

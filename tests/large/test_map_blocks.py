@@ -286,3 +286,52 @@ async def test_debug_mode_excuses_rounding_random_numbers_and_a_fixed_shape(rt):
     a = noise(32, "float32")
     for fn in lambda _, x: x * (1 + 2e-8 * len(x)), lambda _, x: x + next(draws), fixed:
         assert (await rt.map_blocks(fn, a, block=8) >= a).all()
+
+
+async def test_a_halo_and_a_block_may_be_given_by_axis_as_in_dask(rt):
+    a = noise((20, 30))
+    result = await rt.map_blocks(smearing(0, 3), a, halo={-1: 3}, block={1: 7})
+    assert_array_equal(result, smear(a, (0, 3)))
+    with pytest.raises(ValueError, match="halo: axis 2"):
+        await rt.map_blocks(plus_one, a, halo={2: 1})
+
+
+async def test_arrays_that_ops_still_need_are_refused(rt, store, gates):
+    for kind in "npy", "h5py":
+        busy, lent = store(kind, noise(8)), store(kind, noise(8))
+        rt.zeros(8, "int32").read(out=busy, wait_for=gates.new())
+        x = rt.array(lent, copy=False)
+        with pytest.raises(ValueError, match="pending read is still writing"):
+            await rt.map_blocks(plus_one, busy)
+        with pytest.raises(ValueError, match="out is lent"):
+            await rt.map_blocks(plus_one, noise(8), out=lent)
+        gates.open()
+        await rt.finish()
+        assert_array_equal(await x.read(), noise(8))
+
+
+async def test_other_handles_on_an_input_overlap_it(rt, store):
+    zarr, data, stored = (
+        pytest.importorskip("zarr"),
+        store("h5py", noise(8)),
+        store("zarr", noise(8)),
+    )
+    for source, out in (data.astype("i8"), data), (zarr.open(stored.store.root.as_uri()), stored):
+        with pytest.raises(ValueError, match="out overlaps"):
+            await rt.map_blocks(plus_one, source, out=out, halo=1)
+
+
+async def test_a_masked_out_is_unmasked_and_a_dask_array_is_refused(rt):
+    out = await rt.map_blocks(plus_one, noise(8), out=np.ma.masked_all(8, "int32"))
+    assert_array_equal(out.filled(0), noise(8) + 1)
+    with pytest.raises(TypeError, match="is a Dask array"):
+        await rt.map_blocks(
+            plus_one, out, out=pytest.importorskip("dask.array").zeros(8, dtype="i4")
+        )
+
+
+@pytest.mark.limits(memory_limit=1 << 20)
+async def test_idempotent_blocks_outlive_the_device_of_the_first(rt, faults):
+    faults.lose(rt.devices[0])
+    a = noise(1 << 18)
+    assert_array_equal(await rt.map_blocks(plus_one, a, idempotent=True), a + 1)

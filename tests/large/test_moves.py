@@ -1,10 +1,13 @@
 """Paging, splitting and maps move no more than they must."""
 
+import asyncio
+
 import anyio
 import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
+from aiocl._features.jobs import appetite
 from tests.large.support import noise
 from tests.support import counting_steps, settle
 
@@ -74,14 +77,20 @@ async def test_a_map_starts_no_more_jobs_than_fit(rt, program, share, most):
     assert (max(seen), rt.stats().devices[0].evicted_bytes) == (most, 0)
 
 
-async def test_a_first_job_that_waits_for_the_others_gets_them(rt):
-    second = anyio.Event()
+@pytest.mark.limits(memory_limit=1 << 20)
+@pytest.mark.parametrize("share", [0.01, 0.7])
+async def test_jobs_that_wait_for_each_other_all_start(rt, program, monkeypatch, share):
+    monkeypatch.setattr(appetite, "_PATIENCE", 0.05)
+    monkeypatch.setattr(appetite, "_LONGEST_FIRST", 0.1)
+    n, barrier = int(share * (1 << 18)), asyncio.Barrier(3)
 
     async def job(device, item):
-        second.set() if item else await second.wait()
-        return item
+        await program.add(device, (n,), (1,), x := rt.zeros(n, "int32"), item)
+        await barrier.wait()
+        return await x[0]
 
-    assert await rt.map(job, range(2), devices=rt.devices[0]) == [0, 1]
+    for _ in range(2):
+        assert await rt.map(job, range(9), devices=rt.devices[0]) == list(range(9))
 
 
 @pytest.mark.parametrize("ordered", [True, False])

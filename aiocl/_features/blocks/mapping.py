@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from aiocl._api.buffer import Buffer
 from aiocl._api.device import Device
 from aiocl._driver import api
-from aiocl._driver.datasets import Box
+from aiocl._driver.datasets import Box, identity_of
 from aiocl._errors import OutOfMemoryError
 from aiocl._features.blocks.checking import check_halo
 from aiocl._features.blocks.operands import WHAT, Operands
@@ -74,6 +74,7 @@ class BlockMap:
         if 0 in operands.shape:
             operands.prepare(operands.dtype or operands.inputs[0].dtype)
             return operands.out
+        self._check_idle()
         block, corner = operands.block, None
         self._check_room(block or (1,) * len(operands.shape))
         if block is None:
@@ -119,6 +120,22 @@ class BlockMap:
                 await writers.acquire()
         if errors:
             raise errors.pop(0)
+
+    def _check_idle(self) -> None:
+        """Its own reads and writes are not ordered among the Ops."""
+        buffers, out = self._runtime._engine.buffers, self._operands.out
+        for array in (*self._operands.inputs, *([] if out is None else [out])):
+            if isinstance(array, np.ndarray):
+                buffers.writer_of(array)
+                is_lent = array is out and buffers.is_lent(array)
+            else:
+                buffers.check_saved(identity := identity_of(array))
+                is_lent = array is out and buffers.is_dataset_lent(identity)
+            if is_lent:
+                raise ValueError(
+                    f"{WHAT}: out is lent to a buffer by rt.array(copy=False), and still holds its "
+                    "data. Write to another array, or release that buffer."
+                )
 
     # Sizes.
 
@@ -177,13 +194,15 @@ class BlockMap:
 
     async def _greed_of(self, corner: Ints) -> float:
         """Run it. Returns the memory that it took, for each byte of its blocks."""
-        box, device = tuple(slice(0, side) for side in corner), self._devices[0]
-        before = device._memory_marks()[1]
-        terms = self._terms._replace(devices=(device,), per_device=1)
-        await self._run_all([box], terms, lambda: None)
-        _, after, peak = device._memory_marks()
+        box = tuple(slice(0, side) for side in corner)
+        before = [device._memory_marks(self, stays=True)[1] for device in self._devices]
+        try:
+            await self._run_all([box], self._terms, lambda: None)
+        finally:
+            marks = zip(before, [each._memory_marks(self) for each in self._devices], strict=True)
+        taken = max(peak - max(first, last) for first, (_, last, peak) in marks)
         sides = [part.stop for part in self._grid.with_halo(box)[0]]
-        return max((peak - max(before, after)) / (self._grid.itemsize * math.prod(sides)), 1.0)
+        return max(taken / (self._grid.itemsize * math.prod(sides)), 1.0)
 
     # One block.
 

@@ -7,11 +7,12 @@ import itertools
 import math
 import mmap
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike, NDArray
 
 from aiocl._api import checks
@@ -24,7 +25,7 @@ from aiocl._driver.packing import native
 from aiocl._features.blocks.tiling import Grid, Ints
 
 WHAT = "map_blocks"
-Lengths: TypeAlias = "Integer | Iterable[Integer]"
+Lengths: TypeAlias = "Integer | Iterable[Integer] | Mapping[int, Integer]"
 
 
 class Operands:
@@ -46,10 +47,10 @@ class Operands:
         self.shape = shape = tuple(map(int, inputs[0].shape))
         self.dtype = None if dtype is None else checks.dtype_of(WHAT, dtype)
         self.is_forced = dtype is not None  # Any result is converted to it.
-        widths = _lengths("halo", halo, len(shape), 0)
+        widths = _lengths("halo", halo, (0,) * len(shape), 0)
         self.block = None
         if block is not None:
-            self.block = tuple(map(min, _lengths("block", block, len(shape), 1), shape))
+            self.block = tuple(map(min, _lengths("block", block, shape, 1), shape))
         if out is not None:
             self._check_out(any(widths))
         self.chunks = (1,) * len(shape) if out is None else datasets.chunks_of(out)
@@ -101,7 +102,7 @@ class Operands:
         self, box: Box, values: NDArray[Any], copy: Callable[[Any, Any], None] = np.copyto
     ) -> None:
         """In a thread. To write a part of a chunk is to rewrite all of it, so those take turns."""
-        if isinstance(self.out, np.ndarray):
+        if type(self.out) in (np.ndarray, np.memmap):
             index: Any = (*box, ...)  # Also of a 0-d array, it gives a view.
             copy(np.asarray(self.out)[index], values)
             return
@@ -130,14 +131,19 @@ def _check_array(name: str, array: Any, first: Any) -> None:
         )
 
 
-def _lengths(name: str, given: Lengths, ndim: int, least: int) -> Ints:
-    each = list(given) if isinstance(given, Iterable) else [given] * max(ndim, 1)
-    lengths = tuple(count_of(f"{WHAT}: {name}", length, least) for length in each)
-    if isinstance(given, Iterable) and len(lengths) != ndim:
+def _lengths(name: str, given: Any, usual: Ints, least: int) -> Ints:
+    ndim = len(usual)
+    if isinstance(given, Mapping):  # By axis, as in Dask.
+        axes = {normalize_axis_index(axis, ndim, f"{WHAT}: {name}"): n for axis, n in given.items()}
+        given = [axes.get(axis, max(length, least)) for axis, length in enumerate(usual)]
+    if not np.iterable(given) or isinstance(given, Set):
+        return (count_of(f"{WHAT}: {name}", given, least),) * ndim
+    lengths = tuple(count_of(f"{WHAT}: {name}", length, least) for length in given)
+    if len(lengths) != ndim:
         raise ValueError(
             f"{WHAT}: {name} has {len(lengths)} numbers, but the arrays have {ndim} axes."
         )
-    return lengths[:ndim]
+    return lengths
 
 
 def _root_of(array: Any) -> Any:

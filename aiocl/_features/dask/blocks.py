@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 from aiocl._features.blocks.mapping import BlockFunction, check_function
 from aiocl._features.blocks.operands import WHAT, Lengths, Operands, relation
 from aiocl._features.blocks.tiling import Boxes
+from aiocl._features.dask import stores
 from aiocl._features.dask.link import Link
 from aiocl._features.dask.sending import MapCall, stream
 from aiocl._features.jobs.reporting import Progress
@@ -44,7 +45,8 @@ async def map_blocks(
         client: A `distributed.Client`, asynchronous or not.
         fn: As for `rt.map_blocks`. It is pickled.
         arrays: Arrays that the workers can open themselves, such as zarr's on a shared disk.
-        out: The workers write a zarr array that is not in memory. The caller writes any other.
+        out: The workers write a zarr array in a folder or a remote store. The caller writes
+            any other.
         halo: As for `rt.map_blocks`.
         block: As for `rt.map_blocks`, but rounded up to whole chunks of `out`.
         dtype: As for `rt.map_blocks`.
@@ -56,7 +58,7 @@ async def map_blocks(
     check_function(fn)
     operands = Operands(arrays, out, halo, block, dtype)
     for number, array in enumerate(arrays, 1):
-        if isinstance(array, np.ndarray) or hasattr(array, "file") or _is_in_memory(array):
+        if stores.is_only_here(array):
             raise TypeError(
                 f"{WHAT}: array {number} is in this process, where the workers cannot open it. "
                 "Save it with zarr, in a place that they can reach."
@@ -73,7 +75,8 @@ async def map_blocks(
     sides = tuple(
         -(-side // chunk) * chunk for side, chunk in zip(sides, operands.chunks, strict=True)
     )
-    shared = out if hasattr(out, "store_path") and not _is_in_memory(out) else None
+    shared = stores.anchored(out) if stores.workers_may_write(out) else None
+    arrays = tuple(map(stores.anchored, arrays))
     options = (
         arrays,
         shared,
@@ -93,11 +96,6 @@ async def map_blocks(
     return operands.out
 
 
-def _is_in_memory(array: Any) -> bool:
-    """Each worker would get a copy of its own."""
-    return "Memory" in type(getattr(array, "store", None)).__name__
-
-
 async def _run_block(
     fn: BlockFunction,
     arrays: tuple[Any, ...],
@@ -111,6 +109,8 @@ async def _run_block(
 ) -> tuple[tuple[slice, ...], NDArray[Any] | None]:
     operands = Operands(arrays, out, halo, None, None)
     outer, inner = operands.grid.with_halo(box)
+    for array in (*arrays, out):
+        await anyio.to_thread.run_sync(stores.check_reachable, WHAT, array)
     hosts = await anyio.to_thread.run_sync(operands.read, outer)
     shape = hosts[0].shape
     result = await device.runtime.map_blocks(

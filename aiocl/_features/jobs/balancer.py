@@ -81,7 +81,11 @@ class Balancer:
         return self._kinds[kind]
 
     def appetites_of(self, kind: Hashable) -> dict[DeviceLoad, Appetite]:
-        return self._kind(kind).appetites
+        """For a new map."""
+        appetites = self._kind(kind).appetites
+        for appetite in appetites.values():
+            appetite.least = 1
+        return appetites
 
     def new_line(self, kind: Hashable, terms: Terms) -> JobLine:
         devices, per_device, idempotent, priority = terms
@@ -188,7 +192,7 @@ class Balancer:
         line.held[load] -= 1
         line.running -= 1
         if line.appetites:
-            line.appetites[load].end(finished)
+            line.appetites[load].end(slot.began, now, finished)
         if workload.idempotent:
             line.unrepeated[load].pop(slot, None)
             _note_attempts(slot.ticket)
@@ -305,9 +309,9 @@ class Balancer:
         free = []
         for load in roomy:
             if may_have_more(line, load, choices):
-                if not line.appetites or (appetite := line.appetites[load]).allows(now):
+                if not line.appetites or line.appetites[load].allows(now):
                     free.append(load)
-                elif not appetite.is_known:
+                else:
                     self._recheck_soon()
         return free
 

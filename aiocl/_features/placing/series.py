@@ -33,15 +33,21 @@ _FEWEST_SLICES = 16  # A kernel's first work-items may be far cheaper than the r
 class Slice(Band):
     """A band with a pace of its own."""
 
-    __slots__ = ("_entry",)
+    __slots__ = ("_by_rows", "_entry")
 
     def __init__(self, split: Split, entry: Entry, first: int, end: int, seconds: float) -> None:
         super().__init__(split, entry, first, end)
+        self._by_rows = bool(split.by_rows)
         self._entry, self.pace = entry, Pace(seconds)  # type: ignore[assignment]
 
     @property
     def entry(self) -> Entry:
         return self._entry
+
+    def way_to_need_less(self) -> str:
+        if self._by_rows:
+            return super().way_to_need_less()
+        return "A slice needs all its arguments. Use kernel.split(...).sliced(), with Rows()"
 
 
 class Series(Composite):
