@@ -89,7 +89,7 @@ def positive_definite(size: int) -> Matrix:
 
 async def main(tiles: int, n: int) -> None:
     matrix = positive_definite(tiles * n)
-    async with aiocl.Runtime(aiocl.find_devices(at_least=2)) as rt:
+    async with aiocl.Runtime(aiocl.find_devices(at_least=2, repeat=True)) as rt:
         await cholesky(rt, matrix, n)  # The first run compiles, and learns the speeds.
         before, start = rt.stats(), time.perf_counter()
         factor = await cholesky(rt, matrix, n)

@@ -47,7 +47,7 @@ async def simulate(devices: Sequence[aiocl.Device], plate: Plate, steps: int) ->
 
 async def main(size: int, steps: int) -> None:
     plate = hot_plate(size)
-    async with aiocl.Runtime(aiocl.find_devices(at_least=2)) as rt:
+    async with aiocl.Runtime(aiocl.find_devices(at_least=2, repeat=True)) as rt:
         split = await simulate(rt.devices, plate, steps)
         stats = rt.stats()
         whole = await simulate(rt.devices[:1], plate, steps)

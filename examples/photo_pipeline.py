@@ -69,18 +69,14 @@ async def check(cartoon: Cartoon) -> None:
     print("The first picture equals NumPy's.")
 
 
-def choose_devices() -> list[object]:
-    try:
-        return aiocl.find_devices(at_least=2)
-    except aiocl.NoDeviceError:
-        return aiocl.find_devices()  # A single device that cannot be split will do.
-
-
 async def main(sources: list[Source], folder: Path) -> int:
     """Returns the number of files skipped."""
     folder.mkdir(parents=True, exist_ok=True)
     drawn: Counter[aiocl.Device] = Counter()
-    async with aiocl.Runtime(choose_devices()) as rt, rt.imap(draw, sources) as cartoons:
+    async with (
+        aiocl.Runtime(aiocl.find_devices(at_least=2, repeat=True)) as rt,
+        rt.imap(draw, sources) as cartoons,
+    ):
         async for cartoon in cartoons:
             if cartoon is None:
                 continue

@@ -85,10 +85,7 @@ async def in_one_launch(whole: Tile, selector: str | None) -> tuple[Pixels, str]
 
 
 async def on_this_host(work: list[Tile], selector: str | None) -> list[tuple[Pixels, str]]:
-    try:
-        devices = aiocl.find_devices(selector, at_least=2)
-    except aiocl.NoDeviceError:
-        devices = aiocl.find_devices(selector)
+    devices = aiocl.find_devices(selector, at_least=2, repeat=True)
     async with aiocl.Runtime(devices) as rt:
         return await rt.map(render_and_sign, work, idempotent=True)
 

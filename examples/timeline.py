@@ -54,7 +54,7 @@ async def rounds_for(
 
 
 async def main(path: Path) -> None:
-    async with aiocl.Runtime(aiocl.find_devices(at_least=2)[:2]) as rt:
+    async with aiocl.Runtime(aiocl.find_devices(at_least=2, repeat=True)[:2]) as rt:
         first, second = rt.devices
         program = await rt.build(SOURCE)
         sample, copy_time = await size_piece(first)

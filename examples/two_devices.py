@@ -25,7 +25,7 @@ kernel void radii(global const float *x, global const float *y, global float *r)
 
 
 async def main() -> None:
-    async with aiocl.Runtime(aiocl.find_devices(at_least=2)[:2]) as rt:
+    async with aiocl.Runtime(aiocl.find_devices(at_least=2, repeat=True)[:2]) as rt:
         a, b = rt.devices
         program = await rt.build(SOURCE)
         angles = rt.array(np.linspace(0, 2 * np.pi, 1 << 20, dtype="float32"))

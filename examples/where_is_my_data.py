@@ -10,7 +10,7 @@ SOURCE = "kernel void bump(global int *x) { x[get_global_id(0)] += 1; }"
 
 
 async def main() -> None:
-    async with aiocl.Runtime(aiocl.find_devices(at_least=2)[:2]) as rt:
+    async with aiocl.Runtime(aiocl.find_devices(at_least=2, repeat=True)[:2]) as rt:
         program = await rt.build(SOURCE)
         x = rt.array(np.zeros(1 << 16, "int32"))
         print(f"at first, x is on devices {[device.index for device in x.locations]}")

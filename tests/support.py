@@ -30,7 +30,7 @@ from aiocl._driver.quirks import Quirks, kind_of
 from aiocl._features.expressions import kernels as expressions
 from aiocl._features.jobs import balancer
 from aiocl._features.placing import costs
-from aiocl._loop import Timer
+from aiocl._loop import BlockingTimer, Timer
 from aiocl._memory import bounce, budget
 from aiocl._runtime import waiting
 
@@ -331,12 +331,13 @@ def reports_no_local_memory(monkeypatch):
 
 
 def no_timers(monkeypatch):
-    """As on any system but Linux."""
+    """As on macOS."""
 
     def missing(*_, **__):
         raise OSError
 
-    monkeypatch.setattr(Timer, "__init__", missing)
+    for kind in Timer, BlockingTimer:
+        monkeypatch.setattr(kind, "__init__", missing)
 
 
 def expect_steady(kernel, device, seconds):
@@ -393,10 +394,10 @@ def spans_of(trace, path, name):
 @contextlib.contextmanager
 def naps_taken():
     """Lists each time that one of the runtime's threads goes to sleep between polls."""
-    naps, sleep, read = [], threads.Bell.sleep, Timer.read
+    naps, sleep, read = [], threads.Bell.sleep, BlockingTimer.read
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threads.Bell, "sleep", lambda *args: naps.append(1) or sleep(*args))
-        patch.setattr(Timer, "read", lambda timer: naps.append(1) or read(timer))
+        patch.setattr(BlockingTimer, "read", lambda timer: naps.append(1) or read(timer))
         yield naps
 
 
@@ -532,7 +533,13 @@ def imitate_gpu(monkeypatch, **more):
     def quirks_of(device):
         real = real_quirks(device)
         like_nvidia = {"wait_after": math.inf}
-        kept = ("prompt_copies", "builds_apart", "allocates_lazily", "vague_shortage")
+        kept = (
+            "prompt_copies",
+            "builds_apart",
+            "allocates_lazily",
+            "vague_shortage",
+            "counts_nanoseconds",
+        )
         return Quirks(**{name: getattr(real, name) for name in kept} | like_nvidia | more)
 
     def eager_write(queue, memory, array, *rest):

@@ -71,6 +71,26 @@ def test_check_passes_on_every_device_without_a_known_defect(capsys):
     assert main(["check"]) == ("FAILED" in verdicts)
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if not line.startswith(" ")] == verdicts
+    assert all(", local memory, image" in line for line in lines if line.startswith("ok"))
+
+
+def test_check_names_each_trial_that_fails_and_goes_on(in_children, capsys):
+    in_children("""
+        from aiocl._features import trials
+        one, times_of = discovery.find_devices()[:1], api.times_of
+        discovery.installed = lambda: one
+        trials.TRIALS["fill"] = lambda *_: os._exit(3)
+        trials._LOCAL = trials._LOCAL.replace("own[other] +", "")
+        api.times_of = lambda event: tuple(1000 * time for time in times_of(event))
+    """)
+    assert main(["check"]) == 1
+    first, *rest = (line.strip() for line in capsys.readouterr().out.splitlines())
+    assert first.endswith("Passed: kernel, view, image")
+    assert [line for line in rest if not line.startswith("Fix:")] == [
+        "fill: The process ended with status 3.",
+        "local memory: It ran, but gave wrong results.",
+        "clock: It ran, but gave wrong results.",
+    ]
 
 
 def test_check_without_a_linker_says_what_to_install(in_children, capsys):
@@ -113,14 +133,14 @@ def test_check_outlives_a_crash_and_goes_on_to_the_next_device(in_children, tmp_
             ["--timeout", "1"],
             "no answer within 1 s",
         ),
-        ("cli._SOURCE = 'no compiler takes this'", [], "compiler is installed"),
-        ("cli._SOURCE = cli._SOURCE.replace('3 *', '4 *')", [], "wrong results"),
+        ("trials.SOURCE = 'no compiler takes this'", [], "compiler is installed"),
+        ("trials.SOURCE = trials.SOURCE.replace('3 *', '4 *')", [], "wrong results"),
     ],
     ids=["no driver", "hang", "build", "wrong"],
 )
 def test_check_names_what_failed(in_children, capsys, fault, arguments, words):
     only_one = "one = discovery.find_devices()[:1]\ndiscovery.installed = lambda: one"
-    in_children(f"from aiocl._features import cli\n{only_one}\n{fault}")
+    in_children(f"from aiocl._features import trials\n{only_one}\n{fault}")
     assert main(["check", *arguments]) == 1
     printed = capsys.readouterr().out
     assert printed.startswith("FAILED")

@@ -40,6 +40,7 @@ class Program:
             raise TypeError("Make a Program with `await rt.build(source)`.")
         names = dict.fromkeys(name for entries in build.entries.values() for name in entries)
         self.__kernels = {name: Kernel(runtime, build, name, {}) for name in names}
+        self.__build = build
         self.__dict__.update(self.__kernels)
 
     def __getitem__(self, name: str) -> Kernel:
@@ -54,6 +55,9 @@ class Program:
         return iter(self.__kernels)
 
     def __missing(self, name: str) -> str:
+        for device in self.__build.refusals:
+            if (error := self.__build.refusal(device, name)) is not None:
+                raise error
         return f"The program has no kernel {name!r}. It has: {', '.join(self) or 'none'}."
 
     def __reduce__(self) -> NoReturn:
@@ -219,6 +223,8 @@ class Kernel:
         if entry is None:
             if device.lost:
                 raise device._state.error(name, api.DEVICE_NOT_AVAILABLE)
+            if (error := self._build.refusal(device._state, self._name)) is not None:
+                raise error
             if (error := self._build.excused.get(device._state)) is not None:
                 raise BuildError(
                     f"{name} cannot run on {device.name}, which has no double precision. Use "

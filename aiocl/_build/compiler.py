@@ -60,6 +60,7 @@ class Binary:
         self._devices = _as_listed(program, devices)
         self._options = options
         self.kernels: list[dict[str, api.RawKernel]] = []
+        self.refusals: dict[str, int] = {}  # The codes of the kernels that cannot be made.
         try:
             program._build(options=options, devices=self._devices)
         except cl.Error as error:
@@ -90,12 +91,22 @@ class Binary:
         return cls(_Program(context, devices, images), devices, options)
 
     def make_kernels(self) -> dict[str, api.RawKernel]:
-        """A fresh set. Each device gets its own, since a kernel remembers its arguments."""
+        """A fresh set. Each device gets its own, since a kernel remembers its arguments.
+
+        Apple's and Intel's GPU drivers build a kernel that is too large, and refuse it only here.
+        """
         info = self._program.get_info
         has_kernels = info(cl.program_info.NUM_KERNELS)
         names = info(cl.program_info.KERNEL_NAMES).split(";") if has_kernels else []
-        kernels = {source_name(name): cl.Kernel(self._program, name) for name in names if name}
+        kernels: dict[str, api.RawKernel] = {}
         self.kernels.append(kernels)
+        for name in filter(None, names):
+            try:
+                kernels[source_name(name)] = cl.Kernel(self._program, name)
+            except cl.Error as error:
+                if api.code_of(error) in api.LOST | api.OUT_OF_MEMORY:
+                    raise
+                self.refusals[source_name(name)] = api.code_of(error)
         return kernels
 
     def release(self) -> None:

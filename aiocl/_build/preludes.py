@@ -86,6 +86,7 @@ def prelude(dim: int, dimensions: int) -> str:
         "global_offset": "d & 0",
     }
     lines = [
+        f"size_t aiocl_{name}(uint d);\n"  # Apple's compiler warns of a function with no prototype.
         f"__attribute__((always_inline)) size_t aiocl_{name}(uint d) {{ return {body}; }}"
         for name, body in bodies.items()
     ]

@@ -80,12 +80,6 @@ def signatures_of(kernels: Mapping[str, api.RawKernel]) -> Signatures:
     return found
 
 
-def set_padding(kernels: Mapping[str, api.RawKernel], signatures: Signatures) -> None:
-    for name, kernel in kernels.items():
-        if kernel.num_args and not signatures[name]:
-            api.set_bytes(kernel, 0, bytes(4))
-
-
 def _parameter(kernel: Any, index: int) -> Parameter:
     info = cl.kernel_arg_info
     words = kernel.get_arg_info(index, info.TYPE_NAME).replace("*", " * ").split()

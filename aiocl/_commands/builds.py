@@ -17,7 +17,7 @@ from aiocl._build.compiler import Binary, Recipe
 from aiocl._build.limits import limits_of
 from aiocl._build.preprocess import code_of
 from aiocl._build.scan import Source
-from aiocl._build.signatures import Signatures, set_padding
+from aiocl._build.signatures import Signatures
 from aiocl._commands.context import Context
 from aiocl._commands.device_state import DeviceState
 from aiocl._commands.entry import Entry
@@ -122,6 +122,7 @@ class Build:
         self.error: BaseException | None = None
         # Devices without doubles may fail to build what the others can.
         self.excused: dict[DeviceState, BuildError] = {}
+        self.refusals: dict[DeviceState, dict[str, int]] = {}  # As in a `Binary`.
         self.waiters: Waiters = {}
         self.handle: weakref.ref[Any] | None = None
         self._node: Node | None = None
@@ -149,10 +150,10 @@ class Build:
         """Helper thread. Nobody reads any of this before `end`."""
         self.binaries.append((group[0].context, binary))
         for device in group:
-            kernels = binary.make_kernels()
-            set_padding(kernels, signatures)
-            self.signatures[device] = signatures
-            self.entries[device] = _entries(device, kernels, signatures)
+            self.entries[device] = entries = _entries(device, binary.make_kernels(), signatures)
+            self.signatures[device] = {name: signatures[name] for name in entries}
+            self.refusals[device] = binary.refusals
+        signatures = self.signatures[group[0]]
         again = offsets.are_safe_for(self.source, self._flags)
         self.needs_prelude, self.why_no_bands = bands.study(self.source, again)
         limits = {name: entry.limits for name, entry in self.entries[group[0]].items()}
@@ -203,8 +204,19 @@ class Build:
 
     def error_of(self, device: DeviceState, prelude: str) -> Exception:
         error = self._variants[self._group_of[device], prelude]
-        assert isinstance(error, Exception)
-        return error
+        if isinstance(error, Exception):
+            return error
+        return BuildError(f"{device.name} refuses the kernel of that second build.", "")
+
+    def refusal(self, device: DeviceState, name: str) -> BuildError | None:
+        if (code := self.refusals.get(device, {}).get(name)) is None:
+            return None
+        return BuildError(
+            f"{name} builds, but the driver of {device.name} refuses it with "
+            f"{api.code_name(code)}. It may need too many registers, or too much private or local "
+            "memory. The program's other kernels work.",
+            "",
+        )
 
     def _start_variant(
         self, group: Group, prelude: str, additions: offsets.Additions | None, node: Node
@@ -233,9 +245,9 @@ class Build:
         alignment = alignment_of(code_of(self.source))
         for device in group:
             kernels, signatures = binary.make_kernels(), self.signatures[device]
-            set_padding({name: kernels[name] for name in signatures}, signatures)
             twins = _entries(device, kernels, signatures)
-            for name, entry in self.entries[device].items():
+            for name in self.entries[device].keys() & twins.keys():
+                entry = self.entries[device][name]
                 pointers = offsets.pointers_of(signatures[name])
                 was_edited = bool(pointers) and kernels[name].num_args > len(signatures[name])
                 plain = twins[name] if prelude else entry
@@ -274,8 +286,12 @@ def _entries(
     """An entry point has the signature of its kernel."""
     entries = {}
     for name, kernel in kernels.items():
-        signature = signatures[name if name in signatures else name.removeprefix(offsets.PREFIX)]
-        entries[name] = Entry(device, name, kernels, limits_of(kernel, device.hardware), signature)
+        signature = signatures.get(name, signatures.get(name.removeprefix(offsets.PREFIX)))
+        if signature is not None:
+            limits = limits_of(kernel, device.hardware)
+            entries[name] = Entry(device, name, kernels, limits, signature)
+            if kernel.num_args and not signature:  # It has been padded.
+                api.set_bytes(kernel, 0, bytes(4))
     return entries
 
 

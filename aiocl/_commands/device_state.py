@@ -18,7 +18,7 @@ from aiocl._core.node import Node
 from aiocl._core.pace import paces_by_size
 from aiocl._core.progress import Progress
 from aiocl._core.timeline import Timeline
-from aiocl._driver import api, blocks, images, queues
+from aiocl._driver import api, blocks, clocks, images, queues
 from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
 from aiocl._driver.quirks import kind_of, quirks_of
 from aiocl._driver.threads import Workers, still_works
@@ -81,6 +81,9 @@ class DeviceState:
             self.quirks = quirks = replace(
                 quirks, in_place=False, images_in_place=False, prompt_copies=False
             )
+        self.tick = 1.0  # Nanoseconds, in a unit of its events' times.
+        if not quirks.counts_nanoseconds:
+            self.tick = clocks.tick_of(context.raw, hardware, quirks.wait_after)
         self.lost = False
         self._broken = False  # A helper thread has found it lost, and the graph is yet to hear.
         self.handle: weakref.ref[Any] | None = None  # The Device, for errors to point to.

@@ -1,8 +1,8 @@
 """A time that one thread sleeps until, and that any thread may move.
 
 A thread that wakes only to find its deadline put off still needs the GIL, and until it has that,
-each of the loop's system calls wakes it again. So on Linux the kernel keeps the deadline, and
-moving it wakes nobody.
+each of the loop's system calls wakes it again. So on Linux and Windows the kernel keeps the
+deadline, and moving it wakes nobody.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 from time import perf_counter
 
 from aiocl._driver.threads import LONGEST_NAP, Bell
-from aiocl._loop import Timer
+from aiocl._loop import BlockingTimer
 
 
 class Deadline:
@@ -20,9 +20,9 @@ class Deadline:
         self.due = math.inf
         self._asleep = False
         self._bell = Bell()
-        self._timer: Timer | None = None
+        self._timer: BlockingTimer | None = None
         with contextlib.suppress(OSError):
-            self._timer = Timer(blocking=True)
+            self._timer = BlockingTimer()
         # Putting it off by less than this at a time would cost more than it is worth.
         self.step = 0.5e-3 if self._timer else LONGEST_NAP
 
@@ -54,7 +54,7 @@ class Deadline:
             self._set(self._timer)
             self._timer.read()
 
-    def _set(self, timer: Timer) -> None:
+    def _set(self, timer: BlockingTimer) -> None:
         due = None
         while due != self.due:  # Another thread may move it meanwhile.
             due = self.due

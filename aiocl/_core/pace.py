@@ -37,10 +37,14 @@ class Pace:
 
 
 def times_of(node: Node) -> tuple[int, int, int, int] | None:
-    """As `api.times_of`, from the first of a node's driver commands to the end of the last."""
+    """As `api.times_of`, in nanoseconds, from its first driver command to the end of its last."""
     last = node.event and api.times_of(node.event)
     first = api.times_of(node.earlier_events[0]) if node.earlier_events else last
-    return (first[0], first[1], first[2], last[3]) if first and last else None
+    if not (first and last):
+        return None
+    if node.device is None or (tick := node.device.tick) == 1:
+        return first[0], first[1], first[2], last[3]
+    return int(first[0] * tick), int(first[1] * tick), int(first[2] * tick), int(last[3] * tick)
 
 
 def paces_by_size() -> list[Pace]:

@@ -22,6 +22,7 @@ class Processor(Place, Protocol):
 
     name: str
     index: int
+    tick: float
 
 
 class Segment:

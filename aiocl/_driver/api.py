@@ -116,7 +116,7 @@ def status_of(event: Event) -> int:
 
 
 def times_of(event: Event) -> tuple[int, int, int, int] | None:
-    """Queued, submitted, started and ended, in the device's nanoseconds, if recorded."""
+    """Queued, submitted, started and ended, by the device's clock, if recorded."""
     try:
         times = event.profile
         return times.queued, times.submit, times.start, times.end

@@ -1,7 +1,8 @@
 """Kernels that keep their arguments, and launches without an event, through ctypes.
 
 pyopencl has neither: each of its launches makes an event, which on NVIDIA is a fifth of the cost,
-and it is slow to make a kernel object. These calls keep the GIL, as its own do.
+and it is slow to make a kernel object. These calls keep the GIL, as its own do. Without the loader,
+they are its own.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import pyopencl as cl
 
 from aiocl._driver import api
 from aiocl._driver.gil import call, check, library
+from aiocl._driver.loader import LOADER
 
 Size = tuple[int, ...]
 _Pointer = ctypes.c_void_p
@@ -26,8 +28,12 @@ class KernelObject:
     """Another object for a kernel of a program, which it keeps from being released."""
 
     pointer = 0
+    plain: api.RawKernel  # Without the loader.
 
     def __init__(self, original: api.RawKernel) -> None:
+        if not LOADER:
+            self.plain = cl.Kernel(original.program, original.function_name)
+            return
         program, code = _Pointer(), ctypes.c_int()
         what = int(cl.kernel_info.PROGRAM), _Size(ctypes.sizeof(program)), ctypes.byref(program)
         call("clGetKernelInfo", _Pointer(original.int_ptr), *what, None)
@@ -46,7 +52,10 @@ class KernelObject:
 
 
 def set_bytes(kernel: KernelObject, index: int, value: bytes) -> None:
-    call("clSetKernelArg", _Pointer(kernel.pointer), index, _Size(len(value)), value)
+    if LOADER:
+        call("clSetKernelArg", _Pointer(kernel.pointer), index, _Size(len(value)), value)
+    else:
+        api.set_bytes(kernel.plain, index, value)
 
 
 def set_null(kernel: KernelObject, index: int) -> None:
@@ -54,7 +63,9 @@ def set_null(kernel: KernelObject, index: int) -> None:
 
 
 def set_object(kernel: KernelObject, index: int, value: Any) -> None:
-    if isinstance(value, api.LocalMemory):
+    if not LOADER:
+        api.set_object(kernel.plain, index, value)
+    elif isinstance(value, api.LocalMemory):
         call("clSetKernelArg", _Pointer(kernel.pointer), index, _Size(value.size), None)
     else:
         set_bytes(kernel, index, bytes(_Pointer(value.int_ptr)))
@@ -70,12 +81,18 @@ class Queue:
         self, kernel: KernelObject, work: Size, group: Size | None, offset: Size | None
     ) -> Arguments:
         """In forms that ctypes need not convert again at each call."""
+        if not LOADER:
+            return kernel, work, group, offset
         sizes = (at and ctypes.byref((_Size * len(at))(*at)) for at in (offset, work, group))
         return self.handle, _Pointer.from_param(kernel.pointer), len(work), *sizes, 0, None, None
 
 
 def launch(queue: api.Queue, stand_in: Queue, launches: Sequence[Arguments]) -> None:
     """Enqueue them in order, with no events. If the driver refuses one, those before it stay."""
+    if not LOADER:
+        for arguments in launches:
+            launch_with_event(queue, arguments)
+        return
     stand_in.handle.value = queue.int_ptr
     enqueue = library().clEnqueueNDRangeKernel
     for arguments in launches:
@@ -84,6 +101,8 @@ def launch(queue: api.Queue, stand_in: Queue, launches: Sequence[Arguments]) -> 
 
 
 def launch_with_event(queue: api.Queue, arguments: Arguments) -> api.Event:
+    if not LOADER:
+        return api.launch(queue, arguments[0].plain, *arguments[1:])
     event = _Pointer()
     call("clEnqueueNDRangeKernel", _Pointer(queue.int_ptr), *arguments[1:-1], ctypes.byref(event))
     return cl.Event.from_int_ptr(event.value or 0, retain=False)

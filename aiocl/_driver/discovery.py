@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import os
 import re
@@ -21,7 +22,8 @@ _KINDS = ("gpu", "accelerator", "cpu")
 _NO_DRIVER = (
     "No OpenCL device was found. Install your GPU's OpenCL driver, or a CPU driver: aiocl's "
     '"cpu" extra (pip install pocl-binary-distribution, on x86-64 Linux), '
-    "apt install pocl-opencl-icd, or conda install -c conda-forge pocl."
+    "apt install pocl-opencl-icd, conda install -c conda-forge pocl, or on Windows Intel's CPU "
+    "Runtime for OpenCL."
 )
 _NO_LINKER = (
     "PoCL needs the linker `ld` to run kernels, and there is none on the PATH. "
@@ -35,16 +37,21 @@ _TOO_OLD = (
 _log = logging.getLogger("aiocl")
 
 
-def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Device]:
+def find_devices(
+    selector: Selector = None, *, at_least: int = 1, repeat: bool = False
+) -> list[cl.Device]:
     """List devices for a `Runtime`, GPUs first.
 
     Args:
-        selector: `None` for all devices, narrowed by `AIOCL_DEVICES` if that is set;
+        selector: `None` for all devices, or those that `AIOCL_DEVICES` or else `PYOPENCL_CTX`
+            names;
             `"gpu"`, `"cpu"`, part of a device's or platform's name, or its number in
             `aiocl devices`, or several of these with commas; pyopencl devices; a context
             or a queue.
             Unless you list it yourself, a CPU beside a GPU gets half its cores.
         at_least: If fewer match, a CPU is split into sub-devices to make up the number.
+        repeat: If there are still too few, list them again. A `Runtime` takes each entry for a
+            device of its own, so a program for two devices then runs on one GPU.
 
     Raises:
         NoDeviceError: Too few devices match. The message says what to install.
@@ -55,9 +62,15 @@ def find_devices(selector: Selector = None, *, at_least: int = 1) -> list[cl.Dev
         raise ValueError(f"at_least must be 1 or more, not {at_least}.")
     selector = checked(selector)
     with process.using_drivers():
-        return _found(
+        found = _found(
             [selector.device] if isinstance(selector, cl.CommandQueue) else selector, at_least
         )
+    if len(found) < at_least and not repeat:
+        raise NoDeviceError(
+            f"{at_least} devices were asked for, but even with each CPU split into its cores "
+            f"there are only {len(found)}. With repeat=True, some are used twice."
+        )
+    return list(itertools.islice(itertools.cycle(found), max(at_least, len(found))))
 
 
 def _found(selector: str | list[cl.Device] | cl.Context | None, at_least: int) -> list[cl.Device]:
@@ -146,15 +159,24 @@ def _matching(text: str | None) -> list[cl.Device]:
     devices = installed()
     if not devices:
         raise NoDeviceError(_NO_DRIVER)
-    origin = repr(text)
+    origin, allowed = repr(text), devices
     if text is None:
         text = os.environ.get("AIOCL_DEVICES", "")
         origin = f"AIOCL_DEVICES={text!r}"
-    chosen = [device for index, device in enumerate(devices) if matches(device, index, text)]
+        if not text and (theirs := os.environ.get("PYOPENCL_CTX")):
+            origin, allowed = f"PYOPENCL_CTX={theirs!r}", _chosen_by_pyopencl()
+    chosen = [d for at, d in enumerate(devices) if d in allowed and matches(d, at, text)]
     if not chosen:
         names = ", ".join(f"{device.name.strip()} ({kind_of(device)})" for device in devices)
         raise NoDeviceError(f"No OpenCL device matches {origin}. There are: {names}.")
     return chosen
+
+
+def _chosen_by_pyopencl() -> list[cl.Device]:
+    try:
+        return list(cl.choose_devices(interactive=False))
+    except (cl.Error, RuntimeError):
+        return []
 
 
 def _split(devices: list[cl.Device], at_least: int, share: int) -> list[cl.Device]:
@@ -169,11 +191,6 @@ def _split(devices: list[cl.Device], at_least: int, share: int) -> list[cl.Devic
             parts = list(_partition(device, cores)[:count])
             missing -= len(parts) - 1
         result += parts
-    if missing > 0:
-        raise NoDeviceError(
-            f"{at_least} devices were asked for, but even with each CPU split into its cores "
-            f"there are only {len(result)}. Runtime([device, device]) uses one device twice."
-        )
     return result
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pyopencl import _cl
 
 from aiocl._driver import api
-from aiocl._driver.release import LOADER
+from aiocl._driver.loader import LOADER
 
 _Pointer = ctypes.c_void_p
 _Size = ctypes.c_size_t
@@ -46,9 +46,17 @@ def _copy(
     return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
 
-write = functools.partial(_copy, "clEnqueueWriteBuffer")
-read = functools.partial(_copy, "clEnqueueReadBuffer")
-
-
-def wait(event: api.Event) -> None:
+def _wait(event: api.Event) -> None:
     call("clWaitForEvents", 1, ctypes.byref(_Pointer(event.int_ptr)))
+
+
+def _copy_in_pyopencl(
+    name: str, queue: api.Queue, memory: api.Memory, host: NDArray[Any], offset: int, *_: object
+) -> api.Event:
+    copy = api.write if name == "clEnqueueWriteBuffer" else api.read
+    return copy(queue, memory, host, offset, None, False)
+
+
+write = functools.partial(_copy if LOADER else _copy_in_pyopencl, "clEnqueueWriteBuffer")
+read = functools.partial(_copy if LOADER else _copy_in_pyopencl, "clEnqueueReadBuffer")
+wait = _wait if LOADER else api.wait

@@ -53,13 +53,19 @@ class Quirks:
     # PoCL 5 miscounts the users of a compiled kernel, and aborts, when one device launches it
     # at a new size while another runs it. So no two devices may get equal builds.
     builds_apart: bool = False
+    # Its events' times are known to be in nanoseconds. Otherwise its clock is measured.
+    counts_nanoseconds: bool = False
 
 
 def quirks_of(device: cl.Device) -> Quirks:
     platform = device.platform.name
     if "NVIDIA" in platform:
         return Quirks(
-            wait_after=math.inf, vague_shortage=False, prompt_copies=True, allocates_lazily=True
+            wait_after=math.inf,
+            vague_shortage=False,
+            prompt_copies=True,
+            allocates_lazily=True,
+            counts_nanoseconds=True,
         )
     if kind_of(device) == "cpu":
         known = platform == _POCL or "Intel" in platform
@@ -69,6 +75,7 @@ def quirks_of(device: cl.Device) -> Quirks:
             stages=False,
             needs_idle=False,
             in_place=known,
+            counts_nanoseconds=known,
             images_in_place=platform == _POCL,
             # PoCL's minimal device runs each command inside its enqueue.
             prompt_copies=platform == _POCL and not device.name.startswith(("basic", "cpu-min")),

@@ -10,22 +10,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pyopencl import _cl
-
-# Through pyopencl's extension module, a look-up finds the OpenCL loader that it links.
-LOADER = "OpenCL.dll" if sys.platform == "win32" else _cl.__file__
+from aiocl._driver.loader import LOADER
 
 
 @functools.cache
 def _function(name: str) -> Any:
-    try:
-        function = ctypes.CDLL(LOADER)[name]
-    except (OSError, AttributeError):
-        return None
+    function = ctypes.CDLL(LOADER)[name]
     function.argtypes = [ctypes.c_void_p]
     return function
 
@@ -33,13 +26,12 @@ def _function(name: str) -> Any:
 @contextlib.contextmanager
 def last_release(kind: str, pointer: int) -> Iterator[None]:
     """Drop the pyopencl object inside this block. `kind` is as in `clRelease<kind>`."""
-    retain, release = _function(f"clRetain{kind}"), _function(f"clRelease{kind}")
-    retained = retain is not None and release is not None and retain(pointer) == 0
+    retained = LOADER is not None and _function(f"clRetain{kind}")(pointer) == 0
     try:
         yield
     finally:
         if retained:
-            release(pointer)
+            _function(f"clRelease{kind}")(pointer)
 
 
 def leak(thing: object) -> None:

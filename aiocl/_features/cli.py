@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -14,18 +16,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import anyio
-import numpy as np
 
 import aiocl
 from aiocl._driver import discovery, quirks
 from aiocl._driver.child import run_python
+from aiocl._features.trials import TRIALS
 
-_SOURCE = """
-kernel void probe(global const int *x, global int *y) {
-    size_t i = get_global_id(0);
-    y[i] = 3 * x[i] + 1;
-}
-"""
 _ANSWER = "aiocl-answer:"  # Marks a child's own line among whatever the driver prints.
 _UPDATE = "Update or reinstall its driver, or leave it out by naming others in AIOCL_DEVICES."
 _HIDDEN = (
@@ -47,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", title="commands")
     devices = commands.add_parser("devices", help="list the devices (the default)")
     devices.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    check = commands.add_parser("check", help="build and run a kernel on each device")
+    check = commands.add_parser("check", help="try each device with a few small cases")
     check.add_argument(
         "--timeout",
         type=_seconds,
@@ -136,60 +132,90 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 def _check(timeout: float) -> int:
     """This process loads no driver, since a broken one may abort or hang it."""
-    survey = _in_child("_survey()", timeout, "Update or remove the driver that was added last.")
-    if isinstance(survey, _Problem):
-        _report("listing the devices", survey)
+    fix = "Update or remove the driver that was added last."
+    answers, crash = _in_child("_answer(cli._survey())", timeout, fix)
+    if crash is not None:
+        _report("listing the devices", [crash])
         return 1
-    rows, problem = survey
+    rows, problem = answers[0]
     failed = 0
     for row in rows:
-        outcome = _in_child(f"_probe({row['index']})", timeout, _UPDATE)
-        failure = _Problem(*outcome) if isinstance(outcome, list) else outcome
-        _report(f"{row['index']}: {row['name']} ({row['platform']} {row['driver']})", failure)
-        failed += failure is not None
+        passed, failures = _try(row["index"], timeout)
+        subject = f"{row['index']}: {row['name']} ({row['platform']} {row['driver']})"
+        _report(subject + (f". Passed: {', '.join(passed)}" if passed else ""), failures)
+        failed += bool(failures)
     if problem and not (rows and failed == len(rows)):
-        _report("choosing devices", _Problem(problem, "" if rows else _HIDDEN))
+        _report("choosing devices", [_Problem(problem, "" if rows else _HIDDEN)])
     return 1 if failed or problem else 0
 
 
-def _report(subject: str, failure: _Problem | None) -> None:
-    print(f"{'FAILED' if failure else 'ok':8}{subject}", flush=True)
-    if failure:
+def _try(index: int, timeout: float) -> tuple[list[str], list[_Problem]]:
+    """After a trial has failed, a new process takes the others, unless it was the first."""
+    passed: list[str] = []
+    failures: list[_Problem] = []
+    left = list(TRIALS)
+    while left and (passed or not failures):
+        answers, failure = _in_child(f"_probe({index}, {left})", timeout, _UPDATE)
+        for answer in answers:
+            name = left.pop(0) if left else "closing"
+            if isinstance(answer, list):
+                failure = _Problem(*answer)
+                break
+            passed.append(name if answer is True else f"{name} ({answer})")
+        else:
+            name = left.pop(0) if left else "closing"
+        if failure is not None:
+            failures.append(_Problem(f"{name}: " * bool(passed) + failure.what, failure.fix))
+    return passed, failures
+
+
+def _report(subject: str, failures: list[_Problem]) -> None:
+    print(f"{'FAILED' if failures else 'ok':8}{subject}", flush=True)
+    for failure in failures:
         text = failure.what + (f"\nFix: {failure.fix}" if failure.fix else "")
         print(textwrap.indent(text, " " * 8), flush=True)
 
 
-def _in_child(call: str, timeout: float, fix: str) -> Any:
-    """What a function of this module returns in a new process, or how that process failed."""
-    code = f"from aiocl._features import cli; cli._answer(cli.{call})"
+def _in_child(call: str, timeout: float, fix: str) -> tuple[list[Any], _Problem | None]:
+    """The answers of a function of this module in a new process, and how that process failed."""
     try:
-        child = run_python(code, timeout=timeout)
-    except subprocess.TimeoutExpired:
-        return _Problem(
+        child = run_python(f"from aiocl._features import cli; cli.{call}", timeout=timeout)
+    except subprocess.TimeoutExpired as late:
+        printed = late.stdout or ""  # On POSIX it is bytes, whatever was asked for.
+        return _answers_in(os.fsdecode(printed)), _Problem(
             f"There was no answer within {timeout:g} s.",
             f"If the machine is busy, raise --timeout. Otherwise the driver hangs. {fix}",
         )
-    answers = [line for line in child.stdout.splitlines() if line.startswith(_ANSWER)]
-    if answers and not child.returncode:
-        return json.loads(answers[-1].removeprefix(_ANSWER))
+    if (answers := _answers_in(child.stdout)) and not child.returncode:
+        return answers, None
     if child.returncode < 0:
         ending = f"The driver crashed the process: {signal.strsignal(-child.returncode)}."
     else:
         ending = f"The process ended with status {child.returncode}."
-    return _Problem("\n".join([ending, *child.stderr.strip().splitlines()[-5:]]), fix)
+    return answers, _Problem("\n".join([ending, *child.stderr.strip().splitlines()[-5:]]), fix)
+
+
+def _answers_in(printed: str) -> list[Any]:
+    lines = (line for line in printed.splitlines() if line.startswith(_ANSWER))
+    return [json.loads(line.removeprefix(_ANSWER)) for line in lines]
 
 
 def _answer(value: object) -> None:
     print(f"\n{_ANSWER}{json.dumps(value)}", flush=True)
 
 
-def _probe(index: int) -> tuple[str, str] | None:
-    """Child process. What is wrong with a device and how to fix it, or nothing."""
-    device = discovery.installed()[index]
+def _probe(index: int, names: list[str]) -> None:
+    """Child process. It answers for each trial that passes, and then for one that has failed."""
+    if failure := _failure_of(discovery.installed()[index], names):
+        _answer(failure)
+
+
+def _failure_of(device: Any, names: list[str]) -> tuple[str, str] | None:
+    """What is wrong, and how to fix it."""
     if defect := discovery.defect_of(device):
         return "It cannot run kernels.", defect
     try:
-        right = anyio.run(_compute, device)
+        right = anyio.run(_run, device, names)
     except aiocl.BuildError as error:
         return str(error), (
             "Check that the driver's compiler is installed, and that its cache folder (for PoCL, "
@@ -202,13 +228,15 @@ def _probe(index: int) -> tuple[str, str] | None:
             "Check that no other program has it to itself, and that you may open it (in a "
             f"container, that it is passed through). {_UPDATE}"
         )
-    return None if right else ("The kernel ran, but gave wrong results.", _UPDATE)
+    return None if right else ("It ran, but gave wrong results.", _UPDATE)
 
 
-async def _compute(hardware: Any) -> bool:
-    async with aiocl.Runtime([hardware]) as rt:
-        program = await rt.build(_SOURCE)
-        host = np.arange(1024, dtype="int32")
-        y = rt.zeros(host.shape, host.dtype)
-        program.probe(rt.devices[0], host.shape, None, rt.array(host), y)
-        return np.array_equal(await y.read(), 3 * host + 1)
+async def _run(hardware: Any, names: list[str]) -> bool:
+    for is_timed, group in itertools.groupby(names, "clock".__eq__):
+        # Timed commands take another path than a program's usually do.
+        async with aiocl.Runtime([hardware], profile=is_timed, debug=False) as rt:
+            for name in group:
+                if not (outcome := await TRIALS[name](rt, rt.devices[0])):
+                    return False
+                _answer(outcome)
+    return True

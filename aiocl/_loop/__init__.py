@@ -12,10 +12,11 @@ from aiocl._loop.blocking import sleep_until
 from aiocl._loop.lock import Lock
 from aiocl._loop.on_asyncio import AsyncioLoop
 from aiocl._loop.own import OwnLoop
-from aiocl._loop.timer import Timer
+from aiocl._loop.timer import BlockingTimer, Timer, fine_ticks
 
 __all__ = [
     "Alarm",
+    "BlockingTimer",
     "InvalidStateError",
     "Lock",
     "Loop",
@@ -25,6 +26,7 @@ __all__ = [
     "Timer",
     "Waiters",
     "current_loop",
+    "fine_ticks",
     "is_in_a_loop",
     "sleep_until",
     "wake_all",

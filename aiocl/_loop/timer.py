@@ -1,12 +1,17 @@
-"""Linux's timerfd. Python has its own wrapper only from 3.13."""
+"""Precise timers: Linux's timerfd, which Python wraps only from 3.13, and Windows' own.
+
+On Windows, any other wait with a timeout ends only at a tick of 15.6 ms.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -46,3 +51,50 @@ class Timer:
 
 
 _Times = ctypes.c_long * 4  # Seconds and nanoseconds: of the period, and then of the wait.
+
+
+if sys.platform == "win32":
+
+    class BlockingTimer:
+        """As a blocking `Timer`."""
+
+        _handle = None
+
+        def __init__(self) -> None:
+            self._quick, self._slow = ctypes.PyDLL("kernel32"), ctypes.WinDLL("kernel32")
+            self._quick.CreateWaitableTimerExW.restype = ctypes.c_void_p
+            high_resolution, all_access = 2, 0x1F0003
+            handle = self._quick.CreateWaitableTimerExW(None, None, high_resolution, all_access)
+            if not handle:
+                raise OSError("Windows has precise timers only from version 1803.")
+            self._handle = ctypes.c_void_p(handle)
+
+        def set(self, seconds: float) -> None:
+            due = ctypes.c_int64(-int(min(max(seconds, 0), 1e9) * 1e7) - 1)
+            self._quick.SetWaitableTimer(self._handle, ctypes.byref(due), 0, None, None, False)
+
+        def read(self) -> None:
+            self._slow.WaitForSingleObject(self._handle, -1)
+
+        def close(self) -> None:
+            handle, self._handle = self._handle, None
+            if handle is not None:
+                self._quick.CloseHandle(handle)
+
+        __del__ = close
+
+else:
+
+    class BlockingTimer(Timer):
+        def __init__(self) -> None:
+            super().__init__(blocking=True)
+
+
+@contextlib.contextmanager
+def fine_ticks() -> Iterator[None]:
+    """Meanwhile, the event loop's own timers are good to a millisecond on Windows too."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "win32":
+            ctypes.windll.winmm.timeBeginPeriod(1)
+            stack.callback(ctypes.windll.winmm.timeEndPeriod, 1)
+        yield

@@ -7,13 +7,14 @@ for the pools. The rest is the program's. Evicted data gets what such devices le
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 from aiocl._driver import api
 from aiocl._driver.quirks import uses_host_memory
 
-_GUESS = 16 << 30  # For Windows, where Python cannot ask.
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 
@@ -42,8 +43,10 @@ class Budget:
 
 def _host_size() -> int:
     """The memory of this machine, or of the tightest control group round this process."""
-    if not hasattr(os, "sysconf"):
-        return _GUESS
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # A MEMORYSTATUSEX: its size, and then the total.
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         group = Path(line.split(":", 2)[2].lstrip("/"))

@@ -172,7 +172,7 @@ async def test_a_source_past_a_limit_is_refused_before_the_compiler_sees_it(rt, 
     for n in range(210):
         save(tmp_path / f"deep{n}.h", f'#pragma once\n#include "deep{n + 1}.h"\n')
     with (tmp_path / "large.h").open("wb") as file:
-        file.truncate(1 << 40)
+        file.truncate(1 << (27 if os.name == "nt" else 40))  # Windows would write it all.
     for source, words in [
         ('#include "loop.h"', "more than 200 deep"),
         ('#include "deep0.h"', "more than 200 deep"),

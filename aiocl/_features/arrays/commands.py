@@ -135,7 +135,8 @@ class Call(Prepared):
             raise Detour(lambda waiting: device.graph.wait_for(waiting, (node,)))
         if build.error is not None:
             raise copy_error(build.error)
-        entry = build.entries[device][self.sweep.kernel]
+        if (entry := build.entries[device].get(self.sweep.kernel)) is None:
+            raise build.refusal(device, self.sweep.kernel) or KeyError(self.sweep.kernel)
         group = 1 << (min(entry.limits.group_size, GROUP).bit_length() - 1)
         items, self.values = self.sweep.call(group)
         self.entry, self.sizes = entry, ((items,), (group,), None)

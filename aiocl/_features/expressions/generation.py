@@ -135,7 +135,7 @@ class Expression:
         """As in pyopencl, `n` is the length, unless an argument has that name."""
         n = "aiocl_n" if any(argument.name == "n" for argument in self.arguments) else "n"
         more = f"long i, long {n}, ulong aiocl_spread"
-        head = f"{result} {self._function}({self._declared}, {more}) {{"
+        head = f"static {result} {self._function}({self._declared}, {more}) {{"
         return (
             _marked("arguments", head + before) + _marked(self._label, self._code) + after + "}\n"
         )
@@ -187,7 +187,7 @@ def for_each_index(kernels: dict[str, tuple[list[str], str]], preamble: str) -> 
     for name, (declarations, code) in kernels.items():
         arguments = arguments_of(name, ", ".join(declarations))
         operation = Expression(arguments, "operation", code, f"{name}_at")
-        body += operation.function("static void", "{", ";}") + operation.kernel(_ELEMENTWISE, name)
+        body += operation.function("void", "{", ";}") + operation.kernel(_ELEMENTWISE, name)
     return headed(preamble, body)
 
 
@@ -209,7 +209,7 @@ def reduction(
         declared = [*(f"aiocl_value {each}" for each in own), *(each.declaration for each in more)]
         passed = ", ".join([*(f"aiocl_{each}" for each in own), *(each.name for each in more)])
         return (
-            f"aiocl_value {name}_of({', '.join(declared) or 'void'}) {{"
+            f"static aiocl_value {name}_of({', '.join(declared) or 'void'}) {{"
             f"{giving}{_marked(label, text)}); }}\n"
             f"#define {name}({', '.join(f'aiocl_{each}' for each in own)}) {name}_of({passed})\n"
         )

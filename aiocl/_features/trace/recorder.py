@@ -13,7 +13,7 @@ from pathlib import Path
 from time import perf_counter_ns
 
 from aiocl._core.node import Node
-from aiocl._driver import api
+from aiocl._core.pace import times_of
 from aiocl._features.trace import perfetto, svg
 from aiocl._features.trace.span import Span
 from aiocl._features.trace.table import TraceSummary
@@ -79,13 +79,10 @@ class _Recorder:
         record.start, record.end = node.times
         if node.failure is not None:
             self._outside(functools.partial(_note_error, record, node.failure.error))
-        if record.start == record.end and node.event and (times := api.times_of(node.event)):
+        if record.start == record.end and (times := times_of(node)):
             offset = record.start - times[0]
             self.offsets[record.device] = max(self.offsets.get(record.device, offset), offset)
             record.start, record.end, record.on_device_clock = times[2], times[3], True
-            # A launch with images or unaligned views is several commands.
-            if node.earlier_events and (times := api.times_of(node.earlier_events[0])):
-                record.start = times[2]
         elif record.end <= record.start:
             record.end = perf_counter_ns()
         self.records.append(record)
