@@ -25,20 +25,20 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / os.environ.get("VENV", ".venv")
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
-# Each has an extra, and Python's arguments for its steps. The user's go to the last.
+# Each has an extra, and its steps. The user's arguments go to the last.
 COMMANDS = {
-    "demo": ("examples", ["examples/photo_pipeline.py --out out"]),
-    "test": ("test", ["-m pytest -n 2"]),
-    "lint": ("dev", ["-m ruff check", "-m ruff format --check", "-m mypy", "tools/layers.py"]),
-    "docs": ("dev", ["tools/reference.py", "-m zensical build --strict"]),
-    "bench": ("test", ["-m benchmarks"]),
-    "soak": ("test", ["-m tests.soak"]),
+    "demo": ("demo", ["python examples/photo_pipeline.py --out out"]),
+    "test": ("test", ["python -m pytest -n 2"]),
+    "lint": ("dev", ["ruff check", "ruff format --check", "mypy --strict aiocl", "lint-imports"]),
+    "docs": ("dev", ["python tools/reference.py", "zensical build --strict --clean"]),
+    "bench": ("test", ["python -m benchmarks"]),
+    "soak": ("test", ["python -m tests.soak"]),
 }
 _VENDORS = r"SOFTWARE\Khronos\OpenCL\Vendors"
 
 
-def python(*arguments: str) -> None:
-    subprocess.run([PYTHON, *arguments], cwd=ROOT, check=True)
+def run(program: str, *arguments: str) -> None:
+    subprocess.run([PYTHON.with_stem(program), *arguments], cwd=ROOT, check=True)
 
 
 def install(extra: str) -> None:
@@ -47,7 +47,7 @@ def install(extra: str) -> None:
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
     if not stamp.exists() or stamp.read_bytes() != wanted:
         print(f"Installing into {VENV}", flush=True)
-        python("-m", "pip", "install", "--quiet", "--editable", f".[cpu,{extra}]")
+        run("python", "-m", "pip", "install", "--quiet", "--editable", f".[cpu,{extra}]")
         stamp.write_bytes(wanted)
 
 
@@ -66,7 +66,7 @@ def a_driver() -> Iterator[None]:
             )
             if not driver.exists():
                 print("No OpenCL driver works, so installing Intel's for the CPU", flush=True)
-                python("-m", "pip", "install", "--quiet", "intel-opencl-rt")
+                run("python", "-m", "pip", "install", "--quiet", "intel-opencl-rt")
             if os.name == "nt":
                 os.environ["PATH"] += os.pathsep + str(driver.parent)
                 os.environ["OCL_ICD_FILENAMES"] = str(driver)
@@ -101,7 +101,7 @@ def main(name: str = "", *arguments: str) -> None:
     install(extra)
     with contextlib.nullcontext() if extra == "dev" else a_driver():
         for step in steps:
-            python(*step.split(), *(arguments if step is steps[-1] else ()))
+            run(*step.split(), *(arguments if step is steps[-1] else ()))
 
 
 if __name__ == "__main__":

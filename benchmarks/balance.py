@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import resource
-import sys
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import anyio
 import numpy as np
+import psutil
 import pyopencl as cl
 
 import aiocl
@@ -45,7 +45,7 @@ def parts_of(cpu: cl.Device, cores: int) -> list[cl.Device]:
 
 
 async def imap_memory(report: Report) -> None:
-    """This runs first, since the peak that it reads would hide under a compiler's."""
+    """This runs first, or it would reuse memory that a compiler has freed."""
 
     async def job(device: aiocl.Device, item: int) -> np.ndarray:
         if item % 10:  # One job in ten uses the device, to keep the run short.
@@ -58,10 +58,11 @@ async def imap_memory(report: Report) -> None:
     async with aiocl.Runtime([main_device()]) as rt:
         for count in (10_000, 100_000):
             async with rt.imap(job, range(count)) as results:
+                peak, seen = 0, itertools.count()
                 async for _ in results:
-                    pass
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            peaks.append(peak / (1e6 if sys.platform == "darwin" else 1e3))
+                    if not next(seen) % 1000:
+                        peak = max(peak, psutil.Process().memory_info().rss)
+            peaks.append(peak / 1e6)
     detail = f"peak {peaks[1]:.1f} MB and {peaks[0]:.1f} MB"
     name = "imap memory, 100,000 items less 10,000"
     report(Row(name, peaks[1] - peaks[0], "MB", "<= 2", detail))

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -35,6 +36,7 @@ from aiocl._memory import bounce, budget
 from aiocl._runtime import waiting
 
 ROOT = Path(__file__).parent.parent
+SPARE_SIGNAL = signal.SIGBREAK if os.name == "nt" else signal.SIGUSR1
 
 SOURCE = """
 kernel void add(global int *x, int k) { x[get_global_id(0)] += k; }
@@ -91,6 +93,14 @@ def quick_switches():
         yield
     finally:
         sys.setswitchinterval(before)
+
+
+def signal_this_process(number=signal.SIGINT):
+    """On Windows, `os.kill` would end it, and Ctrl-C arrives in a thread of its own anyway."""
+    if os.name == "nt":
+        signal.raise_signal(number)
+    else:
+        os.kill(os.getpid(), number)
 
 
 def run_python(code, *, env=None, timeout=120):
@@ -318,6 +328,21 @@ def launches_reach(monkeypatch, items):
 
     monkeypatch.setattr(expressions, "_MOST_ITEMS", items // 2)
     wrap_driver(monkeypatch, "launch", launching)
+
+
+def lacks_doubles(monkeypatch):
+    """The device does not list them, and its compiler refuses them."""
+    real, extensions = compiler._Program, cl.Device.extensions
+
+    def refusing(context, source, *binaries):
+        lack = b"#undef cl_khr_fp64\n" + b"".join(
+            b"#define double%s double_is_missing\n" % width for width in (b"", b"2", b"4")
+        )
+        return real(context, source, *binaries) if binaries else real(context, lack + source)
+
+    without = property(lambda device: extensions.fget(device).replace("cl_khr_fp64", ""))
+    monkeypatch.setattr(cl.Device, "extensions", without)
+    monkeypatch.setattr(compiler, "_Program", refusing)
 
 
 def reports_no_local_memory(monkeypatch):

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import functools
 import os
-import signal
 
 import numpy as np
+import psutil
 import pytest
 
 import aiocl
@@ -39,7 +39,7 @@ async def test_killing_a_worker_loses_no_item(tmp_path):
         await until(lambda: len(pids(tmp_path)) == 2)
         victim = cluster.workers[0].pid
         assert victim in pids(tmp_path)
-        os.kill(victim, signal.SIGKILL)
+        psutil.Process(victim).kill()
         (tmp_path / "go").touch()
         results = await run
         await client.wait_for_workers(2)  # Its nanny starts another.
@@ -147,7 +147,7 @@ async def test_jobs_that_were_routed_to_a_worker_that_dies_go_to_its_successor(t
             lambda dask_scheduler: any(t.worker_restrictions for t in dask_scheduler.tasks.values())
         ):
             await asyncio.sleep(0.01)
-        os.kill(victim, signal.SIGKILL)
+        psutil.Process(victim).kill()
         (tmp_path / "go").touch()
         assert [value for value, _ in await run] == list(range(0, 16, 2))
 

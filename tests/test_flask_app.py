@@ -47,6 +47,7 @@ def test_bad_bodies_and_slow_devices_get_an_error(post, faults, monkeypatch):
     assert post("[1, 1]").json == [0.5, 0.5]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="only a console can send it Ctrl-C")
 def test_it_serves_until_ctrl_c():
     command = [sys.executable, ROOT / "examples" / "flask_app.py", "--port", "0"]
     with subprocess.Popen(

@@ -1,6 +1,5 @@
 """pyopencl's queues, arrays and forms of expressions, and libraries that are built on it."""
 
-import sys
 from importlib.util import find_spec
 
 import anyio
@@ -75,13 +74,13 @@ async def test_it_comes_back_if_the_runtime_closes_in_the_block(rt, program, que
     assert_array_equal(a.get(), ints(4) + 5)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
 def test_ctrl_c_waits_until_it_has_come_back():
     result = run_python("""
-        import os, signal, time, aiocl, pyopencl as cl, pyopencl.array as cla
+        import time, aiocl, pyopencl as cl, pyopencl.array as cla
+        from tests.support import signal_this_process
 
         def slowly(queue, x):
-            time.sleep(0.1), os.kill(os.getpid(), signal.SIGINT), time.sleep(0.2)
+            time.sleep(0.1), signal_this_process(), time.sleep(0.2)
             x.fill(5)
 
         with aiocl.Runtime(aiocl.find_devices()[:1]) as rt:

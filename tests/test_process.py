@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import signal
-import subprocess
 import sys
 import textwrap
 
@@ -13,7 +11,7 @@ import pytest
 import aiocl
 from aiocl._driver import discovery, process, quirks
 from aiocl._driver.quirks import kind_of
-from tests.support import ROOT, driver_error, run_python
+from tests.support import driver_error, run_python
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -87,7 +85,8 @@ def test_without_ld_on_the_path_pocl_runs_or_is_refused_and_never_aborts(tmp_pat
 
             device = next(d for d in installed() if d.platform.version == {version!r})
             try:
-                print(anyio.run(cli._compute, device))
+                cli._answer = print
+                anyio.run(cli._run, device, ["kernel"])
             except aiocl.NoDeviceError as error:
                 print("binutils" in str(error))
             """,
@@ -218,42 +217,33 @@ def test_under_gevent_it_works_with_real_threads_and_refuses_others(thread, expe
     assert child.stdout.startswith(expected) and not child.returncode, child.stderr
 
 
-@posix_only
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("waiting", ["await x.read()", "pass"], ids=["in an await", "at the exit"])
 def test_ctrl_c_ends_a_busy_program(backend, waiting):
     code = BUSY + textwrap.dedent(f"""
-        import signal
+        import signal, threading
+        from tests.support import signal_this_process
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         async def main():
             async with aiocl.Runtime(two_devices()) as rt:
                 x = await load(rt)
+                threading.Timer(0.01, signal_this_process).start()
                 {waiting}
         try:
             {"asyncio.run(main())" if backend == "asyncio" else "anyio.run(main, backend='trio')"}
         except KeyboardInterrupt:
             sys.exit(42)
     """)
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [sys.executable, "-c", code], cwd=ROOT, stdout=pipe, stderr=pipe, text=True
-    ) as child:
-        try:
-            assert child.stdout.readline() == "busy\n"
-            child.send_signal(signal.SIGINT)
-            errors = child.communicate(timeout=60)[1]
-        finally:
-            child.kill()
-    assert child.returncode == 42, errors
-    assert "Traceback" not in errors
+    child = run_python(code, timeout=60)
+    assert (child.stdout, child.returncode) == ("busy\n", 42), child.stderr
+    assert "Traceback" not in child.stderr
 
 
-@posix_only
 def test_ctrl_c_on_trio_while_closing_frees_nothing_under_a_running_kernel():
     child = run_python("""
-        import anyio, os, signal, threading, time, aiocl
-        from tests.support import SOURCE, spins_for, two_devices
+        import anyio, signal, threading, time, aiocl
+        from tests.support import SOURCE, signal_this_process, spins_for, two_devices
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         async def main():
@@ -262,7 +252,7 @@ def test_ctrl_c_on_trio_while_closing_frees_nothing_under_a_running_kernel():
                 n, x = await spins_for(program, device, 1), rt.zeros(1 << 20, "int32")
                 await device.prefetch(x)
                 ops.append(program.spin(device, (1,), None, x, n))
-                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                threading.Timer(0.1, signal_this_process).start()
                 raise KeyError
         ops = []
         try:

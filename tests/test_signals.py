@@ -1,6 +1,5 @@
 """A signal whose handler raises may come at any moment."""
 
-import os
 import signal
 import sys
 
@@ -8,9 +7,9 @@ import anyio
 import pytest
 
 import aiocl
-from tests.support import SOURCE, run_python, two_devices, wrap_driver
+from tests.support import SOURCE, SPARE_SIGNAL, run_python, two_devices, wrap_driver
 
-pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
+pytestmark = pytest.mark.anyio
 
 
 class Interrupt(BaseException):
@@ -23,9 +22,9 @@ def interrupt(number, frame):
 
 @pytest.fixture
 def handler():
-    before = signal.signal(signal.SIGUSR1, interrupt)
+    before = signal.signal(SPARE_SIGNAL, interrupt)
     yield
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(SPARE_SIGNAL, before)
 
 
 async def test_a_signal_at_each_line_of_an_enqueue_leaves_it_whole_or_undone(handler, rt, program):
@@ -39,7 +38,7 @@ async def test_a_signal_at_each_line_of_an_enqueue_leaves_it_whole_or_undone(han
         lines_left -= event == "line"
         if lines_left == 0:
             sys.settrace(None)
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(SPARE_SIGNAL)
         return trace
 
     interrupted = 0
@@ -62,17 +61,17 @@ async def test_a_handler_that_is_installed_later_waits_for_the_enqueue_too(
     rt, program, monkeypatch
 ):
     a, x = rt.devices[0], rt.zeros(1, "int32")
-    before = signal.signal(signal.SIGUSR1, interrupt)
+    before = signal.signal(SPARE_SIGNAL, interrupt)
     try:
         for _ in range(50):
             await program.add(a, (1,), None, x, 1)
         with monkeypatch.context() as patch, pytest.raises(Interrupt):
             wrap_driver(
-                patch, "launch", lambda real, *v: signal.raise_signal(signal.SIGUSR1) or real(*v)
+                patch, "launch", lambda real, *v: signal.raise_signal(SPARE_SIGNAL) or real(*v)
             )
             program.add(a, (1,), None, x, 1)
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(SPARE_SIGNAL, before)
     assert await x.read() == [51]
 
 
@@ -81,7 +80,7 @@ async def test_closing_puts_the_handlers_back(handler):
     async with aiocl.Runtime(two_devices()[-1:]) as rt:
         await rt.build(SOURCE)
         await anyio.sleep(0)
-    assert (signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGINT)) == (
+    assert (signal.getsignal(SPARE_SIGNAL), signal.getsignal(signal.SIGINT)) == (
         interrupt,
         before,
     )
@@ -100,8 +99,8 @@ def test_a_signal_at_a_random_moment_closes_the_runtime(anyio_backend, run, numb
     pytest.importorskip(run.split(".")[0])
     child = run_python(
         f"""
-        import {run.split(".")[0]}, os, random, signal, sys, threading, numpy as np, aiocl
-        from tests.support import two_devices
+        import {run.split(".")[0]}, random, signal, sys, threading, numpy as np, aiocl
+        from tests.support import signal_this_process, two_devices
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         random.seed(1)
@@ -112,7 +111,7 @@ def test_a_signal_at_a_random_moment_closes_the_runtime(anyio_backend, run, numb
                 a, b = rt.devices
                 x, host = rt.zeros((64, 64), "int32"), np.ones((64, 64), "int32")
                 delay = random.uniform(0.005, 0.02)
-                threading.Timer(delay, os.kill, (os.getpid(), signal.{number})).start()
+                threading.Timer(delay, signal_this_process, [signal.{number}]).start()
                 while True:
                     for i in range(20):
                         a.write(x, host), a.fill(rt.empty(4, "int32"), 1), b.copy(x[i + 1], x[i])
@@ -163,9 +162,9 @@ def test_asyncio_keeps_its_own_ctrl_c_beside_a_runtime_and_after_it(anyio_backen
 def test_a_signal_at_each_line_of_opening_leaves_no_thread(anyio_backend, opening):
     child = run_python(f"""
         import asyncio, gc, itertools, signal, sys, threading, time, aiocl
-        from tests.support import two_devices
+        from tests.support import SPARE_SIGNAL, two_devices
         devices = two_devices()[-1:]
-        signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+        signal.signal(SPARE_SIGNAL, lambda *_: sys.exit())
 
         def trace(frame, event, arg):
             global lines_left
@@ -173,7 +172,7 @@ def test_a_signal_at_each_line_of_opening_leaves_no_thread(anyio_backend, openin
                 lines_left -= event == "line"
                 if not lines_left:
                     stop()
-                    signal.raise_signal(signal.SIGUSR1)
+                    signal.raise_signal(SPARE_SIGNAL)
                 return trace
 
         def stop():

@@ -392,14 +392,14 @@ def test_a_call_that_another_thread_overtakes_is_refused(plain, ending):
 @pytest.mark.parametrize("awaited", ["held", "aiocl.gather(held)"])
 def test_ctrl_c_ends_a_wait_and_leaves_the_runtime_usable(awaited):
     child = run_python(f"""
-        import aiocl, os, signal, threading
-        from tests.support import Gates, two_devices
+        import aiocl, signal, threading
+        from tests.support import Gates, signal_this_process, two_devices
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with aiocl.Runtime(two_devices()) as rt:
             gates, x = Gates(), rt.empty(1, "int32")
             held = rt.devices[0].fill(x, 7, wait_for=gates.new())
             try:
-                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+                threading.Timer(0.1, signal_this_process).start()
                 rt.wait({awaited})
             except KeyboardInterrupt:
                 gates.open()
