@@ -30,6 +30,7 @@ kernel void stir(global const int *a, global int *x, int across, int down) {
     if (!(get_local_id(0) + get_local_id(1) + get_local_id(2))) first = a[i];
     barrier(CLK_LOCAL_MEM_FENCE);
     uint v = first;
+    #pragma unroll
     for (int d = 0; d < 3; d++)
         v = ((v * 5 + get_group_id(d)) * 7 + get_num_groups(d)) * 3 + get_global_size(d)
             + get_global_offset(d);

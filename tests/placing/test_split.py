@@ -42,6 +42,7 @@ kernel void tell(global long *out, int dim) {
     for (uint d = 0; d < 3; d++) if (d != dim) at = at * ASK(global_size, d) + get_global_id(d);
     global long *mine = out + 22 * at;
     *mine++ = get_work_dim();
+    #pragma unroll  // Or PoCL 7.1 does not link it.
     for (uint d = 0; d < 3; d++) {
         *mine++ = get_global_id(d);
         *mine++ = ASK(global_size, d);
@@ -173,7 +174,7 @@ async def test_a_buffer_larger_than_an_allocation_goes_through(twins, add):
 async def test_what_cannot_fit_even_in_pieces_fails_once(twins, monkeypatch, cause):
     refuse_entry_points(monkeypatch)
     shape = (4, 2048) if cause == "a row" else (512, 8)
-    advice = "fewer rows" if cause == "a row" else "all the rows before its own"
+    advice = "smaller local size" if cause == "a row" else "all the rows before its own"
     with pytest.raises(aiocl.OutOfMemoryError, match=f"memory_limit is 4,096.*{advice}"):
         await smooth(twins, ints(np.prod(shape)).reshape(shape), 1)
 
