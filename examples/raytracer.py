@@ -78,7 +78,7 @@ async def in_one_launch(whole: Tile, selector: str | None) -> tuple[Pixels, str]
     async with aiocl.Runtime(aiocl.find_devices(selector)[:1]) as rt:
         op, rgb = await launch(rt.devices[0], whole, sliced=True)
         with tqdm(total=100, unit="%") as bar:
-            while not op.done():
+            while bar.n < 100 and not (op.done() and op.exception()):
                 await asyncio.wait([op], timeout=0.1)
                 bar.update(int(100 * op.progress) - bar.n)
         return await rgb.read(), signature_of(rt.devices[0])

@@ -69,7 +69,7 @@ def open_volume(path: Path, name: str | None, files: ExitStack) -> Any:
     else:
         try:
             volume = open_memmap(path, "r")
-        except (ValueError, EOFError) as error:
+        except (ValueError, EOFError, OSError) as error:
             raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
     if not hasattr(volume, "shape"):
         found = volumes_in(volume)
@@ -103,6 +103,7 @@ def create_like(volume: Any, path: Path, files: ExitStack) -> Any:
     if hasattr(os, "posix_fallocate"):  # Or a full disk would end the process with SIGBUS.
         with path.open("r+b") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    files.callback(out.base.close)  # Windows cannot move a file that is mapped.
     files.callback(out.flush)
     return out
 
@@ -146,7 +147,6 @@ async def main(source: Path, target: Path, limit: int, dataset: str | None = Non
             out, nbytes = create_like(volume, draft, files), volume.nbytes
             async with aiocl.Runtime(memory_limit=limit) as rt:
                 await rt.map_blocks(clean, volume, out=out, halo=len(RANKS), progress=True)
-        del out
         if draft.is_dir() and target.exists():
             target.rename(Path(folder, "older"))
         draft.replace(target)

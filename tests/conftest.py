@@ -11,7 +11,15 @@ import pytest
 
 import aiocl
 from aiocl._commands import device_state
-from tests.support import SOURCE, Faults, Gates, imitate_gpu, reuse_nvidia_contexts, two_devices
+from tests.support import (
+    SOURCE,
+    UNDER_WINE,
+    Faults,
+    Gates,
+    imitate_gpu,
+    reuse_nvidia_contexts,
+    two_devices,
+)
 
 if os.environ.get("AIOCL_TEST_REUSE_CONTEXTS") == "1":
     reuse_nvidia_contexts()
@@ -19,6 +27,12 @@ if os.environ.get("AIOCL_TEST_REUSE_CONTEXTS") == "1":
 LOOPS = [pytest.param("asyncio", id="asyncio"), pytest.param("trio", id="trio")]
 if find_spec("uvloop"):
     LOOPS.append(pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if UNDER_WINE else ():
+        if "trio" in item.name or item.path.name == "test_balancer.py":
+            item.add_marker(pytest.mark.skip(reason="trio does not start under Wine"))
 
 
 def pytest_report_header():

@@ -1,6 +1,7 @@
 """Kernels, devices and thin wrappers round the real driver, shared by the tests."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import json
@@ -36,6 +37,7 @@ from aiocl._memory import bounce, budget
 from aiocl._runtime import waiting
 
 ROOT = Path(__file__).parent.parent
+UNDER_WINE = os.name == "nt" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 SPARE_SIGNAL = signal.SIGBREAK if os.name == "nt" else signal.SIGUSR1
 
 SOURCE = """
@@ -93,6 +95,13 @@ def quick_switches():
         yield
     finally:
         sys.setswitchinterval(before)
+
+
+def link(path, target):
+    with contextlib.suppress(OSError):
+        path.symlink_to(target)
+    if not path.is_symlink():
+        pytest.skip("symbolic links cannot be made here")
 
 
 def signal_this_process(number=signal.SIGINT):
@@ -223,6 +232,8 @@ def count_pinned(monkeypatch, size):
 
 def in_a_container(monkeypatch, folder, memberships):
     """`folder` stands for the tree of control groups."""
+    if os.name == "nt":
+        pytest.skip("Windows has no control groups")
     (folder / "memberships").write_text(memberships)
     monkeypatch.setattr(budget, "_MEMBERSHIPS", folder / "memberships")
     monkeypatch.setattr(budget, "_GROUPS", folder)

@@ -23,10 +23,10 @@ def queue(rt):
 
 def test_a_queue_gives_its_context_and_device():
     device = two_devices()[-1]
-    queue = cl.CommandQueue(cl.Context([device]), device)
+    queue = cl.CommandQueue(context := cl.Context([device]), device)
     theirs = cla.to_device(queue, ints(4))
     with aiocl.Runtime(queue) as rt:
-        assert [(each.context, each.cl) for each in rt.devices] == [(queue.context, queue.device)]
+        assert [(each.context, each.cl) for each in rt.devices] == [(context, queue.device)]
         with rt.borrow(theirs) as (x,):
             x += 1
     assert_array_equal(theirs.get(), ints(4) + 1)
@@ -120,7 +120,8 @@ async def test_a_bare_buffer_is_adopted_with_a_shape_and_a_dtype(rt, queue):
 
 
 async def test_to_pyopencl_on_any_context(rt, queue):
-    foreign = cl.CommandQueue(cl.Context([rt.devices[1].cl]), rt.devices[1].cl)
+    context = cl.Context([rt.devices[1].cl])
+    foreign = cl.CommandQueue(context, rt.devices[1].cl)
     host = ints(6).reshape(2, 3)
     for target in (queue, foreign):
         x = rt.array(host)

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiocl
-from tests.support import ints, two_devices
+from tests.support import driver_error, ints, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -142,3 +142,17 @@ async def test_queues_are_searched_for_only_when_there_is_a_new_one_and_none_is_
     tag = weakref.ref(theirs.tag)
     del theirs
     assert tag() is None
+
+
+async def test_a_queue_that_has_outlived_its_context_is_passed_over(rt, monkeypatch):
+    """As on Intel's driver."""
+    device, real = rt.devices[0], cl.CommandQueue.context
+    orphan = cl.CommandQueue(cl.Context([device.cl]), device.cl)
+
+    def refusing(queue):
+        if queue == orphan:
+            raise driver_error(-34)
+        return real.fget(queue)
+
+    monkeypatch.setattr(cl.CommandQueue, "context", property(refusing))
+    assert await device.call(lambda queue: 7) == 7

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage
 
 import aiocl
-from tests.support import ROOT, two_devices
+from tests.support import ROOT, link, two_devices
 
 zarr = pytest.importorskip("zarr")
 from examples.volume import clean, main  # noqa: E402
@@ -98,12 +99,12 @@ async def test_a_file_that_the_input_points_to_is_never_overwritten(tmp_path):
             await main(source, raw, 1 << 20, name)
 
 
-@pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])
-async def test_the_input_is_never_overwritten(tmp_path, link):
+@pytest.mark.parametrize("join", [None, link, Path.hardlink_to])
+async def test_the_input_is_never_overwritten(tmp_path, join):
     source = target = tmp_path / "in.npy"
     np.save(source, noise((3, 3, 3)))
-    if link:
-        getattr(target := tmp_path / "link.npy", link)(source)
+    if join:
+        join(target := tmp_path / "link.npy", source)
     with pytest.raises(ValueError, match="is the input"):
         await main(source, target, 1 << 20)
     assert_array_equal(np.load(source), noise((3, 3, 3)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -70,6 +71,6 @@ def check_after_fork(device: api.Hardware) -> None:
 
 
 def _was_forked() -> bool:
-    if os.getpid() != _import_pid or not _STATUS.exists():
+    if os.getpid() != _import_pid or sys.platform != "linux" or not _STATUS.exists():
         return os.getpid() != _import_pid
     return bool(int(_STATUS.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)

@@ -7,6 +7,7 @@ the collector's objects searched, which takes some milliseconds.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import threading
@@ -34,7 +35,9 @@ class _Handle:
     def __init__(self, pointer: int, queue: api.Queue | None) -> None:
         self.pointer = pointer
         self.queue = queue  # A second object for it. None for a queue that only aiocl uses.
-        self.context = None if queue is None else queue.context.int_ptr
+        self.context = None
+        with contextlib.suppress(api.Error):  # On Intel, a queue can outlive its context's handle.
+            self.context = None if queue is None else queue.context.int_ptr
 
 
 _handles: weakref.WeakSet[_Handle] = weakref.WeakSet()

@@ -1,6 +1,7 @@
 """Every elementwise function beside NumPy."""
 
 import operator
+import os
 
 import numpy as np
 import pytest
@@ -45,6 +46,8 @@ def without_undefined(name, hosts):
     if name in ("power", "float_power") and "c" in (a.dtype.kind, b.dtype.kind):
         tame = (np.abs(a.astype(complex)) < 100) & (np.abs(b.astype(complex)) < 3)
         return [a[tame], b[tame]]
+    if os.name == "nt" and a.dtype.kind == "c" and name.rstrip("h") in ("sin", "cos", "tan"):
+        return [a[np.isfinite(a)]]  # There NumPy's own infinities differ from C's.
     return hosts
 
 

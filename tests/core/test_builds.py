@@ -1,5 +1,6 @@
 """Building programs from text and from files as editors save them."""
 
+import os
 import pickle
 from pathlib import Path
 
@@ -170,8 +171,8 @@ async def test_the_log_has_the_users_files_and_lines(rt, tmp_path):
     with pytest.raises(aiocl.BuildError) as caught:
         await rt.build(path, defines={"A": 1, "B": 2})
     log = caught.value.log
-    assert f"{tmp_path / 'bad.h'}:3:" in log
-    assert f"{path}:7:" in log
+    assert f"{(tmp_path / 'bad.h').as_posix()}:3:" in log.replace(os.sep, "/")
+    assert f"{path.as_posix()}:7:" in log.replace(os.sep, "/")
     assert log in str(caught.value)
     assert pickle.loads(pickle.dumps(caught.value)).log == log
 

@@ -144,7 +144,8 @@ async def test_the_compiler_decides_where_the_text_cannot_be_followed(rt, cast, 
 @pytest.mark.parametrize("body", ['\n#include "body.h"\n', "global int2 *p = x; p->x = 7;"])
 async def test_a_write_in_a_header_or_through_another_type_counts(rt, tmp_path, body):
     (tmp_path / "body.h").write_text("*(global int *)x = 7;")
-    program = await rt.build(kernels([body]), include_dirs=tmp_path)
+    lenient = '#pragma clang diagnostic warning "-Wincompatible-pointer-types"\n'
+    program = await rt.build(lenient + kernels([body]), include_dirs=tmp_path)
     assert await counts_as_written(rt, program.k0)
 
 

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,11 @@ from aiocl._build import options
 from aiocl._build.headers import Inputs
 from aiocl._build.scan import Source
 from tests.core.building import ANSWER, answer, save
-from tests.support import ints, two_devices
+from tests.support import ints, link, two_devices
 
 pytestmark = pytest.mark.anyio
+
+posix_names = pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows such a name")
 
 QUOTE = "#define QUOTE_(x) #x\n#define QUOTE(x) QUOTE_(x)\n"
 
@@ -80,8 +83,9 @@ async def test_generated_include_trees_give_the_bare_drivers_result(rt, tmp_path
     for path, text in files.items():
         save(bare / path, text)
         save(ours / path, text, "utf-16" if seed % 2 else "utf-8", "\r\n")
+    flags = ["-I", (bare / "a").as_posix(), "-I", (bare / "b").as_posix()]
     # The name makes the text new to a cache that does not look at headers.
-    expected = bare_answer(rt.devices[0], f"// {bare}\n{source}", f"-I {bare}/a -I {bare}/b")
+    expected = bare_answer(rt.devices[0], f"// {bare}\n{source}", flags)
     assert await answer(rt, source, include_dirs=[ours / "a", ours / "b"]) == expected
 
 
@@ -113,7 +117,7 @@ async def test_a_link_to_a_header_is_that_header_and_include_next_goes_on(rt, tm
     save(tmp_path / "a/v.h", "#pragma once\n#include_next <v.h>\nconstant int more = 1;\n")
     save(tmp_path / "b/v.h", "#define VALUE 6 + more\n")
     save(tmp_path / "c/once.h", "#pragma once\nconstant int unique = 0;\n")
-    (tmp_path / "a/link.h").symlink_to(tmp_path / "c/once.h")
+    link(tmp_path / "a/link.h", tmp_path / "c/once.h")
     source = f'#include <v.h>\n#include "link.h"\n#include "../c/once.h"\n{ANSWER}'
     assert await answer(rt, source, include_dirs=[tmp_path / "a", tmp_path / "b"]) == 7
 
@@ -136,6 +140,7 @@ async def test_a_macro_may_give_the_full_path_of_a_header_that_needs_cleaning(rt
     assert await answer(rt, f"#include H\n{ANSWER}", defines={"H": f'"{header}"'}) == 7
 
 
+@posix_names
 def test_an_awkward_folder_gives_the_same_options_each_time_for_the_drivers_cache(tmp_path):
     folder = save(tmp_path / "my caf\udce9" / "v.h", "").parent
     source = Source('#include "v.h"', [folder], {})
@@ -149,6 +154,7 @@ async def test_what_only_comments_hold_does_not_fail_a_build(rt):
     assert await answer(rt, source, options="-Werror") == 7
 
 
+@posix_names
 async def test_a_file_whose_name_no_include_can_spell_builds(rt, tmp_path):
     save(tmp_path / 'a "b"\n' / "v.h", "#define VALUE 7\n")
     assert await answer(rt, save(tmp_path / 'a "b"\n' / "k??.cl", f'#include "v.h"\n{ANSWER}')) == 7

@@ -1,10 +1,12 @@
 """`rt.map_blocks`."""
 
 import functools
+import gc
 import itertools
 import threading
 import time
 import tracemalloc
+import weakref
 
 import anyio
 import h5py
@@ -335,3 +337,12 @@ async def test_idempotent_blocks_outlive_the_device_of_the_first(rt, faults):
     faults.lose(rt.devices[0])
     a = noise(1 << 18)
     assert_array_equal(await rt.map_blocks(plus_one, a, idempotent=True), a + 1)
+
+
+async def test_the_arrays_are_let_go_without_the_collector(rt):
+    gc.disable()
+    try:
+        alive = weakref.ref(await rt.map_blocks(plus_one, noise(99), block=9))
+        await until(lambda: alive() is None)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """Buffers that are larger than a device, or than its largest allocation."""
 
+import os
 import random
 
 import numpy as np
@@ -83,10 +84,11 @@ async def test_a_buffer_beyond_the_largest_allocation_is_used_through_views(rt, 
 
 @pytest.mark.parametrize("dtype", ["<i4", ">i4"])
 async def test_a_device_reads_only_the_used_rows_of_a_mapped_file(rt, program, tmp_path, dtype):
-    mapped = np.memmap(tmp_path / "sparse", dtype, "w+", shape=(1 << 20, N))  # 64 GiB.
-    mapped[777_777] = ints(N)
+    rows = 1 << (10 if os.name == "nt" else 20)  # 64 GiB, where files are sparse.
+    mapped = np.memmap(tmp_path / "sparse", dtype, "w+", shape=(rows, N))
+    mapped[-7] = ints(N)
     x, y = rt.array(mapped, copy=False), rt.zeros(N, "int32")
-    program.mix_in(rt.devices[0], (N,), None, x[777_777], y)
+    program.mix_in(rt.devices[0], (N,), None, x[-7], y)
     program.add(rt.devices[0], (N,), None, x[5], 1)
     assert_array_equal(await y.read(), ints(N))
     assert (await x[4:7].read()).sum() == N

@@ -102,6 +102,7 @@ async def test_throttle_waits_while_few_ops_hold_many_bytes(rt, gates):
     ops, gate = [], gates.new()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(produce)
+        await until(lambda: len(ops) >= 6)
         await settle()
         assert len(ops) == 6  # Half of the two devices, beside the largest, and the one too many.
         gates.open()

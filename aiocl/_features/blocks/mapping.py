@@ -69,6 +69,12 @@ class BlockMap:
         self._devices = [each for each in devices if not each.lost] or devices
 
     async def run(self, progress: Progress) -> Any:
+        try:
+            return await self._run(progress)
+        finally:
+            del self._operands  # A finished map is in a cycle, which would keep files mapped.
+
+    async def _run(self, progress: Progress) -> Any:
         operands, terms = self._operands, self._terms
         check_progress(progress)
         if 0 in operands.shape:
