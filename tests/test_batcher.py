@@ -274,3 +274,9 @@ async def test_a_cancelled_task_awaited_by_the_function_fails_only_its_item():
     async with aiocl.Runtime(two_devices()) as rt, aiocl.Batcher(rt, fn, max_size=4) as batcher:
         bad, good = await asyncio.gather(batcher(0), batcher(1), return_exceptions=True)
     assert ("CancelledError" in str(bad), type(bad), good) == (True, RuntimeError, 1)
+
+
+async def test_a_plain_function_is_told_to_be_async(rt):
+    async with aiocl.Batcher(rt, lambda device, items: items, max_size=4) as batcher:
+        with pytest.raises(TypeError, match="must be an `async def"):
+            await batcher(1)

@@ -28,6 +28,10 @@ HEAD = """# API
 Everything public is in `aiocl` and `aiocl.dask`. A class that is shown without a constructor comes
 from the runtime. `aiocl.LocalMemory` is `pyopencl.LocalMemory`, and [Arrays](arrays.md) lists a
 Buffer's operators.
+
+In the signatures, `Devices` is one or more of `rt.devices` or a selector such as `"gpu"`, a `Job`
+is an `async def fn(device, item)`, `WaitFor` is one or more Ops or pyopencl events, a `Span` is a
+`slice`, and `Lengths` is one number, one for each axis, or a dict by axis.
 """
 WIDTH = 92
 _Kind = griffe.ParameterKind

@@ -411,8 +411,9 @@ class Runtime(Factory):
             out: Another such array. By default, a NumPy array is made.
             halo: The elements that each block has on either side, as one number, one for each
                 axis, or a dict by axis. It is clipped at the edges, and is cut off the results.
-            block: The shape without the halo, likewise. By default it follows the files' chunks,
-                gives each device work, and fits the memory that `fn` turns out to need.
+            block: The shape without the halo, likewise, with -1 for a whole axis. Sides that are
+                missing or `None` follow the files' chunks, give each device work, and fit the
+                memory that `fn` turns out to need.
             dtype: Of `out`. The results are converted to it.
             devices: As for `map`.
             per_device: As for `map`.

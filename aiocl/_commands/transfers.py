@@ -327,8 +327,8 @@ class Read(Transfer):
             refuse_buffer(self.name, "the buffer", storage)
         elif not (runs := storage.locate(lo, hi)):
             raise ValueError(
-                "read: nothing has been written to this buffer. Write it first, or make it "
-                "with rt.zeros()."
+                "read: nothing has been written to this buffer. Write it first, replay the "
+                "recording that writes it, or make it with rt.zeros()."
             )
         elif len(runs) == 1 and runs[0].hi - runs[0].lo == self.nbytes:
             self.at(runs[0].place)

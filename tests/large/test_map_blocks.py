@@ -346,3 +346,11 @@ async def test_the_arrays_are_let_go_without_the_collector(rt):
         await until(lambda: alive() is None)
     finally:
         gc.enable()
+
+
+@pytest.mark.limits(memory_limit=1 << 18, debug=True)
+@pytest.mark.parametrize("block", [{0: -1}, (3, None, None)])
+async def test_one_axis_is_kept_whole_while_the_others_are_chosen(rt, block):
+    a = noise((3, 120, 100))
+    result = await rt.map_blocks(lambda _, x: x - x[::-1], a, block=block)
+    assert_array_equal(result, a - a[::-1])

@@ -24,7 +24,7 @@ async def check_halo(
 ) -> None:
     grid = operands.grid
     for axis, (part, whole) in enumerate(zip(box, grid.shape, strict=True)):
-        if part.stop - part.start == whole and operands.block is None:
+        if part.stop - part.start == whole and grid.fixed[axis] is None:
             part = slice(whole // 3, whole - whole // 3 - (whole == 2))
         side = part.stop - part.start
         wide = slice(max(part.start - side, 0), min(part.stop + side, whole))
@@ -43,8 +43,8 @@ async def check_halo(
             where = ", ".join(f"{each.start}:{each.stop}" for each in narrow_box)
             raise AccessError(
                 f"{WHAT}: the halo of {grid.halo[axis]} on axis {axis} is too narrow: the result "
-                f"for [{where}] changes when fn sees more of the array. Widen the halo, or give a "
-                "block that spans the axis."
+                f"for [{where}] changes when fn sees more of the array. Widen the halo, or keep "
+                f"the axis whole with block={{{axis}: -1}}."
             )
 
 

@@ -81,9 +81,9 @@ class BlockMap:
             operands.prepare(operands.dtype or operands.inputs[0].dtype)
             return operands.out
         self._check_idle()
-        block, corner = operands.block, None
-        self._check_room(block or (1,) * len(operands.shape))
-        if block is None:
+        block, corner = self._grid.fixing((1,) * len(operands.shape)), None
+        self._check_room(block)
+        if None in self._grid.fixed:
             block, corner, jobs = await self._choose()
             terms = terms._replace(per_device=terms.per_device or jobs)
         boxes = Boxes(self._grid, block, corner)
@@ -252,8 +252,8 @@ class BlockMap:
             or np.can_cast(result.dtype, operands.dtype, "same_kind")
         ):
             raise TypeError(
-                f"{WHAT}: fn has returned {result.dtype}, but out holds {operands.dtype}. Convert "
-                "it with astype, or pass dtype=."
+                f"{WHAT}: fn has returned {result.dtype}, but out holds {operands.dtype}. Make out "
+                f'of {result.dtype}, or pass dtype="{operands.dtype}" to convert as astype does.'
             )
         return result
 

@@ -25,7 +25,7 @@ from aiocl._driver.packing import native
 from aiocl._features.blocks.tiling import Grid, Ints
 
 WHAT = "map_blocks"
-Lengths: TypeAlias = "Integer | Iterable[Integer] | Mapping[int, Integer]"
+Lengths: TypeAlias = "Integer | Iterable[Integer | None] | Mapping[int, Integer]"
 
 
 class Operands:
@@ -47,10 +47,8 @@ class Operands:
         self.shape = shape = tuple(map(int, inputs[0].shape))
         self.dtype = None if dtype is None else checks.dtype_of(WHAT, dtype)
         self.is_forced = dtype is not None  # Any result is converted to it.
-        widths = _lengths("halo", halo, (0,) * len(shape), 0)
-        self.block = None
-        if block is not None:
-            self.block = tuple(map(min, _lengths("block", block, shape, 1), shape))
+        widths = tuple(count_of(f"{WHAT}: halo", n, 0) for n in _by_axis("halo", halo, shape, 0))
+        fixed = tuple(map(_side, _by_axis("block", block, shape, None), shape))
         if out is not None:
             self._check_out(any(widths))
         self.chunks = (1,) * len(shape) if out is None else datasets.chunks_of(out)
@@ -60,7 +58,7 @@ class Operands:
         order = sorted(range(len(shape)), key=lambda at: (abs(strides[at]), -at))
         itemsize = sum(each.dtype.itemsize for each in inputs)
         self.grid = Grid(
-            shape, widths, itemsize, [g for g in grains if max(g, default=1) > 1], (*order,)
+            shape, widths, itemsize, [g for g in grains if max(g, default=1) > 1], (*order,), fixed
         )
         # For each input that can be read straight into a given array, that array's type.
         self.direct = [native(each.dtype) if _is_direct(each) else None for each in inputs]
@@ -131,19 +129,23 @@ def _check_array(name: str, array: Any, first: Any) -> None:
         )
 
 
-def _lengths(name: str, given: Any, usual: Ints, least: int) -> Ints:
-    ndim = len(usual)
-    if isinstance(given, Mapping):  # By axis, as in Dask.
-        axes = {normalize_axis_index(axis, ndim, f"{WHAT}: {name}"): n for axis, n in given.items()}
-        given = [axes.get(axis, max(length, least)) for axis, length in enumerate(usual)]
+def _by_axis(name: str, given: Any, shape: Ints, usual: int | None) -> list[Any]:
+    if isinstance(given, Mapping):  # As in Dask.
+        axes = {normalize_axis_index(at, len(shape), f"{WHAT}: {name}"): given[at] for at in given}
+        return [axes.get(at, usual) for at in range(len(shape))]
     if not np.iterable(given) or isinstance(given, Set):
-        return (count_of(f"{WHAT}: {name}", given, least),) * ndim
-    lengths = tuple(count_of(f"{WHAT}: {name}", length, least) for length in given)
-    if len(lengths) != ndim:
+        return [given] * len(shape)
+    if len(lengths := list(given)) != len(shape):
         raise ValueError(
-            f"{WHAT}: {name} has {len(lengths)} numbers, but the arrays have {ndim} axes."
+            f"{WHAT}: {name} has {len(lengths)} numbers, but the arrays have {len(shape)} axes."
         )
     return lengths
+
+
+def _side(given: Any, whole: int) -> int | None:
+    if given is None:
+        return None
+    return whole if given == -1 else min(count_of(f"{WHAT}: block", given), whole)
 
 
 def _root_of(array: Any) -> Any:

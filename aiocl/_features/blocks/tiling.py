@@ -31,6 +31,10 @@ class Grid:
     itemsize: int  # Of all the inputs together.
     grains: Sequence[Ints]  # Blocks should be multiples of the first of these that fits.
     order: Ints  # The axes, from the one whose neighbours lie closest.
+    fixed: tuple[int | None, ...]  # The sides that the caller has chosen.
+
+    def fixing(self, block: Ints) -> Ints:
+        return tuple(own or side for own, side in zip(self.fixed, block, strict=True))
 
     def nbytes(self, block: Ints) -> int:
         """Of the largest such block, with its halo."""
@@ -45,8 +49,8 @@ class Grid:
 
     def block_within(self, room: float, fewest: int = 1) -> Ints:
         """The least block of all, if none has so few bytes. There should be `fewest` blocks."""
-        block, ones = self.shape, (1,) * len(self.shape)
-        clipped = (tuple(map(min, grain, self.shape)) for grain in self.grains)
+        block, ones = self.fixing(self.shape), (1,) * len(self.shape)
+        clipped = (self.fixing(tuple(map(min, grain, self.shape))) for grain in self.grains)
         grain = next((each for each in clipped if self.nbytes(each) <= min(room, _LARGEST)), ones)
         while halves := self._halves(block, grain):
             half = min(halves, key=functools.partial(self._price, block))
@@ -67,7 +71,7 @@ class Grid:
         return [
             (*block[:at], -(-block[at] // (2 * grain[at])) * grain[at], *block[at + 1 :])
             for at in reversed(self.order)
-            if block[at] > grain[at]
+            if block[at] > grain[at] and self.fixed[at] is None
         ]
 
     def _price(self, block: Ints, half: Ints) -> float:

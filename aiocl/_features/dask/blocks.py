@@ -69,9 +69,7 @@ async def map_blocks(
         operands.prepare(operands.dtype or arrays[0].dtype)
         return operands.out
     threads = sum((await link.ask(client.nthreads)).values())
-    sides = operands.block or operands.grid.block_within(
-        math.inf, _FOR_EACH_THREAD * max(threads, 1)
-    )
+    sides = operands.grid.block_within(math.inf, _FOR_EACH_THREAD * max(threads, 1))
     sides = tuple(
         -(-side // chunk) * chunk for side, chunk in zip(sides, operands.chunks, strict=True)
     )
@@ -81,7 +79,7 @@ async def map_blocks(
         arrays,
         shared,
         operands.grid.halo,
-        block is not None,
+        [side and -1 for side in operands.grid.fixed],
         operands.dtype,
         operands.is_forced,
     )
@@ -101,7 +99,7 @@ async def _run_block(
     arrays: tuple[Any, ...],
     out: Any,
     halo: tuple[int, ...],
-    is_fixed: bool,
+    block: list[int | None],
     dtype: np.dtype[Any] | None,
     is_forced: bool,
     device: Any,
@@ -118,7 +116,7 @@ async def _run_block(
         *hosts,
         out=None if dtype is None else np.empty(shape, dtype),
         halo=halo,
-        block=shape if is_fixed else None,
+        block=block,
         dtype=dtype if is_forced else None,
         devices=device,
     )

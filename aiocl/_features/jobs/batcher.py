@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import math
 from collections import OrderedDict
@@ -258,7 +259,9 @@ class Batcher(Generic[T, R]):
 
     async def _call(self, device: Device, items: list[T]) -> Any:
         try:
-            return await self._fn(device, items)
+            if not inspect.isawaitable(work := self._fn(device, items)):
+                raise TypeError("Batcher: fn must be an `async def fn(device, items)`.")
+            return await work
         except anyio.get_cancelled_exc_class() as stray:
             if is_cancelled():
                 raise
