@@ -79,16 +79,12 @@ async def in_memory(report: Report, rt: aiocl.Runtime, volume: Any) -> float:
     for planes in 32, 128:
         slabs = Slabs(main_device(), volume.shape, planes)
         ways[f"slabs of {planes}"] = functools.partial(slabs.run, volume, theirs)
-    times = await race({name: functools.partial(timed, way) for name, way in ways.items()}, 3)
+    times = await race(ways, 3)
     np.testing.assert_allclose(ours[::37], theirs[::37], rtol=1e-5)
     name = f"three filters over {volume.nbytes >> 20} MiB: speed / pyopencl's slabs"
     best = min(seconds for way, seconds in times.items() if way != "aiocl")
     report(Row(name, best / times["aiocl"], "x", ">= 3" * is_gpu(main_device()), in_ms(times)))
     return times["aiocl"]
-
-
-async def timed(way: Any) -> None:
-    await way()
 
 
 async def in_hdf5(report: Report, rt: aiocl.Runtime, volume: Any, computing: float) -> None:
@@ -104,7 +100,7 @@ async def in_hdf5(report: Report, rt: aiocl.Runtime, volume: Any, computing: flo
                 out.write_direct(slab, None, rows)
 
         ours = functools.partial(rt.map_blocks, filters, source, out=out, halo=FILTERS)
-        times = await race({"aiocl": functools.partial(timed, ours), "files": files_alone}, 3)
+        times = await race({"aiocl": ours, "files": files_alone}, 3)
     times["computing"] = computing
     ratio = times["aiocl"] / max(times["files"], computing)
     name = "from and to HDF5: time / the slower of files and computing"
@@ -118,7 +114,7 @@ async def on_two_devices(report: Report, cpu: cl.Device) -> None:
     async with aiocl.Runtime(parts_of(cpu, cores)[:2]) as rt:
         run = functools.partial(rt.map_blocks, heavy, volume, out=out, halo=FILTERS)
         one = functools.partial(run, devices=rt.devices[0])
-        times = await race({"two": lambda: timed(run), "one": lambda: timed(one)}, 3)
+        times = await race({"two": run, "one": one}, 3)
     name = "map_blocks: speed of two equal CPU devices / one"
     report(Row(name, times["one"] / times["two"], "x", ">= 1.7", in_ms(times)))
 

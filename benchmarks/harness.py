@@ -47,13 +47,13 @@ class Row:
 
 
 Report = Callable[[Row], None]
-Contestant = Callable[[], Awaitable[float | None]]
+Contestant = Callable[[], Awaitable[object]]
 
 
 async def race(contestants: dict[str, Contestant], rounds: int = 9) -> dict[str, float]:
     """Median seconds for each contestant, taking turns, after one round of warming up.
 
-    A contestant may return its own measurement instead of being timed.
+    A contestant may return its own measurement, as a float, instead of being timed.
     """
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds + 1):
@@ -61,7 +61,7 @@ async def race(contestants: dict[str, Contestant], rounds: int = 9) -> dict[str,
             gc.collect()
             start = time.perf_counter()
             own = await contestant()
-            times[name].append(time.perf_counter() - start if own is None else own)
+            times[name].append(own if isinstance(own, float) else time.perf_counter() - start)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 

@@ -155,7 +155,7 @@ def make_app(
             yield
 
     app = FastAPI(title=title, lifespan=lifespan, docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, limits, registry)
+    app.add_middleware(Guard, limits=limits, registry=registry)
 
     @app.exception_handler(aiocl.Error)
     async def runtime_error(request: Request, error: aiocl.Error) -> Response:

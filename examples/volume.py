@@ -99,7 +99,7 @@ def create_like(volume: Any, path: Path, files: ExitStack) -> Any:
         file = files.enter_context(h5py.File(path, "w"))
         chunks = chunks and tuple(map(min, chunks, shape))
         return file.create_dataset("volume", shape, dtype, chunks=chunks)
-    out = open_memmap(path, "w+", dtype, shape, type(volume) is np.memmap and np.isfortran(volume))
+    out = open_memmap(path, "w+", dtype, shape, type(volume) is np.memmap and volume.flags.fnc)
     if hasattr(os, "posix_fallocate"):  # Or a full disk would end the process with SIGBUS.
         with path.open("r+b") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)

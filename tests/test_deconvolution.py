@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
 import pytest
 from scipy import ndimage
 
+import aiocl
 from tests.support import ROOT
 
 Image = pytest.importorskip("PIL.Image")
@@ -17,8 +20,13 @@ pytest.importorskip("reikna")
 @pytest.mark.filterwarnings("ignore")  # reikna's own.
 @pytest.mark.parametrize(("dtype", "channels"), [("uint8", 2), ("uint16", 1)])
 def test_it_undoes_a_blur_and_keeps_the_kind_of_picture(tmp_path, capsys, dtype, channels):
-    from examples.deconvolution import main
+    from examples.deconvolution import Fourier, main
 
+    device = aiocl.find_devices()[0]
+    queue = cl.CommandQueue(_context := cl.Context([device]), device)
+    Fourier()(queue, ones := cla.to_device(queue, np.ones((1, 64, 64), "complex64")))
+    if not np.allclose(ones.get(), np.fft.fft2(np.ones((1, 64, 64))), atol=0.1):
+        pytest.skip("this driver gets reikna's FFT wrong in plain pyopencl, as PoCL 7.1 does")
     sharp = np.zeros((30, 36))
     sharp[10:20, 8:12] = sharp[5:8, 20:30] = np.iinfo(dtype).max * 0.7
     blurred = ndimage.gaussian_filter(sharp, 1.5).round().astype(dtype)

@@ -41,7 +41,7 @@ def without_undefined(name, hosts):
     a, b = hosts[0], hosts[-1]
     if name == "power" and np.result_type(a, b).kind == "i":
         return [a[b >= 0], b[b >= 0]]
-    if name == "reciprocal" and a.dtype.kind in "biu":
+    if name == "reciprocal" and a.dtype.kind != "f":  # It depends on the version or the processor.
         return [a[a != 0]]
     if name in ("power", "float_power") and "c" in (a.dtype.kind, b.dtype.kind):
         tame = (np.abs(a.astype(complex)) < 100) & (np.abs(b.astype(complex)) < 3)

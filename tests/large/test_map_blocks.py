@@ -111,7 +111,9 @@ async def test_out_may_be_an_input_only_without_a_halo(rt, store, kind):
     a = store(kind, noise((30, 8)), (7, 8))
     await rt.map_blocks(plus_one, a, out=a, block=4)
     assert_array_equal(a[...], noise((30, 8)) + 1)
-    twin = a[...] if kind == "numpy" else a.file[a.name] if kind == "h5py" else a.with_config({})
+    twin = (
+        a[...] if kind == "numpy" else a.file[a.name] if kind == "h5py" else type(a).open(a.store)
+    )
     with pytest.raises(ValueError, match="out overlaps array 1"):
         await rt.map_blocks(plus_one, a, out=twin, halo=1)
 
@@ -318,7 +320,8 @@ async def test_other_handles_on_an_input_overlap_it(rt, store):
         store("h5py", noise(8)),
         store("zarr", noise(8)),
     )
-    for source, out in (data.astype("i8"), data), (zarr.open(stored.store.root.as_uri()), stored):
+    view = data.astype("i8") if hasattr(data.astype("i8"), "dtype") else data  # Not in an old h5py.
+    for source, out in (view, data), (zarr.open(stored.store.root.as_uri()), stored):
         with pytest.raises(ValueError, match="out overlaps"):
             await rt.map_blocks(plus_one, source, out=out, halo=1)
 

@@ -87,7 +87,10 @@ class Recording:
             )
         runtime._recorders.refuse("replay", "Make its calls again in this block.")
         rounds = count_of("replay: repeat", repeat, least=0)
+        is_paged = False
         for storage, _, _, _ in script.usage.uses:
+            if storage.paged:
+                is_paged = True
             if storage.owner is None:
                 raise ValueError(
                     f"replay: {_name_of(storage, script)} has been released. Record the calls "
@@ -99,7 +102,7 @@ class Recording:
             with engine.lock:
                 if engine.admission.closing:
                     engine.admission.refuse()
-                if engine.pager.is_needed and any(use[0].paged for use in script.usage.uses):
+                if is_paged and engine.pager.is_needed:
                     engine.pager.review(script.usage.uses)
                 command, count = script.cut(0, steps)  # One batch is an ordinary command.
             if count < steps:
