@@ -7,7 +7,7 @@
     bench   Run the benchmarks.
     soak    Run a long test of a service.
 
-Each sets up .venv, or the folder in $VENV, and gets a CPU driver from pip if no driver works.
+Each sets up .venv, or the folder in $VENV, and on x86-64 gets a CPU driver if none works.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def run(program: str, *arguments: str) -> None:
 
 def install(extra: str) -> None:
     stamp, wanted = VENV / f".has-{extra}", (ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)
-    if not PYTHON.exists():
+    if not (PYTHON.exists() and PYTHON.with_stem("pip").exists()):
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
     if not stamp.exists() or stamp.read_bytes() != wanted:
         print(f"Installing into {VENV}", flush=True)
@@ -52,7 +52,8 @@ def install(extra: str) -> None:
 
 
 def has_a_device() -> bool:
-    listing = subprocess.run([PYTHON, "-m", "aiocl", "devices"], cwd=ROOT, capture_output=True)
+    every = os.environ | {"AIOCL_DEVICES": "", "PYOPENCL_CTX": ""}
+    listing = subprocess.run([PYTHON, "-m", "aiocl"], cwd=ROOT, env=every, capture_output=True)
     return listing.returncode == 0
 
 
@@ -98,6 +99,11 @@ def main(name: str = "", *arguments: str) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"aiocl needs Python 3.11 or later, but this is {platform.python_version()}.")
     extra, steps = COMMANDS[name]
+    if Path.cwd() != ROOT:  # The steps run there.
+        arguments = tuple(
+            str(Path(each).absolute()) if Path(each.partition("::")[0]).exists() else each
+            for each in arguments
+        )
     install(extra)
     with contextlib.nullcontext() if extra == "dev" else a_driver():
         for step in steps:

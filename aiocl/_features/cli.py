@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import math
 import os
@@ -91,10 +90,7 @@ def _survey() -> tuple[list[dict[str, Any]], str | None]:
             "largest_buffer": device.max_mem_alloc_size,
             "float64": quirks.has_doubles(device),
             "images": bool(device.image_support),
-            # By name, since what is selected may be a sub-device.
-            "selected": any(
-                (d.platform, d.name) == (device.platform, device.name) for d in selected
-            ),
+            "selected": any(device in (each, each.parent_device) for each in selected),
         }
         for index, device in enumerate(discovery.installed())
     ]
@@ -155,15 +151,15 @@ def _try(index: int, timeout: float) -> tuple[list[str], list[_Problem]]:
     failures: list[_Problem] = []
     left = list(TRIALS)
     while left and (passed or not failures):
-        answers, failure = _in_child(f"_probe({index}, {left})", timeout, _UPDATE)
-        for answer in answers:
-            name = left.pop(0) if left else "closing"
-            if isinstance(answer, list):
-                failure = _Problem(*answer)
-                break
+        # Timed commands take another path than a program's usually do, so the clock goes alone.
+        names = [name for name in left if name != "clock"] or left
+        answers, failure = _in_child(f"_probe({index}, {names})", timeout, _UPDATE)
+        if answers and isinstance(answers[-1], list):
+            failure = _Problem(*answers.pop())
+        for name, answer in zip(names, answers, strict=False):
             passed.append(name if answer is True else f"{name} ({answer})")
-        else:
-            name = left.pop(0) if left else "closing"
+        name = [*names, "closing"][len(answers)]
+        left = left[min(len(answers) + 1, len(names)) :]
         if failure is not None:
             failures.append(_Problem(f"{name}: " * bool(passed) + failure.what, failure.fix))
     return passed, failures
@@ -188,7 +184,9 @@ def _in_child(call: str, timeout: float, fix: str) -> tuple[list[Any], _Problem 
         )
     if (answers := _answers_in(child.stdout)) and not child.returncode:
         return answers, None
-    if child.returncode < 0:
+    if child.returncode >= 0xC0000000:  # On Windows.
+        ending = f"The driver crashed the process: {child.returncode:#x}."
+    elif child.returncode < 0:
         ending = f"The driver crashed the process: {signal.strsignal(-child.returncode)}."
     else:
         ending = f"The process ended with status {child.returncode}."
@@ -232,11 +230,9 @@ def _failure_of(device: Any, names: list[str]) -> tuple[str, str] | None:
 
 
 async def _run(hardware: Any, names: list[str]) -> bool:
-    for is_timed, group in itertools.groupby(names, "clock".__eq__):
-        # Timed commands take another path than a program's usually do.
-        async with aiocl.Runtime([hardware], profile=is_timed, debug=False) as rt:
-            for name in group:
-                if not (outcome := await TRIALS[name](rt, rt.devices[0])):
-                    return False
-                _answer(outcome)
+    async with aiocl.Runtime([hardware], profile="clock" in names, debug=False) as rt:
+        for name in names:
+            if not (outcome := await TRIALS[name](rt, rt.devices[0])):
+                return False
+            _answer(outcome)
     return True
