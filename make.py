@@ -67,7 +67,8 @@ def a_driver() -> Iterator[None]:
             )
             if not driver.exists():
                 print("No OpenCL driver works, so installing Intel's for the CPU", flush=True)
-                run("python", "-m", "pip", "install", "--quiet", "intel-opencl-rt")
+                more = [] if os.name == "nt" else ["intel-cmplr-lib-rt"]  # It needs that, unsaid.
+                run("python", "-m", "pip", "install", "--quiet", "intel-opencl-rt", *more)
             if os.name == "nt":
                 os.environ["PATH"] += os.pathsep + str(driver.parent)
                 os.environ["OCL_ICD_FILENAMES"] = str(driver)

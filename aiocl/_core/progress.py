@@ -29,7 +29,7 @@ from aiocl._core.sweeper import Sweeper
 from aiocl._core.timeline import Timeline
 from aiocl._driver import api
 from aiocl._driver.threads import LONGEST_NAP, SHORTEST_NAP, HelperThread, Workers, wait_quietly
-from aiocl._loop import Lock
+from aiocl._loop import Lock, fine_ticks
 
 _ATTENTION = 1e-3
 _LATE = 2.5e-3  # Half of the time for which Python code may keep the GIL from another thread.
@@ -170,6 +170,7 @@ class Progress:
         self._awaited.clear()
         self._posted.clear()
 
+    @fine_ticks()
     def _serve(self) -> None:
         """The progress thread."""
         look = self._next_look

@@ -78,7 +78,7 @@ def quirks_of(device: cl.Device) -> Quirks:
             counts_nanoseconds=known,
             images_in_place=platform == _POCL,
             # PoCL's minimal device runs each command inside its enqueue.
-            prompt_copies=platform == _POCL and not device.name.startswith(("basic", "cpu-min")),
+            prompt_copies=known and not device.name.startswith(("basic", "cpu-min")),
             builds_apart=platform == _POCL and device.driver_version.startswith(("4.", "5.")),
         )
     return Quirks(stages=not uses_host_memory(device))

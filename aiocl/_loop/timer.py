@@ -92,7 +92,7 @@ else:
 
 @contextlib.contextmanager
 def fine_ticks() -> Iterator[None]:
-    """Meanwhile, the event loop's own timers are good to a millisecond on Windows too."""
+    """Meanwhile, the loop's timers and the handing over of the GIL are good to 1 ms on Windows."""
     with contextlib.ExitStack() as stack:
         if sys.platform == "win32":
             ctypes.windll.winmm.timeBeginPeriod(1)

@@ -30,7 +30,7 @@ from aiocl._features.jobs.running import (
 )
 from aiocl._features.jobs.signal import Signal
 from aiocl._functions import kind_of
-from aiocl._loop import Waiters, fine_ticks, wake_all
+from aiocl._loop import Waiters, wake_all
 
 if TYPE_CHECKING:
     from aiocl._api.device import Device, Devices
@@ -207,7 +207,7 @@ class Batcher(Generic[T, R]):
             left = next(iter(self._waiting)).arrived + self._max_delay - perf_counter()
             if left <= 0:
                 return
-            with fine_ticks(), anyio.move_on_after(left):
+            with anyio.move_on_after(left):
                 await self._changed.wait()
 
     def _take(self) -> list[_Caller[T, R]]:
