@@ -236,6 +236,20 @@ async def test_two_blocks_never_write_one_chunk_at_once(rt):
     assert_array_equal(out.array, noise(200) + 1)
 
 
+async def test_in_place_no_chunk_is_read_while_it_is_written(rt):
+    clashes = []
+
+    def slowly(box):
+        before = len(data.reads)
+        time.sleep(0.005)
+        clashes.extend(data.reads[before:])
+
+    data = Spy(noise(200), (200,), slowly)
+    await rt.map_blocks(plus_one, data, out=data, block=5)
+    assert not clashes
+    assert_array_equal(data.array, noise(200) + 1)
+
+
 @pytest.mark.parametrize("how", ["failure", "cancellation"])
 async def test_after_an_early_end_each_block_is_whole_or_untouched(rt, how):
     writing = []

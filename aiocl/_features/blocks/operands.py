@@ -49,6 +49,7 @@ class Operands:
         self.is_forced = dtype is not None  # Any result is converted to it.
         widths = tuple(count_of(f"{WHAT}: halo", n, 0) for n in _by_axis("halo", halo, shape, 0))
         fixed = tuple(map(_side, _by_axis("block", block, shape, None), shape))
+        self._is_in_place = False
         if out is not None:
             self._check_out(any(widths))
         self.chunks = (1,) * len(shape) if out is None else datasets.chunks_of(out)
@@ -77,18 +78,20 @@ class Operands:
                     f"{WHAT}: out overlaps array {number}, so one block would read what another "
                     "has written. Write to another array."
                 )
+            self._is_in_place |= overlaps and not isinstance(out, np.ndarray)
 
     def read(self, outer: Box, places: Sequence[NDArray[Any] | None] = ()) -> list[NDArray[Any]]:
         """In a thread. What is in a file is copied, so that nothing later waits for the disk."""
         blocks = []
-        for each, place in itertools.zip_longest(self.inputs, places):
-            if place is None:
-                place = checks.host_array(WHAT, each[outer])
-            elif isinstance(each, np.ndarray):
-                np.copyto(place, each[outer])
-            else:
-                each.read_direct(place, outer)
-            blocks.append(place)
+        with self._turn_for(outer) if self._is_in_place else contextlib.nullcontext():
+            for each, place in itertools.zip_longest(self.inputs, places):
+                if place is None:
+                    place = checks.host_array(WHAT, each[outer])
+                elif isinstance(each, np.ndarray):
+                    np.copyto(place, each[outer])
+                else:
+                    each.read_direct(place, outer)
+                blocks.append(place)
         return blocks
 
     def prepare(self, dtype: np.dtype[Any]) -> None:
@@ -99,20 +102,23 @@ class Operands:
     def write(
         self, box: Box, values: NDArray[Any], copy: Callable[[Any, Any], None] = np.copyto
     ) -> None:
-        """In a thread. To write a part of a chunk is to rewrite all of it, so those take turns."""
+        """In a thread."""
         if type(self.out) in (np.ndarray, np.memmap):
             index: Any = (*box, ...)  # Also of a 0-d array, it gives a view.
             copy(np.asarray(self.out)[index], values)
             return
-        with contextlib.nullcontext() if self._has_whole_chunks(box) else self._lock:
+        with self._turn_for(box):
             self.out[box] = values
 
-    def _has_whole_chunks(self, box: Box) -> bool:
+    def _turn_for(self, box: Box) -> contextlib.AbstractContextManager[object]:
+        """To write a part of a chunk is to rewrite all of it, so blocks that share chunks of `out`
+        take turns. Reads do too: Windows cannot replace a file that is open."""
         sides = zip(box, self.chunks, self.shape, strict=True)
-        return hasattr(self.out, "chunks") and all(
+        has_whole_chunks = hasattr(self.out, "chunks") and all(
             not part.start % chunk and (part.stop == whole or not part.stop % chunk)
             for part, chunk, whole in sides
         )
+        return contextlib.nullcontext() if has_whole_chunks else self._lock
 
 
 def _check_array(name: str, array: Any, first: Any) -> None:
