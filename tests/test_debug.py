@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from aiocl import In, Out, Rows
-from tests.support import ints, run_python, until
+from tests.support import UNDER_WINE, ints, run_python, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.limits(debug=True)]
 
@@ -187,10 +187,11 @@ async def test_the_truth_of_an_op_is_refused_only_in_debug_mode(rt, monkeypatch)
             assert plain.zeros(1, "int32").read()
 
 
+@pytest.mark.skipif(UNDER_WINE, reason="there, a crashed process can leave its pipe open")
 def test_a_kernel_that_crashes_the_process_is_named():
     code = """
-        import aiocl, resource
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        import aiocl, os
+        if os.name == "posix": import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with aiocl.Runtime("cpu") as rt:
             program = rt.wait(rt.build("kernel void wild(global int *x) { x[1L << 44] = 1; }"))
             rt.wait(program.wild(rt.devices[0], 1, 1, rt.zeros(1, "int32")))
