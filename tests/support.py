@@ -112,6 +112,10 @@ def signal_this_process(number=signal.SIGINT):
         os.kill(os.getpid(), number)
 
 
+def threads_in_use():
+    return {thread for thread in threading.enumerate() if thread.name != "aiocl-spare"}
+
+
 def run_python(code, *, env=None, timeout=120):
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],

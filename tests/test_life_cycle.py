@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 
 import aiocl
-from tests.support import SOURCE, ints, settle, two_devices, until, wrap_driver
+from tests.support import SOURCE, ints, settle, threads_in_use, two_devices, until, wrap_driver
 
 pytestmark = pytest.mark.anyio
 
 
 async def test_a_normal_exit_finishes_all_work_and_joins_its_threads():
-    host, before = np.zeros(4, "int32"), set(threading.enumerate())
+    host, before = np.zeros(4, "int32"), threads_in_use()
     async with aiocl.Runtime(two_devices()) as rt:
         program, x = await rt.build(SOURCE), rt.zeros(4, "int32")
         for i in range(300):
             program.add(rt.devices[i // 150], (4,), None, x, 1)
         x.read(out=host)
     assert (host == 300).all()
-    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+    assert not [t for t in threads_in_use() - before if t.name.startswith("aiocl")]
 
 
 @pytest.mark.parametrize("cause", ["exception", "cancellation", "cancelled close"])
@@ -91,11 +91,11 @@ async def test_a_runtime_that_is_not_open_refuses_everything():
 
 
 async def test_a_cancelled_open_leaves_no_thread():
-    before = set(threading.enumerate())
+    before = threads_in_use()
     with anyio.move_on_after(0.001):
         async with aiocl.Runtime(two_devices()):
             await anyio.sleep_forever()
-    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+    assert not [t for t in threads_in_use() - before if t.name.startswith("aiocl")]
 
 
 async def test_closing_during_a_build_does_not_hang_the_builder():
@@ -108,15 +108,15 @@ async def test_closing_during_a_build_does_not_hang_the_builder():
 
 
 async def test_a_forgotten_runtime_stops_its_threads():
-    before = set(threading.enumerate())
+    before = threads_in_use()
     rt = await aiocl.Runtime(two_devices()).open()
-    threads = [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+    threads = [t for t in threads_in_use() - before if t.name.startswith("aiocl")]
     host = np.zeros(4, "int32")
     rt.array(ints(4, 1)).read(out=host)
     del rt
     await settle()
     gc.collect()
-    await until(lambda: not any(thread.is_alive() for thread in threads))
+    await until(lambda: threads_in_use().isdisjoint(threads))
     assert host.all()
 
 
@@ -200,13 +200,12 @@ def test_a_runtime_that_is_dropped_as_its_loop_ends_stops_its_threads():
         rt = await aiocl.Runtime(two_devices()).open()
         rt.devices[0].fill(rt.empty(4, "int32"), 1)
 
-    before = set(threading.enumerate())
+    before = threads_in_use()
     asyncio.run(main())
-    threads = [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+    threads = [t for t in threads_in_use() - before if t.name.startswith("aiocl")]
     gc.collect()
-    for thread in threads:
-        thread.join()
-    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("aiocl")]
+    asyncio.run(until(lambda: threads_in_use().isdisjoint(threads)))
+    assert not [t for t in threads_in_use() - before if t.name.startswith("aiocl")]
 
 
 async def test_a_finaliser_inside_an_enqueue_may_release_but_not_enqueue(rt, program, monkeypatch):

@@ -71,7 +71,7 @@ def test_the_example_runs_and_shows_a_timeline(execute):
 def test_running_the_opening_cell_again_frees_the_old_runtime(execute):
     settled = """
     def ours():
-        return {thread for thread in threading.enumerate() if thread.name.startswith("aiocl")}
+        return {t.name for t in threading.enumerate() if "aiocl" in t.name} - {"aiocl-spare"}
     await rt.aclose()
     with anyio.fail_after(60):
         while ours():

@@ -272,7 +272,8 @@ def test_exit_with_an_open_runtime_and_work_in_flight_is_clean(ending):
         asyncio.run(main())
     """)
     # Registered before aiocl's own handler, so it runs after it.
-    last = "import atexit, threading; atexit.register(lambda: print(threading.active_count()))\n"
+    last = "import atexit; atexit.register(lambda: print(len(threads_in_use())))\n"
+    last += "from tests.support import threads_in_use\n"
     child = run_python(last + code, timeout=60)
     assert (child.returncode, child.stdout) == (0, "busy\n1\n"), child.stderr
     assert "Traceback" not in child.stderr

@@ -1,4 +1,4 @@
-"""NVIDIA's and PoCL 5's compilers, imitated in a thin wrapper round the real one."""
+"""NVIDIA's, Intel's and PoCL 5's compilers, imitated in a thin wrapper round the real one."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ import aiocl
 from aiocl._build import compiler
 from aiocl._commands import builds
 from aiocl._driver.quirks import has_doubles
-from tests.support import SOURCE, driver_error, spins_for, two_devices
+from tests.support import SOURCE, driver_error, run_python, spins_for, two_devices
 
 pytestmark = pytest.mark.anyio
 
@@ -184,3 +184,24 @@ async def test_a_kernel_with_doubles_builds_for_the_devices_that_have_them(rt, m
         await rt.build(source, devices=a)
     with pytest.raises(aiocl.BuildError, match="mistake"):
         await rt.build(source + "mistake")
+
+
+def test_where_each_thread_that_builds_is_a_leak_later_runtimes_use_the_same_threads():
+    child = run_python("""
+        import gc, threading, weakref, aiocl
+        from aiocl._build import compiler
+        from aiocl._commands import device_state
+        from aiocl._runtime import engine
+        from tests.support import SOURCE, threads_in_use, two_devices
+        engine.leaks_with_each_thread = device_state.leaks_with_each_thread = lambda _: True
+        real, builders, callers = compiler._Program, set(), set()
+        compiler._Program = lambda *args: builders.add(threading.current_thread()) or real(*args)
+        for _ in range(5):
+            with aiocl.Runtime(two_devices()[-1:]) as rt:
+                rt.wait(rt.build(SOURCE))
+                callers.add(rt.wait(rt.devices[0].call(lambda _: threading.current_thread())))
+        last, rt = weakref.ref(rt._engine), None
+        gc.collect(), gc.collect()
+        print(len(builders) in (1, 2), len(callers), len(threads_in_use()), last())
+    """)
+    assert (child.returncode, child.stdout) == (0, "True 1 1 None\n"), child.stderr

@@ -100,7 +100,7 @@ def test_a_signal_at_a_random_moment_closes_the_runtime(anyio_backend, run, numb
     child = run_python(
         f"""
         import {run.split(".")[0]}, random, signal, sys, threading, numpy as np, aiocl
-        from tests.support import signal_this_process, two_devices
+        from tests.support import signal_this_process, threads_in_use, two_devices
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         random.seed(1)
@@ -124,7 +124,7 @@ def test_a_signal_at_a_random_moment_closes_the_runtime(anyio_backend, run, numb
                 {run}
             except (KeyboardInterrupt, SystemExit):
                 pass
-        print(set(map(repr, runtimes)), [t for t in threading.enumerate() if "aiocl" in t.name])
+        print(set(map(repr, runtimes)), [t for t in threads_in_use() if "aiocl" in t.name])
         """
     )
     assert child.stdout == "{'<Runtime, closed>'} []\n", child.stderr
@@ -162,7 +162,7 @@ def test_asyncio_keeps_its_own_ctrl_c_beside_a_runtime_and_after_it(anyio_backen
 def test_a_signal_at_each_line_of_opening_leaves_no_thread(anyio_backend, opening):
     child = run_python(f"""
         import asyncio, gc, itertools, signal, sys, threading, time, aiocl
-        from tests.support import SPARE_SIGNAL, two_devices
+        from tests.support import SPARE_SIGNAL, threads_in_use, two_devices
         devices = two_devices()[-1:]
         signal.signal(SPARE_SIGNAL, lambda *_: sys.exit())
 
@@ -193,9 +193,9 @@ def test_a_signal_at_each_line_of_opening_leaves_no_thread(anyio_backend, openin
                 break
         gc.collect()
         deadline = time.monotonic() + 10
-        while threading.active_count() > 1 and time.monotonic() < deadline:
+        while len(threads_in_use()) > 1 and time.monotonic() < deadline:
             time.sleep(0.01)
-        print(at > 50, threading.enumerate()[1:])
+        print(at > 50, [*threads_in_use() - {{threading.main_thread()}}])
     """)
     assert child.stdout == "True []\n", child.stderr
 

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from aiocl._api.futures import TaskFutures
-from tests.support import SOURCE, ints, quick_switches, run_python, two_devices
+from tests.support import SOURCE, ints, quick_switches, run_python, threads_in_use, two_devices
 
 anyio_test = pytest.mark.anyio
 
@@ -36,7 +36,7 @@ async def forever(ended):
 
 
 def test_a_script_needs_no_loop_and_leaves_nothing_behind():
-    threads, handler = set(threading.enumerate()), signal.getsignal(signal.SIGINT)
+    threads, handler = threads_in_use(), signal.getsignal(signal.SIGINT)
     host = np.zeros(4, "int32")
 
     async def job(device, k):
@@ -51,7 +51,7 @@ def test_a_script_needs_no_loop_and_leaves_nothing_behind():
         x.read(out=host)
         late = rt.submit(rt.run(job, 7))
     assert late.result(0) == 7 and list(host) == [1, 2, 3, 4]
-    assert set(threading.enumerate()) <= threads and signal.getsignal(signal.SIGINT) is handler
+    assert threads_in_use() <= threads and signal.getsignal(signal.SIGINT) is handler
     for use in (
         lambda: rt.wait(rt.finish()),
         rt.__enter__,

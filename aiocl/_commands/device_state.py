@@ -20,7 +20,7 @@ from aiocl._core.progress import Progress
 from aiocl._core.timeline import Timeline
 from aiocl._driver import api, blocks, clocks, images, queues
 from aiocl._driver.images import ImageLimits, ImageSpec, SamplerSpec
-from aiocl._driver.quirks import kind_of, quirks_of
+from aiocl._driver.quirks import kind_of, leaks_with_each_thread, quirks_of
 from aiocl._driver.threads import Workers, still_works
 from aiocl._errors import DeviceError, DeviceLostError, OutOfMemoryError
 from aiocl._memory.residency import DeviceMemory
@@ -134,7 +134,7 @@ class DeviceState:
         self.serial = next(
             n for n in itertools.count() if _open.setdefault(n, id(self)) == id(self)
         )
-        self.caller = Workers("call")
+        self.caller = Workers("call", lasting=leaks_with_each_thread(hardware))
         for timeline in self.timelines:
             progress.add_timeline(timeline, quirks.wait_after, self.kind == "cpu")
         progress.limiters += self.limiters

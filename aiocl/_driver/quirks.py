@@ -91,6 +91,12 @@ def kind_of(device: cl.Device) -> str:
     return "gpu" if device.type & cl.device_type.GPU else "accelerator"
 
 
+def leaks_with_each_thread(device: cl.Device) -> bool:
+    """Intel's CPU driver keeps a compiler of 35 MB for every thread id that has built a program.
+    Linux gives a new thread an old one's id, but Windows need not."""
+    return sys.platform == "win32" and "Intel" in device.platform.name and kind_of(device) == "cpu"
+
+
 def lacks_linker(device: cl.Device) -> bool:
     """PoCL links each kernel at its first launch, and aborts if it finds no `ld`."""
     return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -11,6 +12,7 @@ import time
 from _queue import SimpleQueue  # Not through `queue`, where gevent puts one for a single thread.
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
 
 from aiocl._driver import api
 
@@ -74,6 +76,44 @@ class HelperThread(threading.Thread):
         super().__init__(target=target, name=f"aiocl-{name}", daemon=True)
 
 
+class LastingThread:
+    """Runs `target` in a thread that then sleeps until another target of that name needs it."""
+
+    _spares: ClassVar[dict[str, list[_Inbox]]] = {}
+
+    def __init__(self, name: str, target: Callable[[], None]) -> None:
+        self._name = name
+        self._target = target
+        self._ended = threading.Event()
+        self.join = self._ended.wait
+
+    def start(self) -> None:
+        try:
+            inbox = self._spares.setdefault(self._name, []).pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            HelperThread(self._name, functools.partial(self._serve, inbox)).start()
+        inbox.put(self)
+
+    @staticmethod
+    def _serve(inbox: _Inbox) -> None:
+        while True:
+            inbox.get()._run(inbox)
+
+    def _run(self, inbox: _Inbox) -> None:
+        thread = threading.current_thread()
+        thread.name = f"aiocl-{self._name}"
+        try:
+            self._target()
+            thread.name = "aiocl-spare"
+            self._spares[self._name].append(inbox)
+        finally:
+            self._ended.set()
+
+
+_Inbox: TypeAlias = "SimpleQueue[LastingThread]"
+
+
 def in_helper_thread() -> bool:
     return isinstance(threading.current_thread(), HelperThread)
 
@@ -106,11 +146,12 @@ class Bell:
 class Workers:
     """A fixed number of threads that run jobs in order of arrival."""
 
-    def __init__(self, name: str, count: int = 1) -> None:
+    def __init__(self, name: str, count: int = 1, lasting: bool = False) -> None:
         self.count = count
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.submit: Callable[[Callable[[], None]], None] = self._jobs.put
-        self._threads = [HelperThread(name, self._serve) for _ in range(count)]
+        kind = LastingThread if lasting else HelperThread
+        self._threads = [kind(name, self._serve) for _ in range(count)]
         for thread in self._threads:
             thread.start()
 

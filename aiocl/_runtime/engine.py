@@ -26,6 +26,7 @@ from aiocl._core.progress import Progress
 from aiocl._core.scopes import Scope, current_scope
 from aiocl._driver import api
 from aiocl._driver.discovery import Selector
+from aiocl._driver.quirks import leaks_with_each_thread
 from aiocl._driver.threads import Poller, Workers
 from aiocl._errors import DeviceError
 from aiocl._loop import Lock, Loop, Outcome
@@ -87,7 +88,7 @@ class Engine:
         self.progress = progress = Progress(lock, graph)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.copiers = Workers("copy", min(max((cores or 1) * 3 // 4, 2), 12))
-        self.builders = Workers("build", 2)
+        self.builders = Workers("build", 2, any(map(leaks_with_each_thread, devices)))
         self.janitor = Workers("janitor")
         self.poller = Poller()
         self.builds = Builds(Compiler(lock, progress, self.builders))
