@@ -11,6 +11,7 @@ import pytest
 
 import aiocl
 from aiocl._features.jobs import balancer
+from aiocl._functions import kind_of
 from tests.support import counting_steps, two_devices
 
 trio = pytest.importorskip("trio")
@@ -122,6 +123,19 @@ async def test_a_slow_device_gets_nothing_that_a_fast_one_would_finish_sooner():
         for count in range(1, 25):
             best = min(max(count - slow, 10 * slow) for slow in range(3))
             assert await farm.map(count) <= best + 1.01 * (count >= 10) + 0.01
+
+
+async def test_jobs_that_end_in_another_order_than_they_were_granted_are_timed_rightly():
+    async with farm_of(10) as farm:
+
+        async def job(device, turn):
+            await anyio.sleep(turn * 1e-9)
+            await farm.job(device, 1)
+
+        for _ in range(4):
+            await farm.rt.map(job, [2, 1, 0], per_device=3)
+        [speed] = farm.rt._balancer._kind(kind_of(job)).speeds.values()
+        assert speed._recent == pytest.approx([10 * T] * 5)
 
 
 async def test_a_map_is_not_fooled_by_compilation():

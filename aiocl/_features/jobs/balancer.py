@@ -175,6 +175,7 @@ class Balancer:
             return
         interval, cost = now - load.since, slot.ticket.cost
         if finished:
+            load.note_order(slot)
             # Overlapping jobs may end in a burst, so the time since the last result tells little
             # of one. But among other kinds of job, it is the only way to tell them apart.
             speed.measure((now - slot.began) / slot.depth if slot.depth else interval / cost)

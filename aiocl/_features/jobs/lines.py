@@ -115,6 +115,16 @@ class DeviceLoad:
         mine = self._costs.get(workload, 0.0)
         return 0.0 if len(self._costs) > bool(mine) else mine + cost
 
+    def note_order(self, finished: Slot) -> None:
+        """Jobs that are granted together may run in any order, and their depths follow that."""
+        cost = finished.ticket.cost
+        for other in islice(self.slots, FEW):
+            if other is finished or not finished.depth:
+                return
+            if other.began == finished.began and other.depth:
+                other.depth += cost
+                finished.depth = max(finished.depth - other.ticket.cost, cost)
+
     def add(self, slot: Slot) -> None:
         workload = slot.line.workload
         self.slots[slot] = None
