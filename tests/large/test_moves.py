@@ -77,6 +77,23 @@ async def test_a_map_starts_no_more_jobs_than_fit(rt, program, share, most):
     assert (max(seen), rt.stats().devices[0].evicted_bytes) == (most, 0)
 
 
+async def test_tiny_jobs_seldom_look_at_the_memory_but_a_peak_between_looks_counts(rt, monkeypatch):
+    device, looks = rt.devices[0], []
+    real = type(device)._memory_marks
+    monkeypatch.setattr(type(device), "_memory_marks", lambda *args: looks.append(1) or real(*args))
+    monkeypatch.setattr(device._state.memory, "limit", 1 << 20)
+    jobs = appetite.Appetite(device)
+    jobs.begin(0.0)
+    for millisecond in range(41):
+        jobs.begin(now := millisecond / 1000)
+        if millisecond == 30:
+            await device.fill(rt.empty(900_000, "uint8"), 1)
+            assert jobs.allows(now)
+        jobs.end(now, now, True)
+    jobs.begin(now)
+    assert len(looks) == 4 and not jobs.allows(now)
+
+
 @pytest.mark.limits(memory_limit=1 << 20)
 @pytest.mark.parametrize("share", [0.01, 0.7])
 async def test_jobs_that_wait_for_each_other_all_start(rt, program, monkeypatch, share):
