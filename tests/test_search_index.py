@@ -51,7 +51,8 @@ async def test_an_update_moves_one_row_to_each_device(rt):
 
 async def test_searches_are_answered_in_the_middle_of_a_bulk_update(rt, monkeypatch):
     monkeypatch.setattr("examples.search_service.index.BULK_PIECE", 32)
-    matrix, new, nearest = whole_numbers(1000, 8), np.full((900, 8), 50), []
+    matrix, new, nearest = whole_numbers(1000, 8), np.full((900, 8), 40), []
+    new[::9] = 50  # So that the searches tell how far it is, from its start to its end.
     async with open_index(rt, matrix) as index:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(index.update_many, 100, new)
