@@ -21,8 +21,9 @@ from aiocl._api.program import Program
 from aiocl._core.storage import ZEROS
 from aiocl._driver import api
 from aiocl._errors import OutOfMemoryError
-from aiocl._features.expressions import kernels as expressions
-from aiocl._features.expressions.kernels import Arguments, ElementwiseKernel, ReductionKernel
+from aiocl._features.expressions import building as expressions
+from aiocl._features.expressions.building import Arguments
+from aiocl._features.expressions.kernels import ElementwiseKernel, ReductionKernel
 from aiocl._features.interop import Borrowing
 
 if TYPE_CHECKING:
