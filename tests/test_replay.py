@@ -153,7 +153,8 @@ async def test_slow_kernels_are_not_batched_and_other_work_gets_its_turn(
 
 async def test_slow_steps_of_a_kernel_that_is_mostly_quick_stop_being_batched(rt, program):
     device, x = rt.devices[0], rt.zeros(1, "int32")
-    spins = await spins_for(program, device, 0.01)
+    # On a busy host they come out much shorter, and any two must still be far too long for a batch.
+    spins = await spins_for(program, device, 0.05)
     with rt.record() as step:
         for count in [1] * 300 + [spins] * 10:
             program.spin(device, ONE, None, x, count)
