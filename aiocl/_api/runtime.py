@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import weakref
+from collections import OrderedDict
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -20,6 +21,7 @@ from aiocl._api import checks, stats
 from aiocl._api.device import Device, Devices
 from aiocl._api.factory import Factory
 from aiocl._api.futures import TaskFutures, discard, run_on
+from aiocl._api.program import Program
 from aiocl._api.scope import ScopeManager
 from aiocl._checks import count_of
 from aiocl._core.planner import Planner
@@ -116,6 +118,7 @@ class Runtime(Factory):
         )
         self._opening = False
         self._auto = Auto(self)
+        self._programs: OrderedDict[Program, None] = OrderedDict()  # The recent ones.
         self._devices: tuple[Device, ...] = ()
 
     async def open(self) -> Self:
@@ -180,6 +183,7 @@ class Runtime(Factory):
         finally:
             self._balancer.close()
             self._futures.close()
+            self._programs.clear()
             unseen = self._engine.unseen()
         if unseen is not None and error is None:
             raise unseen

@@ -32,7 +32,7 @@ from aiocl._loop import Lock, Waiters
 from aiocl._memory.residency import RELEASE_PATIENCE
 
 # Programs that nothing refers to are kept this far back, for jobs that build on each call.
-_RECENT = 32
+RECENT = 32
 
 _log = logging.getLogger("aiocl")
 
@@ -315,7 +315,7 @@ class Builds:
             self.every.add(build)
         self._recent[key] = build
         self._recent.move_to_end(key)
-        if len(self._recent) > _RECENT:
+        if len(self._recent) > RECENT:
             self._recent.popitem(last=False)
         return build
 

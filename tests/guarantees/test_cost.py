@@ -86,3 +86,16 @@ async def test_features_that_were_used_on_other_buffers_add_nothing(rt, kind):
     used, functions = await bytecodes_of(work)
     assert used < 1.03 * fresh, functions
     assert not kept[-1].locations
+
+
+async def test_a_job_that_builds_on_each_call_costs_the_same_if_nobody_holds_the_program(rt):
+    x = rt.array(ints(64))
+
+    async def jobs():
+        for _ in range(COUNT):
+            await (await rt.build(SOURCE)).add(rt.devices[0], SIZE, SIZE, x, 1)
+
+    dropped, functions = await bytecodes_of(jobs)
+    _held = await rt.build(SOURCE)
+    held, _ = await bytecodes_of(jobs)
+    assert dropped < 1.03 * held, functions
