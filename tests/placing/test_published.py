@@ -7,6 +7,7 @@ import pytest
 from scipy import ndimage
 
 import aiocl
+from aiocl._features.placing import split as splitting
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::aiocl.PerformanceWarning")]
 
@@ -21,7 +22,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::aiocl.Perfo
         ("convolve_sep", "conv_sep2_y", (300, 192), (5, 1), (5, 300, 1)),
     ],
 )
-async def test_it_equals_one_launch_bit_for_bit(rt, file, name, shape, taps, numbers, limit):
+async def test_it_equals_one_launch_bit_for_bit(
+    rt, monkeypatch, file, name, shape, taps, numbers, limit
+):
     try:
         package = importlib.metadata.distribution("gputools")
     except importlib.metadata.PackageNotFoundError:
@@ -32,18 +35,22 @@ async def test_it_equals_one_launch_bit_for_bit(rt, file, name, shape, taps, num
     )
     data, weights = rng.random(shape, "float32"), rng.random(taps, "float32")
 
-    async def run(count, **limits):
+    # The last bits may depend on the local size, so the one launch takes that of the bands.
+    groups, real = [], splitting.group_for
+    monkeypatch.setattr(splitting, "group_for", lambda *a: groups.append(real(*a)) or groups[-1])
+
+    async def run(count, group, **limits):
         async with aiocl.Runtime([rt.devices[0].cl] * count, **limits) as own:
             kernel = (await own.build(path, defines={"DTYPE": "float"}))[name].declare(input="in")
             on, out = own.devices[0], own.empty(shape, "float32")
             if count > 1:
                 rows = {"input": aiocl.Rows(halo=taps[0] // 2), "output": aiocl.Rows()}
                 kernel, on = kernel.split(**rows), own.devices
-            kernel(on, shape[::-1], None, own.array(data), own.array(weights), out, *numbers)
+            kernel(on, shape[::-1], group, own.array(data), own.array(weights), out, *numbers)
             result = await out.read()
         assert all(device.kernels for device in own.stats().devices)
         return result
 
-    split = await run(2, memory_limit=limit)
-    assert split.tobytes() == (await run(1)).tobytes()
+    split = await run(2, None, memory_limit=limit)
+    assert split.tobytes() == (await run(1, groups[0])).tobytes()
     np.testing.assert_allclose(split, ndimage.convolve(data, weights, mode="constant"), rtol=1e-5)
