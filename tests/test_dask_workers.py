@@ -87,7 +87,8 @@ async def test_a_worker_closes_its_runtime_at_shutdown_and_hands_its_jobs_on(tmp
         run = asyncio.create_task(aiocl.dask.map(client, job, range(12)))
         await until(lambda: len(pids(tmp_path)) == 2)
         leaver = cluster.workers[1].pid
-        await cluster.workers[1].close()
+        # By default Dask kills it after 4 s, and a busy GPU may take longer to release a context.
+        await cluster.workers[1].close(timeout=60)
         assert (tmp_path / f"closed-{leaver}").read_text() == "<Runtime, closed>"
         (tmp_path / "go").touch()
         assert [value for value, _ in await run] == list(range(0, 24, 2))

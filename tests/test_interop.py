@@ -76,8 +76,10 @@ async def test_it_comes_back_if_the_runtime_closes_in_the_block(rt, program, que
 
 def test_ctrl_c_waits_until_it_has_come_back():
     result = run_python("""
-        import time, aiocl, pyopencl as cl, pyopencl.array as cla
+        import signal, time, aiocl, pyopencl as cl, pyopencl.array as cla
         from tests.support import signal_this_process
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
         def slowly(queue, x):
             time.sleep(0.1), signal_this_process(), time.sleep(0.2)
