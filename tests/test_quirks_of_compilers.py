@@ -1,6 +1,8 @@
 """NVIDIA's, Intel's and PoCL 5's compilers, imitated in a thin wrapper round the real one."""
 
+import contextlib
 import re
+import threading
 from pathlib import Path
 
 import anyio
@@ -11,7 +13,7 @@ import aiocl
 from aiocl._build import compiler
 from aiocl._commands import builds
 from aiocl._driver.quirks import has_doubles
-from tests.support import SOURCE, driver_error, run_python, spins_for, two_devices
+from tests.support import SOURCE, driver_error, run_python, spins_for, two_devices, until
 
 pytestmark = pytest.mark.anyio
 
@@ -67,9 +69,9 @@ async def test_one_kernel_runs_at_two_sizes_on_two_halves_of_pocl_5(monkeypatch,
         pytest.skip("no PoCL with two cores")
     flags, init = set(), compiler.Binary.__init__
 
-    def noting(binary, program, devices, options):
+    def noting(binary, context, devices, options, *contents):
         flags.add(options)
-        init(binary, program, devices, options)
+        init(binary, context, devices, options, *contents)
 
     monkeypatch.setattr(compiler.Binary, "__init__", noting)
     monkeypatch.setattr(cl.Device, "driver_version", "5.0+debian")
@@ -205,3 +207,77 @@ def test_where_each_thread_that_builds_is_a_leak_later_runtimes_use_the_same_thr
         print(len(builders) in (1, 2), len(callers), len(threads_in_use()), last())
     """)
     assert (child.returncode, child.stdout) == (0, "True 1 1 None\n"), child.stderr
+
+
+@pytest.fixture
+def touchy(monkeypatch):
+    """Intel's CPU driver. It notes each release, with the number of builds under way."""
+
+    class Driver:
+        building, releases, allowed = [], [], threading.Event()
+
+    class Program(compiler._Program):
+        def _build(self, **how):
+            Driver.building.append(None)
+            try:
+                assert Driver.allowed.wait(60)
+                real._build(self, **how)
+            finally:
+                Driver.building.pop()
+
+        def __del__(self):
+            Driver.releases.append(len(Driver.building))
+
+    real = compiler._Program
+    monkeypatch.setattr(compiler, "_Program", Program)
+    monkeypatch.setattr(compiler, "crashes_at_a_release_in_a_build", lambda _: True)
+    Driver.allowed.set()
+    yield Driver
+    Driver.allowed.set()
+
+
+async def test_a_runtime_closes_during_anothers_build_and_its_program_goes_afterwards(touchy):
+    cpu = two_devices()[-1:]
+    async with aiocl.Runtime(cpu) as first, aiocl.Runtime(cpu) as second:
+        await first.build("kernel void k(global int *x) {}")
+        touchy.allowed.clear()
+        async with anyio.create_task_group() as tasks:
+            for name in "ab":
+                tasks.start_soon(second.build, f"kernel void {name}(global int *x) {{}}")
+            await until(lambda: len(touchy.building) == 2)
+            await first.aclose()
+            meanwhile = list(touchy.releases)
+            touchy.allowed.set()
+        assert (meanwhile, touchy.releases) == ([], [0])
+
+
+async def test_neither_old_nor_failed_nor_probing_programs_go_during_a_build(touchy, monkeypatch):
+    monkeypatch.setattr(builds, "RECENT", 1)
+
+    async def build(rt, value):
+        for body in (f"*x = v + {value}", f"mistake{value}"):
+            with contextlib.suppress(aiocl.BuildError):
+                await rt.build(f"typedef int T; kernel void k(global T *x, T v) {{ {body}; }}")
+
+    async with aiocl.Runtime(two_devices()[-1:]) as rt, anyio.create_task_group() as tasks:
+        for value in range(3):
+            tasks.start_soon(build, rt, value)
+    assert len(touchy.releases) >= 9 and not any(touchy.releases)
+
+
+async def test_a_program_that_is_forgotten_while_closing_waits_for_the_builds_too(
+    touchy, monkeypatch
+):
+    monkeypatch.setattr(builds, "RECENT", 1)
+    cpu = two_devices()[-1:]
+    async with aiocl.Runtime(cpu) as first, aiocl.Runtime(cpu) as second:
+        held = [await first.build(f"kernel void {name}(global int *x) {{}}") for name in "ab"]
+        stop = first._engine.builds.stop_compiling
+        monkeypatch.setattr(first._engine.builds, "stop_compiling", lambda: (held.clear(), stop()))
+        touchy.allowed.clear()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(second.build, "kernel void k(global int *x) {}")
+            await until(lambda: touchy.building)
+            await first.aclose()
+            touchy.allowed.set()
+        assert touchy.releases == [0, 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import os
@@ -18,9 +19,10 @@ from aiocl._build.preprocess import code_of
 from aiocl._build.scan import Source
 from aiocl._build.signatures import PADDING, Probes, Signatures, signatures_of
 from aiocl._build.text import encoded, without_comments
+from aiocl._build.turns import Turns
 from aiocl._build.writes import Fate, Pointers
 from aiocl._driver import api
-from aiocl._driver.quirks import cache_sees_headers, source_name
+from aiocl._driver.quirks import cache_sees_headers, crashes_at_a_release_in_a_build, source_name
 from aiocl._driver.release import last_release
 from aiocl._errors import BuildError
 
@@ -50,28 +52,33 @@ _LENIENT = "".join(
     f'#pragma clang diagnostic ignored "-W{name}"\n'
     for name in ("unknown-warning-option", "comment", "pragma-once-outside-header")
 )
+_turns = Turns()
 
 
 class Binary:
     """A program that is built for some devices of one context."""
 
-    def __init__(self, program: Any, devices: list[api.Hardware], options: bytes) -> None:
-        self._program = program
-        self._devices = _as_listed(program, devices)
+    def __init__(
+        self, context: api.Context, devices: list[api.Hardware], options: bytes, *contents: object
+    ) -> None:
+        # No variable may refer to it, or `release` would not be the last to let go.
+        self._program = _Program(context, *contents)
+        self._devices = _as_listed(self._program, devices)
         self._options = options
         self.kernels: list[dict[str, api.RawKernel]] = []
         self.refusals: dict[str, int] = {}  # The codes of the kernels that cannot be made.
+        self._takes_turns = crashes_at_a_release_in_a_build(devices[0])
         try:
-            program._build(options=options, devices=self._devices)
+            with _turns.building() if self._takes_turns else contextlib.nullcontext():
+                self._program._build(options=options, devices=self._devices)
         except cl.Error as error:
             code = api.code_of(error)
             if code in api.LOST | api.OUT_OF_MEMORY:
+                self.release()
                 raise
             log = self.log() or api.code_name(code)
             self.release()
             raise _build_error(devices[0], log, []) from None
-        finally:
-            del program  # A traceback must not keep it, and release it in the loop thread.
 
     def loader(self) -> tuple[list[api.Hardware], list[bytes], bytes]:
         """What `load` needs to put this program into another context."""
@@ -88,7 +95,7 @@ class Binary:
     def load(
         cls, context: api.Context, devices: list[api.Hardware], images: list[bytes], options: bytes
     ) -> Binary:
-        return cls(_Program(context, devices, images), devices, options)
+        return cls(context, devices, options, devices, images)
 
     def make_kernels(self) -> dict[str, api.RawKernel]:
         """A fresh set. Each device gets its own, since a kernel remembers its arguments.
@@ -110,6 +117,12 @@ class Binary:
         return kernels
 
     def release(self) -> None:
+        if self._takes_turns:
+            _turns.release(self._release)
+        else:
+            self._release()
+
+    def _release(self) -> None:
         if self._program is not None:
             with last_release("Program", self._program.int_ptr):
                 for kernels in self.kernels:
@@ -230,7 +243,7 @@ class Recipe:
             text = stamp + self._prelude + inputs.text + appendix
             options = os.fsencode(" ".join([*inputs.flags, *self._flags, "-cl-kernel-arg-info"]))
             try:
-                binary = Binary(_Program(context, encoded(text)), self._devices, options)
+                binary = Binary(context, self._devices, options, encoded(text))
             except BuildError as error:
                 log = inputs.relocate(error.log, text)
                 raise _build_error(device, log, self._flags) from None

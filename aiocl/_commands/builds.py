@@ -47,7 +47,13 @@ class Compiler:
         self.lock = lock
         self.progress = progress
         self.closing = False
+        # Installed and not released. A Build may go while closing, when nothing runs what it posts.
+        self.binaries: set[Binary] = set()
         self._builders = builders
+
+    def release(self, binary: Binary) -> None:
+        binary.release()
+        self.binaries.discard(binary)
 
     def start(
         self,
@@ -118,7 +124,7 @@ class Build:
     ) -> None:
         self.entries: dict[DeviceState, dict[str, Entry]] = {}
         self.signatures: dict[DeviceState, Signatures] = {}
-        self.binaries: list[tuple[Context, Binary]] = []
+        self._binaries: list[tuple[Context, Binary]] = []
         self.error: BaseException | None = None
         # Devices without doubles may fail to build what the others can.
         self.excused: dict[DeviceState, BuildError] = {}
@@ -148,7 +154,7 @@ class Build:
 
     def _install(self, group: Group, binary: Binary, signatures: Signatures) -> None:
         """Helper thread. Nobody reads any of this before `end`."""
-        self.binaries.append((group[0].context, binary))
+        self._keep(group, binary)
         for device in group:
             self.entries[device] = entries = _entries(device, binary.make_kernels(), signatures)
             self.signatures[device] = {name: signatures[name] for name in entries}
@@ -241,7 +247,7 @@ class Build:
 
     def _install_variant(self, group: Group, prelude: str, binary: Binary, _: Signatures) -> None:
         """Helper thread."""
-        self.binaries.append((group[0].context, binary))
+        self._keep(group, binary)
         alignment = alignment_of(code_of(self.source))
         for device in group:
             kernels, signatures = binary.make_kernels(), self.signatures[device]
@@ -260,11 +266,15 @@ class Build:
                     entry.for_bands[prelude] = plain
                 entry.depth = 1  # A twin's first launch is to come.
 
+    def _keep(self, group: Group, binary: Binary) -> None:
+        self._tool.binaries.add(binary)
+        self._binaries.append((group[0].context, binary))
+
     def __del__(self) -> None:
         """Any thread."""
-        for context, binary in self.binaries:
-            release = functools.partial(context.defer, binary.release, RELEASE_PATIENCE)
-            self._tool.progress.post(release)
+        for context, binary in self._binaries:
+            release = functools.partial(self._tool.release, binary)
+            self._tool.progress.post(functools.partial(context.defer, release, RELEASE_PATIENCE))
 
 
 def _node_of_a_build(graph: Graph) -> Node:
@@ -324,10 +334,9 @@ class Builds:
 
     def close(self) -> list[Binary]:
         """Once the helper threads are gone: wake whoever still waits, and give up every program."""
-        binaries = []
         for build in list(self.every):
             while build.unfinished:
                 build.end(ClosedError("The runtime was closed during the build."))
-            binaries += [binary for _, binary in build.binaries]
         self._recent.clear()
-        return binaries
+        binaries, self._tool.binaries = self._tool.binaries, set()
+        return list(binaries)

@@ -94,7 +94,16 @@ def kind_of(device: cl.Device) -> str:
 def leaks_with_each_thread(device: cl.Device) -> bool:
     """Intel's CPU driver keeps a compiler of 35 MB for every thread id that has built a program.
     Linux gives a new thread an old one's id, but Windows need not."""
-    return sys.platform == "win32" and "Intel" in device.platform.name and kind_of(device) == "cpu"
+    return sys.platform == "win32" and _is_intels_cpu_driver(device)
+
+
+def crashes_at_a_release_in_a_build(device: cl.Device) -> bool:
+    """Intel's CPU driver may crash or hang if a program is released while any other is built."""
+    return _is_intels_cpu_driver(device)
+
+
+def _is_intels_cpu_driver(device: cl.Device) -> bool:
+    return "Intel" in device.platform.name and kind_of(device) == "cpu"
 
 
 def lacks_linker(device: cl.Device) -> bool:
