@@ -1,6 +1,7 @@
 """Fixtures. Async tests are marked `anyio`, and so run on asyncio, uvloop and trio."""
 
 import asyncio
+import gc
 import os
 from dataclasses import replace
 from importlib.util import find_spec
@@ -49,6 +50,13 @@ def minus_5_is_final(monkeypatch):
     """Tests inject it as a plain failure, which an unknown GPU would take for a shortage."""
     real = device_state.quirks_of
     monkeypatch.setattr(device_state, "quirks_of", lambda d: replace(real(d), vague_shortage=False))
+
+
+@pytest.fixture
+def caplog(caplog):
+    """The futures that an earlier test has dropped log their failures when they are collected."""
+    gc.collect()
+    return caplog
 
 
 @pytest.fixture

@@ -158,9 +158,6 @@ def test_an_exit_does_not_wait_for_a_thread_that_keeps_calling():
 
 
 def test_futures_that_an_exception_cuts_short_are_not_logged(gates, caplog):
-    gc.collect()  # What earlier tests have left may log.
-    caplog.clear()
-
     async def in_a_group(op):
         async with anyio.create_task_group():
             await op
