@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import aiocl
 from aiocl._driver import bare
+from aiocl._features.replay import batches
 from tests.support import (
     counting_steps,
     driver_error,
@@ -37,6 +38,12 @@ def quiet_launches(monkeypatch):
     runs, real = [], bare.launch
     monkeypatch.setattr(bare, "launch", lambda *args: (runs.append(len(args[2])), real(*args)))
     return runs
+
+
+@pytest.fixture
+def full_batches(monkeypatch):
+    """Batches fill up even where a launch takes a good part of a millisecond."""
+    monkeypatch.setattr(batches, "_LONGEST", 0.1)
 
 
 def record_mixing(rt, program, devices, x, y):
@@ -119,6 +126,7 @@ async def test_buffers_may_move_in_memory_between_replays_and_under_one(rt, prog
         assert_array_equal(await each.read(), np.full(N, 200 + 2 * repeat))
 
 
+@pytest.mark.usefixtures("full_batches")
 async def test_a_long_replay_has_few_events_and_little_python(rt, program, quiet_launches):
     x = rt.zeros(N, "int32")
     with rt.record() as step:
@@ -181,6 +189,7 @@ async def test_leaving_early_stops_it(rt, program, devices, how):
 
 @pytest.mark.parametrize("markers", [True, False], ids=["", "and of a marker"])
 @pytest.mark.parametrize("repeat", [4, 1000], ids=["one batch", "many"])
+@pytest.mark.usefixtures("full_batches")
 async def test_a_refusal_within_a_batch_spoils_only_what_is_written(
     rt, program, monkeypatch, quiet_launches, faults, repeat, markers
 ):
@@ -206,6 +215,7 @@ async def test_a_refusal_within_a_batch_spoils_only_what_is_written(
 
 
 @pytest.mark.limits(profile=True)
+@pytest.mark.usefixtures("full_batches")
 async def test_the_time_of_a_batch_is_that_of_all_its_steps(rt, program, quiet_launches):
     x = rt.zeros(1, "int32")
     with rt.record() as step:
