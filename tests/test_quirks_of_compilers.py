@@ -252,7 +252,7 @@ async def test_a_runtime_closes_during_anothers_build_and_its_program_goes_after
 
 
 async def test_neither_old_nor_failed_nor_probing_programs_go_during_a_build(touchy, monkeypatch):
-    monkeypatch.setattr(builds, "RECENT", 1)
+    monkeypatch.setattr(builds, "_RECENT", 1)
 
     async def build(rt, value):
         for body in (f"*x = v + {value}", f"mistake{value}"):
@@ -268,7 +268,7 @@ async def test_neither_old_nor_failed_nor_probing_programs_go_during_a_build(tou
 async def test_a_program_that_is_forgotten_while_closing_waits_for_the_builds_too(
     touchy, monkeypatch
 ):
-    monkeypatch.setattr(builds, "RECENT", 1)
+    monkeypatch.setattr(builds, "_RECENT", 1)
     cpu = two_devices()[-1:]
     async with aiocl.Runtime(cpu) as first, aiocl.Runtime(cpu) as second:
         held = [await first.build(f"kernel void {name}(global int *x) {{}}") for name in "ab"]

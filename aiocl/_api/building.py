@@ -6,7 +6,6 @@ import functools
 import os
 import re
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from aiocl._api.program import Program
 from aiocl._build.compiler import PYOPENCL_HEADERS
 from aiocl._build.options import macros_of, parse
 from aiocl._build.scan import Source, is_quick
-from aiocl._commands import builds
+from aiocl._commands.builds import keep_recent
 from aiocl._commands.device_state import DeviceState
 from aiocl._errors import copy_error
 
@@ -49,17 +48,10 @@ async def build(
     if program is None:
         program = Program(runtime, built)
         built.handle = weakref.ref(program)
-    _keep(runtime._programs, program)
+    # A Program knows the forms of its launches, which a job that builds on each call would
+    # otherwise pay for each time. The engine cannot hold it, since it refers to the runtime.
+    keep_recent(runtime._programs, program, None)
     return program
-
-
-def _keep(recent: OrderedDict[Program, None], program: Program) -> None:
-    """A Program knows the forms of its launches, which a job that builds on each call would
-    otherwise pay for each time. The engine cannot hold it, since it refers to the runtime."""
-    recent[program] = None
-    recent.move_to_end(program)
-    if len(recent) > builds.RECENT:
-        recent.popitem(last=False)
 
 
 def _checked_source(source: object) -> str | Path:

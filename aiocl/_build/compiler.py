@@ -73,12 +73,12 @@ class Binary:
                 self._program._build(options=options, devices=self._devices)
         except cl.Error as error:
             code = api.code_of(error)
-            if code in api.LOST | api.OUT_OF_MEMORY:
+            try:
+                if code in api.LOST | api.OUT_OF_MEMORY:
+                    raise
+                raise _build_error(devices[0], self.log() or api.code_name(code), []) from None
+            finally:
                 self.release()
-                raise
-            log = self.log() or api.code_name(code)
-            self.release()
-            raise _build_error(devices[0], log, []) from None
 
     def loader(self) -> tuple[list[api.Hardware], list[bytes], bytes]:
         """What `load` needs to put this program into another context."""

@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from aiocl._build import offsets
 from aiocl._build import preludes as bands
@@ -32,12 +32,14 @@ from aiocl._loop import Lock, Waiters
 from aiocl._memory.residency import RELEASE_PATIENCE
 
 # Programs that nothing refers to are kept this far back, for jobs that build on each call.
-RECENT = 32
+_RECENT = 32
 
 _log = logging.getLogger("aiocl")
 
 Group = tuple[DeviceState, ...]  # Devices that get one binary.
 Install = Callable[[Binary, Signatures], None]
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Compiler:
@@ -305,6 +307,13 @@ def _entries(
     return entries
 
 
+def keep_recent(recent: OrderedDict[K, V], key: K, value: V) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > _RECENT:
+        recent.popitem(last=False)
+
+
 class Builds:
     def __init__(self, tool: Compiler) -> None:
         self.every: weakref.WeakSet[Build] = weakref.WeakSet()
@@ -323,10 +332,7 @@ class Builds:
                 raise kind("Every device that the program is for has been lost.")
             build = self._live[key] = Build(self._tool, working, source, flags)
             self.every.add(build)
-        self._recent[key] = build
-        self._recent.move_to_end(key)
-        if len(self._recent) > RECENT:
-            self._recent.popitem(last=False)
+        keep_recent(self._recent, key, build)
         return build
 
     def stop_compiling(self) -> None:

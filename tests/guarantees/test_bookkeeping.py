@@ -113,7 +113,7 @@ async def test_history_beside_one_stuck_op_is_forgotten(rt, gates, history):
 
 
 async def test_old_builds_are_forgotten(rt, monkeypatch):
-    monkeypatch.setattr(builds, "RECENT", 2)
+    monkeypatch.setattr(builds, "_RECENT", 2)
     sizes = []
     for k in range(6):
         await rt.build(f"kernel void k{k}(global int *x) {{}}", devices=rt.devices[0])
